@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+from screenfit._backend.devices import CPU, choose_device
+from tests.backends import Backend
+from tests.fixtures import *  # noqa: F403
+
+
+@pytest.fixture(scope="session")
+def backend():
+    try:
+        return Backend(choose_device("cuda", CPU))
+    except RuntimeError as error:
+        stop = pytest.fail if os.environ.get("SCREENFIT_REQUIRE_GPU") == "1" else pytest.skip
+        stop(f"no working GPU ({error.__cause__})")

@@ -1,0 +1,27 @@
+"""Screen features, then fit and test linear models, on NumPy or CuPy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that importing the package costs nothing.
+_HOMES = {
+    "ScreenfitWarning": "_input.checks",
+}
+
+if TYPE_CHECKING:
+    from ._input.checks import ScreenfitWarning as ScreenfitWarning
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'screenfit' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

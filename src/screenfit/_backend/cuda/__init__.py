@@ -1,0 +1,1 @@
+"""CuPy kernels and transfers. Each kernel stands in for the `fusable` function of its name."""

@@ -1,0 +1,138 @@
+"""Where arrays live and where work runs."""
+
+import os
+import re
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
+
+import array_api_compat as compat
+import numpy as np
+
+Array: TypeAlias = Any
+Namespace: TypeAlias = Any
+
+WORK_BYTES = 192 << 20
+
+
+@dataclass(frozen=True)
+class Device:
+    """An array API namespace and one of its devices. This class itself serves any namespace."""
+
+    name: str
+    xp: Namespace
+    handle: Any
+    kernels: str | None = None  # the package of fused kernels for this device
+    threaded: bool = True  # whether blocks run on several threads, or queue on the device
+
+    def put(self, array: Array, dtype: Any = None) -> Array:
+        """A number or dense array from anywhere, on this device; copied only if it must be."""
+        if np.isscalar(array) or device_of(array) != self:
+            array = self._upload(to_host(array))
+        return array if dtype is None else self.xp.astype(array, dtype, copy=False)
+
+    def full(self, shape: int | tuple[int, ...], value: float, dtype: Any = None) -> Array:
+        return self.xp.full(shape, value, dtype=dtype, device=self.handle)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
+        return self.xp.zeros(shape, dtype=dtype, device=self.handle)
+
+    def arange(self, *bounds: int, dtype: Any = None) -> Array:
+        return self.xp.arange(*bounds, dtype=dtype, device=self.handle)
+
+    def eye(self, size: int) -> Array:
+        return self.xp.eye(size, dtype=self.xp.float64, device=self.handle)
+
+    def activate(self) -> AbstractContextManager[Any]:
+        """A context for arithmetic on this device.
+
+        It can be made on one thread and entered on another, which then shares the maker's stream.
+        Undefined results are NaN by design, so NumPy's warnings about them are off inside it.
+        """
+        return np.errstate(all="ignore")
+
+    def work_bytes(self) -> int:
+        """The memory that all blocks in flight may use together."""
+        return WORK_BYTES
+
+    def _upload(self, array: np.ndarray) -> Array:
+        return self.xp.asarray(array, device=self.handle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Modules cannot be pickled, but an array finds its device again.
+        return device_of, (self.zeros(0),)
+
+
+CPU = Device("cpu", np, "cpu", kernels="cpu")
+
+
+def device_of(array: Array) -> Device:
+    """The device that holds a dense or sparse array. Anything else is on the CPU."""
+    if isinstance(array, np.ndarray | np.generic):
+        return CPU
+    if type(array).__module__.startswith("cupyx.scipy.sparse"):
+        array = array.data
+    if compat.is_cupy_array(array):
+        return _cuda_device(array.device.id)
+    if compat.is_array_api_strict_namespace(_own_namespace(array)):
+        return Device(str(array.device), array.__array_namespace__(), array.device)
+    return CPU
+
+
+def _own_namespace(array: Array) -> Namespace:
+    return array.__array_namespace__() if hasattr(type(array), "__array_namespace__") else np
+
+
+def namespace(array: Array) -> Namespace:
+    """The array API namespace of an array."""
+    return device_of(array).xp
+
+
+def to_host(array: Array) -> np.ndarray:
+    """A dense array from any device, as a NumPy array. Host arrays are not copied."""
+    device = device_of(array)
+    if device is CPU:
+        return np.asarray(array)
+    if device.kernels == "cuda":
+        with device.activate():
+            return array.get(order="A")
+    return np.asarray(array.to_device(device.xp.Device("CPU_DEVICE")))
+
+
+def choose_device(request: str | Device | None, home: Device) -> Device:
+    """Resolve a `device=` argument for data that live on `home`."""
+    argument = "device"
+    if request is None:
+        argument, request = "SCREENFIT_DEVICE", os.environ.get("SCREENFIT_DEVICE") or home
+    if isinstance(request, Device):
+        return request
+    if request == "cpu":
+        return CPU
+    match = isinstance(request, str) and re.fullmatch(r"auto|cuda(?::(\d+))?", request)
+    if not match:
+        raise ValueError(
+            f"{argument} must be 'cpu', 'cuda', 'cuda:N' or 'auto'; got {request!r}. "
+            "Leave it out to compute where the data are."
+        )
+    if match[1] is None and home.kernels == "cuda":
+        return home
+    try:
+        from .cuda.device import working_gpu
+
+        return working_gpu(None if match[1] is None else int(match[1]))
+    except (ImportError, RuntimeError) as error:
+        if request == "auto":
+            return CPU
+        raise RuntimeError(
+            f"{argument}={request!r} needs a working GPU, but: {error}. Install screenfit with "
+            "its 'cuda12' or 'cuda13' extra on a machine with an NVIDIA driver, or pass "
+            "device='cpu' or device='auto'."
+        ) from error
+
+
+@cache
+def _cuda_device(index: int) -> Device:
+    from .cuda.device import gpu
+
+    return gpu(index)

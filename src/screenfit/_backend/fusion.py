@@ -1,0 +1,45 @@
+"""Swaps a portable array function for a fused kernel when the work is large enough."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, TypeVar, cast
+
+from .devices import device_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Tests set this to True or False to force or forbid kernels whatever the size.
+FORCED: bool | None = None
+
+
+def fusable(module: str, when: Callable[..., bool]) -> Callable[[Function], Function]:
+    """Mark an array API function as the definition of a kernel.
+
+    The kernel is the function of the same name and arguments in `_backend/cpu/<module>.py` or
+    `_backend/cuda/<module>.py`, chosen by where the first argument lives. It may return
+    NotImplemented to decline an input. `when(*args)` says whether the input is large enough to be
+    worth loading Numba for. A GPU compiles every operation anyway, so it always takes its kernel.
+    """
+
+    def decorate(portable: Function) -> Function:
+        @wraps(portable)
+        def dispatch(*args: Any) -> Any:
+            package = device_of(args[0]).kernels
+            wanted = (package == "cuda" or when(*args)) if FORCED is None else FORCED
+            if package and wanted and (fused := _find(package, module, portable.__name__)):
+                result = fused(*args)
+                if result is not NotImplemented:
+                    return result
+            return portable(*args)
+
+        return cast(Function, dispatch)
+
+    return decorate
+
+
+@cache
+def _find(package: str, module: str, name: str) -> Callable[..., Any] | None:
+    path = f"{__package__}.{package}.{module}"
+    return getattr(import_module(path), name, None) if find_spec(path) else None

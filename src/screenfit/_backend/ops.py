@@ -1,0 +1,109 @@
+"""Array operations that the array API standard lacks, or that need care to be fast."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from .devices import CPU, Array, device_of, to_host
+
+
+def native(function: Callable[..., Any], *arrays: Array) -> Any:
+    """`function(module, *arrays)` with NumPy or CuPy. Other libraries' arrays go through NumPy."""
+    device = device_of(arrays[0])
+    if device.kernels == "cuda":
+        return function(import_module("cupy"), *arrays)
+    if device is CPU:
+        return function(np, *arrays)
+    on_host = (array if np.isscalar(array) else to_host(array) for array in arrays)
+    return device.put(np.asarray(function(np, *on_host)))
+
+
+def special(name: str, *arguments: Array) -> Array:
+    """A function of `scipy.special` that CuPy also has. Arguments are float64 arrays or floats."""
+    first = next((one for one in arguments if not np.isscalar(one)), arguments[0])
+
+    def evaluate(module: Any, _: Array, *values: Array) -> Array:
+        library = import_module("scipy.special" if module is np else "cupyx.scipy.special")
+        return getattr(library, name)(*values)
+
+    return native(evaluate, first, *arguments)
+
+
+def is_kind(array: Array, *kinds: str) -> bool:
+    """Whether the dtype is one of the standard's kinds, such as "bool" or "real floating"."""
+    return bool(device_of(array).xp.isdtype(array.dtype, kinds))
+
+
+def item_bytes(array: Array) -> int:
+    xp = device_of(array).xp
+    if is_kind(array, "bool"):
+        return 1
+    return int((xp.finfo if is_kind(array, "real floating") else xp.iinfo)(array.dtype).bits) // 8
+
+
+def put_columns(target: Array, columns: Array, values: Array) -> Array:
+    """`target[..., columns] = values`, for an index array. Use the result: it may be a copy."""
+
+    def assign(_: Any, target: Array, columns: Array, values: Array) -> Array:
+        target[..., columns] = values
+        return target
+
+    return native(assign, target, columns, values)
+
+
+def sum_by(index: Array, size: int, weights: Array | None = None) -> Array:
+    """The count (int64), or the sum of `weights` (float64), at each index in `range(size)`."""
+
+    def add(module: Any, index: Array, weights: Array | None = None) -> Array:
+        if module is np:
+            return np.bincount(index, weights, minlength=size)
+        # CuPy's bincount synchronises twice.
+        total = module.zeros(size, module.int64 if weights is None else module.float64)
+        module.add.at(total, index, 1 if weights is None else weights)
+        return total
+
+    return native(add, index) if weights is None else native(add, index, weights)
+
+
+def sort_rows(array: Array) -> Array:
+    """A C-ordered copy of a 2-D array with each row sorted, NaN last."""
+
+    def sort(module: Any, array: Array) -> Array:
+        ordered = module.array(array, order="C")
+        # NumPy sorts 8-bit values far faster by radix, which is its stable sort.
+        ordered.sort(axis=1, **({"kind": "stable"} if ordered.itemsize == 1 else {}))
+        return ordered
+
+    return native(sort, array)
+
+
+def stable_argsort(keys: Array) -> Array:
+    """The ascending order of 1-D keys without NaN, ties by index."""
+    device = device_of(keys)
+    count = keys.shape[0]
+    if device is not CPU or not 512 < count < 1 << 31:
+        return device.xp.argsort(keys, stable=True)
+    # Two vectorised sorts are several times faster than one merge sort.
+    order = np.argsort(keys)
+    ordered = keys[order]
+    tie_group = np.zeros(count, np.int64)
+    np.cumsum(ordered[1:] != ordered[:-1], out=tie_group[1:])
+    tie_group <<= 32
+    tie_group |= order
+    tie_group.sort()
+    tie_group &= 0xFFFFFFFF
+    return tie_group
+
+
+def running_max(values: Array) -> Array:
+    """The largest value so far along a 1-D array."""
+    device = device_of(values)
+    if device is CPU:
+        return np.maximum.accumulate(values)
+    xp, reach = device.xp, 1
+    while reach < values.shape[0]:
+        values = xp.concat([values[:reach], xp.maximum(values[reach:], values[:-reach])])
+        reach *= 2
+    return values

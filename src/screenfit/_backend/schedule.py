@@ -1,0 +1,171 @@
+"""Runs one function over blocks: threads, bounded memory, streaming, progress, interruption."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
+from numbers import Integral
+from typing import Any
+
+from .devices import Device
+
+PROGRESS_DELAY_SECONDS = 1.0
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Scheduler:
+    """Cuts work into blocks that fit the device's work space, and runs them."""
+
+    def __init__(self, device: Device, n_jobs: int | None = None, progress: bool = True) -> None:
+        self.device = device
+        self.workers = _count_workers(n_jobs) if device.threaded else 1
+        self.progress = progress
+        self._capped = n_jobs is not None
+
+    def split(self, count: int, item_bytes: float, cpu_bytes: int = 32 << 20) -> list[slice]:
+        """Near-equal slices of `range(count)`, for items that each need `item_bytes` to work on.
+
+        `cpu_bytes` is the block size that suits the CPU's caches. A GPU takes all that fits.
+        """
+        if self.device.threaded:
+            budget = min(cpu_bytes, self.device.work_bytes() // self.workers)
+        else:
+            budget = self.device.work_bytes() // 2  # the next block arrives during this one
+        blocks = -(-count // max(1, int(budget // max(item_bytes, 1))))
+        if blocks > 1:
+            blocks = min(count, -(-blocks // self.workers) * self.workers)
+        size = -(-count // max(blocks, 1)) or 1
+        if size > 256:
+            size = -(-size // 64) * 64  # keeps vector loads aligned
+        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def run(
+        self,
+        work: Callable[[Any, Any], Any],
+        blocks: Sequence[Any],
+        load: Callable[[Any], Any],
+        collect: Callable[[Any, Any], None] | None = None,
+    ) -> list[Any]:
+        """`work(block, load(block))` for each block, returned in order.
+
+        `load` reads a block's data onto the device; on a GPU it overlaps the work on the block
+        before. With `collect`, each result goes to `collect(block, result)`, in order and on the
+        calling thread, and is not kept. An error or interrupt stops all threads before it spreads.
+        """
+        results: list[Any] = []
+        with ExitStack() as stack:
+            stack.enter_context(self.device.activate())
+            if self.device.threaded and (len(blocks) > 1 or self._capped):
+                stack.enter_context(_blas_threads.limit(1 if len(blocks) > 1 else self.workers))
+            outcomes = stack.enter_context(closing(self._outcomes(work, blocks, load)))
+            advance = stack.enter_context(self._progress_bar(len(blocks)))
+            for block, outcome in zip(blocks, outcomes, strict=True):
+                if collect is None:
+                    results.append(outcome)
+                else:
+                    collect(block, outcome)
+                advance()
+        return results
+
+    def _outcomes(self, work: Callable, blocks: Sequence[Any], load: Callable) -> Any:
+        if len(blocks) <= 1 or (self.device.threaded and self.workers == 1):
+            for block in blocks:
+                yield work(block, load(block))
+        elif self.device.threaded:
+            yield from self._ahead(lambda block: work(block, load(block)), blocks, 2 * self.workers)
+        else:
+            with closing(self._ahead(load, blocks, 1)) as loaded:
+                for block in blocks:
+                    yield work(block, next(loaded))
+
+    def _ahead(self, task: Callable, blocks: Sequence[Any], depth: int) -> Any:
+        """Yield `task(block)` in order, from threads that stay at most `depth` blocks ahead."""
+
+        def in_context(context: Any, block: Any) -> Any:
+            with context:
+                return task(block)
+
+        pool = ThreadPoolExecutor(self.workers, thread_name_prefix="screenfit")
+        pending: deque[Future] = deque()
+        try:
+            for block in blocks:
+                pending.append(pool.submit(in_context, self.device.activate(), block))
+                if len(pending) > depth:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @contextmanager
+    def _progress_bar(self, total: int) -> Iterator[Callable[[], Any]]:
+        if not (self.progress and total > 1 and _watched()):
+            yield lambda: None
+            return
+        from tqdm import tqdm
+
+        class Bar(tqdm):
+            monitor_interval = 0  # tqdm's monitor thread would outlive the call
+
+        with Bar(total=total, delay=PROGRESS_DELAY_SECONDS, leave=False, unit="block") as bar:
+            yield bar.update
+
+
+def _watched() -> bool:
+    """Whether someone can see a progress bar: a notebook or a terminal."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _count_workers(n_jobs: int | None) -> int:
+    cores = available_cores()
+    if n_jobs is None:
+        return cores
+    if isinstance(n_jobs, bool) or not isinstance(n_jobs, Integral) or n_jobs == 0:
+        raise ValueError(
+            f"n_jobs must be a whole number other than 0; got {n_jobs!r}. Pass the most threads "
+            "to use, or -1 or None for all cores."
+        )
+    return min(n_jobs, cores) if n_jobs > 0 else max(1, cores + 1 + n_jobs)
+
+
+class _BlasThreads:
+    """BLAS's thread count is global: the first caller in sets it, and the last out restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._callers = 0
+        self._limiter: Any = None
+
+    @contextmanager
+    def limit(self, threads: int) -> Iterator[None]:
+        with self._lock:
+            if self._callers == 0:
+                self._limiter = _blas_controller().limit(limits=threads)
+            self._callers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callers -= 1
+                if self._callers == 0:
+                    self._limiter.restore_original_limits()
+
+
+@cache
+def _blas_controller() -> Any:
+    import scipy.linalg  # noqa: F401  (the controller sees only libraries that are loaded)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+_blas_threads = _BlasThreads()

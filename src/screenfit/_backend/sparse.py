@@ -1,0 +1,78 @@
+"""SciPy and CuPy sparse matrices, which the array API does not cover."""
+
+import sys
+from importlib import import_module
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .devices import CPU, Array, Device, device_of, to_host
+from .fusion import fusable
+from .ops import sum_by
+
+Sparse: TypeAlias = Any
+
+_MODULES = ("scipy.sparse", "cupyx.scipy.sparse")
+
+
+class Entries(NamedTuple):
+    """The stored entries of a block of columns, as dense 1-D arrays in no set order."""
+
+    rows: Array
+    columns: Array
+    values: Array
+
+    def on(self, device: Device) -> "Entries":
+        return Entries(*(device.put(array) for array in self))
+
+
+def is_sparse(matrix: Any) -> bool:
+    # A sparse matrix cannot exist before its module is loaded.
+    return any(name in sys.modules and sys.modules[name].issparse(matrix) for name in _MODULES)
+
+
+def canonical(matrix: Sparse) -> Sparse:
+    """CSR or CSC with sorted indices and no duplicates. The input is never changed."""
+    with device_of(matrix).activate():
+        if matrix.format in ("csr", "csc") and matrix.has_canonical_format:
+            return matrix
+        # CuPy's conversions may sum the source's duplicates in place.
+        matrix = matrix.copy()
+        matrix = matrix if matrix.format == "csc" else matrix.tocsr()
+        matrix.sum_duplicates()
+        return matrix
+
+
+def entries_per_column(matrix: Sparse) -> np.ndarray:
+    """How many entries each column of a canonical matrix stores."""
+    if matrix.format == "csc":
+        return np.diff(to_host(matrix.indptr))
+    return to_host(count_indices(matrix.indices, matrix.shape[1]))
+
+
+@fusable("sparse", when=lambda indices, size: indices.size > 1 << 21)
+def count_indices(indices: Array, size: int) -> Array:
+    return sum_by(indices, size)
+
+
+@fusable("sparse", when=lambda matrix, columns: matrix.format == "csr" and matrix.nnz > 1 << 21)
+def column_entries(matrix: Sparse, columns: slice) -> Entries:
+    """The entries in a range of columns of a canonical matrix, numbered from the range's start."""
+    block = matrix if columns.stop - columns.start == matrix.shape[1] else matrix[:, columns]
+    block = block.tocoo(copy=False)
+    return Entries(block.row, block.col, block.data)
+
+
+def from_entries(entries: Entries, shape: tuple[int, int]) -> Sparse:
+    """A CSR matrix of float entries, for `product`. Entries in one cell add up."""
+    device = device_of(entries.values)
+    on_gpu = device.kernels == "cuda"
+    rows, columns, values = entries if on_gpu else entries.on(CPU)
+    return import_module(_MODULES[on_gpu]).csr_array((values, (rows, columns)), shape=shape)
+
+
+def product(left: Sparse, right: Sparse | Array, device: Device) -> Array:
+    """`left @ right` as a dense array on `device`, for a sparse left side."""
+    if is_sparse(right):
+        return device.put((left @ right).toarray())
+    return device.put(left @ device_of(left).put(right))

@@ -1,0 +1,119 @@
+"""Upper tails of the chi-square, t and F distributions, with logs that stay finite."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .devices import Array, device_of, namespace, to_host
+from .ops import special
+
+UNDERFLOW = 1e-280  # below this a tail is taken in logs
+FRACTION_TERMS = 24  # so far out, continued fractions converge within a few terms
+MAX_SERIES_DF = 40
+MAX_SERIES_STATISTIC = 1e12
+
+
+def chi2_log_tail(statistic: Array, df: Array) -> Array:
+    """ln P(chi-square > statistic), for float64 arrays of one shape and whole df >= 1."""
+    xp = namespace(statistic)
+    if math.prod(statistic.shape) == 0:
+        return statistic
+    half = xp.maximum(statistic, 0.0) / 2
+    lowest, highest = int(xp.min(df)), int(xp.max(df))
+    if lowest == highest <= MAX_SERIES_DF:
+        return _log_gamma_series(half, lowest)
+    log_tail = xp.zeros_like(half)
+    for one in to_host(xp.unique_values(df[df <= MAX_SERIES_DF])).tolist():
+        chosen = df == one
+        log_tail[chosen] = _log_gamma_series(half[chosen], int(one))
+    if highest > MAX_SERIES_DF:
+        chosen = df > MAX_SERIES_DF
+        shape, half = df[chosen] / 2, half[chosen]
+        tail = special("gammaincc", shape, half)
+        log_tail[chosen] = _finite_log(tail, _log_gamma_fraction, shape, half)
+    return log_tail
+
+
+def t_tail(tvalue: Array, df: Array | float) -> tuple[Array, Array]:
+    """The two-sided p-value of t and its natural log. NaN in either argument gives NaN."""
+    return f_tail(tvalue * tvalue, 1.0, df)
+
+
+def f_tail(fvalue: Array, df_num: Array | float, df_denom: Array | float) -> tuple[Array, Array]:
+    """P(F > fvalue) and its natural log. The degrees of freedom broadcast against `fvalue`."""
+    device = device_of(fvalue)
+    xp = device.xp
+    a, b = device.put(df_denom, xp.float64) / 2, device.put(df_num, xp.float64) / 2
+    ratio = xp.maximum(fvalue, 0.0) * (b / a)
+    # Near 1 the incomplete beta function's argument loses digits, so take the other side there.
+    near = ratio * (a + 1) < b + 1
+    side = special(
+        "betainc",
+        xp.where(near, b, a),
+        xp.where(near, a, b),
+        xp.where(near, ratio, 1.0) / (1 + ratio),
+    )
+    tail = xp.where(near, 1 - side, side)
+    return tail, _finite_log(tail, _log_beta_fraction, a, b, ratio)
+
+
+def t_quantile(probability: float, df: Array) -> Array:
+    """The t quantile for each df. CuPy has none, but the distinct df are few, so SciPy serves."""
+    from scipy.special import stdtrit
+
+    on_host = to_host(df)
+    distinct, position = np.unique(on_host, return_inverse=True)
+    quantiles = stdtrit(distinct.astype(float), probability)[position]
+    return device_of(df).put(np.asarray(quantiles).reshape(on_host.shape))
+
+
+def _finite_log(tail: Array, far_log: Callable[..., Array], *arguments: Array) -> Array:
+    """ln(tail), from `far_log(*arguments)` where the tail underflows."""
+    xp = namespace(tail)
+    far = tail < UNDERFLOW
+    log_tail = xp.asarray(xp.log(tail))
+    if xp.any(far):
+        log_tail[far] = far_log(*(xp.broadcast_to(one, tail.shape)[far] for one in arguments))
+    return log_tail
+
+
+def _log_gamma_series(half: Array, df: int) -> Array:
+    """For whole df the tail is exp(-half) times a finite sum (Abramowitz and Stegun 26.4.4-5)."""
+    xp = namespace(half)
+    # Past this bound the sum could overflow, and it no longer matters beside exp(-half).
+    bounded = xp.minimum(half, MAX_SERIES_STATISTIC)
+    total: Array = 1.0
+    for term in range(df - 2, 1, -2):
+        total = total * bounded
+        total *= 2 / term
+        total += 1.0
+    if df == 2:
+        return -half
+    if df % 2:
+        root = xp.sqrt(bounded)
+        scaled_erfc = special("erfcx", root)
+        total = scaled_erfc + root * (2 / math.sqrt(math.pi)) * total if df > 1 else scaled_erfc
+    return xp.minimum(xp.log(total) - half, 0.0)
+
+
+def _log_gamma_fraction(a: Array, x: Array) -> Array:
+    """ln Q(a, x) for x well above a, by Legendre's continued fraction."""
+    xp = namespace(x)
+    rest = xp.zeros_like(x)
+    for k in range(FRACTION_TERMS, 0, -1):
+        rest = k * (a - k) / (x + 2 * k + 1 - a + rest)
+    return a * xp.log(x) - x - special("gammaln", a) - xp.log(x + 1 - a + rest)
+
+
+def _log_beta_fraction(a: Array, b: Array, ratio: Array) -> Array:
+    """ln I_x(a, b) at x = 1 / (1 + ratio), far in the lower tail (DLMF 8.17.22)."""
+    xp = namespace(ratio)
+    x = 1 / (1 + ratio)
+    rest = xp.ones_like(x)
+    for m in range(FRACTION_TERMS, -1, -1):
+        rest = 1 - (a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1) * rest)
+        if m:
+            rest = 1 + m * (b - m) * x / ((a + 2 * m - 1) * (a + 2 * m) * rest)
+    log_front = -a * xp.log1p(ratio) - b * xp.log1p(1 / ratio) - special("betaln", a, b)
+    return log_front - xp.log(a * rest)

@@ -1,0 +1,66 @@
+"""Checks on options, and the package's warning."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Collection, Sequence
+from importlib import import_module
+from numbers import Integral, Real
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+_PACKAGE_FOLDER = str(Path(__file__).parent.parent) + os.sep
+
+
+class ScreenfitWarning(UserWarning):
+    """Something in the data that the result accounts for, but that may not be intended."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the cause was found."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ScreenfitWarning, stacklevel=level)
+
+
+def some(items: Sequence[Any] | np.ndarray, most: int = 5) -> str:
+    """The first few items, for a message."""
+    shown = [repr(item.item() if isinstance(item, np.generic) else item) for item in items[:most]]
+    return ", ".join(shown) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+    return int(value)
+
+
+def check_fraction(name: str, value: Any, example: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as {example}; got {value!r}.")
+    return float(value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module.partition('.')[0]}. Install screenfit with its "
+            f"{extra!r} extra: pip install '.[{extra}]' in a copy of its repository."
+        ) from error

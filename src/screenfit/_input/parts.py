@@ -1,0 +1,141 @@
+"""A matrix of features, held as groups of columns that are stored alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._backend import sparse
+from .._backend.devices import Array, Device, device_of, namespace, to_host
+from .._backend.ops import is_kind, item_bytes
+from .checks import some
+
+MISSING_CODE = -1
+
+
+@dataclass(frozen=True)
+class Part:
+    """Columns of real numbers with one dtype, dense or sparse (canonical CSR or CSC).
+
+    Text and categorical columns are held as positions in `labels`. The columns share that array,
+    so one column need not use all of it. NaN is always missing, and so is `missing_value`.
+    """
+
+    data: Any
+    columns: np.ndarray | None = None  # positions in the input, rising; None if they are all here
+    labels: np.ndarray | None = None
+    missing_value: float | None = None
+    dates: np.dtype | None = None  # the dtype of dates or durations, held as float64 ticks
+
+    @property
+    def width(self) -> int:
+        return int(self.data.shape[1])
+
+    @property
+    def is_sparse(self) -> bool:
+        return sparse.is_sparse(self.data)
+
+    @property
+    def is_boolean(self) -> bool:
+        return is_kind(self.data.data if self.is_sparse else self.data, "bool")
+
+    def positions(self) -> np.ndarray:
+        return np.arange(self.width) if self.columns is None else self.columns
+
+    def read(self, columns: slice | np.ndarray, device: Device, rows: slice = slice(None)) -> Array:
+        """A dense block on `device`, in its own dtype if possible. Do not write to it."""
+        if isinstance(columns, slice) or self.is_sparse:
+            block = self.data[rows, columns]
+        else:
+            home = device_of(self.data)
+            block = home.xp.take(self.data[rows, :], home.put(columns), axis=1)
+        return device.put(_computable(block.toarray() if self.is_sparse else block))
+
+    def read_floats(
+        self, columns: slice | np.ndarray, device: Device, rows: slice = slice(None)
+    ) -> Array:
+        """A dense float64 block on `device`, NaN where missing. Do not write to it."""
+        return as_floats(self.read(columns, device, rows), self.missing_value)
+
+    def read_entries(self, columns: slice, device: Device) -> sparse.Entries:
+        """The stored entries of a block of a sparse part, on `device`."""
+        entries = sparse.column_entries(self.data, columns)
+        return entries._replace(values=_computable(entries.values)).on(device)
+
+    def read_bytes(self, device: Device) -> int:
+        """The memory that `read` takes for one cell: 0 if it gives a view."""
+        if isinstance(self.data, np.ma.MaskedArray) or self.is_sparse:
+            return 16
+        if device_of(self.data) == device and _is_computable(self.data):
+            return 0
+        return max(item_bytes(self.data), 1 if _is_computable(self.data) else 8)
+
+
+def as_floats(block: Array, missing_value: float | None) -> Array:
+    """Float64 values, with NaN for `missing_value`."""
+    xp = namespace(block)
+    floats = xp.astype(block, xp.float64, copy=False)
+    return floats if missing_value is None else xp.where(floats == missing_value, xp.nan, floats)
+
+
+def _is_computable(block: Array) -> bool:
+    dtype = block.dtype
+    return not isinstance(dtype, np.dtype) or (dtype.isnative and dtype.char not in "eg")
+
+
+def _computable(block: Array) -> Array:
+    """The block in a dtype that every backend and kernel takes: no mask, bool or odd float."""
+    if isinstance(block, np.ma.MaskedArray):
+        block = np.ma.filled(block.astype(np.result_type(block.dtype, np.float32)), np.nan)
+    if not _is_computable(block):
+        odd_floats = {"e": np.dtype("f4"), "g": np.dtype("f8")}
+        return block.astype(odd_floats.get(block.dtype.char, block.dtype.newbyteorder("=")))
+    if is_kind(block, "bool"):
+        xp = namespace(block)
+        return block.view(xp.int8) if hasattr(block, "view") else xp.astype(block, xp.int8)
+    return block
+
+
+@dataclass(frozen=True)
+class Features:
+    """An input matrix, checked but not copied where that can be avoided."""
+
+    parts: tuple[Part, ...]
+    shape: tuple[int, int]
+    home: Device  # where the input lives, and so where results go
+    names: np.ndarray | None = None  # a frame's column names
+    index: Any = None  # a pandas frame's row labels
+
+    def name_of(self, column: int) -> Any:
+        return int(column) if self.names is None else self.names[column]
+
+    def find(self, argument: str, columns: Any) -> np.ndarray:
+        """The positions of columns given by name, by position or as a mask."""
+        wanted = np.atleast_1d(
+            to_host(columns) if hasattr(columns, "dtype") else np.array(columns, dtype=object)
+        ).tolist()
+        width = self.shape[1]
+        if wanted and all(isinstance(one, bool | np.bool_) for one in wanted):
+            if len(wanted) != width:
+                raise ValueError(
+                    f"{argument} is a mask of {len(wanted)} values, but X has {width} columns. "
+                    "Give one value for each column, or a list of names or positions."
+                )
+            return np.flatnonzero(wanted)
+        by_name: dict[Any, list[int]] = {}
+        for position, name in enumerate([] if self.names is None else self.names.tolist()):
+            by_name.setdefault(name, []).append(position)
+        found, unknown = [], []
+        for one in wanted:
+            if one in by_name:
+                found.extend(by_name[one])
+            elif isinstance(one, int | np.integer) and -width <= one < width:
+                found.append(int(one) % width)
+            else:
+                unknown.append(one)
+        if unknown:
+            raise ValueError(
+                f"{argument} lists {some(unknown)}, which X does not have. Give column names, "
+                f"or positions below {width}."
+            )
+        return np.array(found, dtype=np.int64)

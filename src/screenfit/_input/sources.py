@@ -1,0 +1,140 @@
+"""Reads any supported container as a matrix of features or as one vector."""
+
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from .._backend import sparse
+from .._backend.devices import CPU, Array, device_of, to_host
+from .cells import array_parts, check_real
+from .frames import as_frame, frame_features
+from .parts import MISSING_CODE, Features, Part
+
+
+def read_features(data: Any, argument: str = "X", missing_value: Any = None) -> Features:
+    """Read a dense or sparse matrix, a frame or nested lists. A vector is one column."""
+    features = _read(data, argument)
+    if not all(features.shape):
+        rows, columns = features.shape
+        raise ValueError(
+            f"{argument} has {rows} rows and {columns} columns, but needs at least one of each. "
+            "Check the filter or join that made it."
+        )
+    if missing_value is None:
+        return features
+    if not isinstance(missing_value, Real | str):
+        raise TypeError(
+            f"missing_value must be one number or string, such as -127; got {missing_value!r}."
+        )
+    return replace(features, parts=tuple(_mark(part, missing_value) for part in features.parts))
+
+
+def as_array(data: Any, argument: str) -> Array:
+    """A dense array on the device where `data` lives, with any number of axes."""
+    if device_of(data) is not CPU or isinstance(data, np.ma.MaskedArray):
+        return data
+    try:
+        array = np.asarray(data)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"{argument} ({type(data).__name__}) cannot be read as an array: {error} Pass a "
+            "rectangular array, sparse matrix or data frame."
+        ) from error
+    if array.dtype.kind in "US" and isinstance(data, list | tuple):
+        return np.array(data, dtype=object)  # NumPy would turn NaN and numbers into text
+    return array
+
+
+def _read(data: Any, argument: str) -> Features:
+    home = device_of(data)
+    if sparse.is_sparse(data):
+        matrix = sparse.canonical(data.reshape(-1, 1) if data.ndim == 1 else data)
+        check_real(matrix.data, argument)
+        return Features((Part(matrix),), matrix.shape, home)
+    if home is CPU and (frame := as_frame(data)) is not None:
+        return frame_features(data, frame, argument)
+
+    array = as_array(data, argument)
+    if array.ndim not in (1, 2):
+        arrived = f"shape {array.shape}" if array.ndim else f"a {type(data).__name__}"
+        raise ValueError(
+            f"{argument} must have one row for each observation and at most two axes; got "
+            f"{arrived}. Pass an array, sparse matrix, data frame or list."
+        )
+    if array.ndim == 1:
+        array = array[:, None]
+    if home is not CPU:
+        check_real(array, argument)
+        return Features((Part(array),), array.shape, home)
+
+    def describe(position: int) -> str:
+        whole = array.shape[1] == 1 or array.dtype != object
+        return argument if whole else f"Column {position} of {argument}"
+
+    return Features(tuple(array_parts(array, None, describe)), array.shape, CPU)
+
+
+def _mark(part: Part, missing_value: Any) -> Part:
+    """Make `missing_value` missing, in the parts that can hold it."""
+    if part.labels is not None:
+        match = [at for at, label in enumerate(part.labels.tolist()) if label == missing_value]
+        if not match:
+            return part
+        return replace(part, data=np.where(part.data == match[0], MISSING_CODE, part.data))
+    if isinstance(missing_value, str) or part.dates or part.is_boolean or np.isnan(missing_value):
+        return part
+    if part.is_sparse and missing_value == 0:
+        raise ValueError(
+            "missing_value=0 cannot be used with sparse X, whose implicit zeros are the value 0. "
+            "Store missing values as NaN, or pass X.toarray()."
+        )
+    if part.data.dtype == np.dtype("float32"):
+        missing_value = np.float32(missing_value)  # -9.9 is another number in float32
+    return replace(part, missing_value=float(missing_value))
+
+
+@dataclass(frozen=True)
+class Vector:
+    """One value for each row, such as y, weights or groups."""
+
+    part: Part
+    index: Any = None  # a pandas series' row labels
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.part.data.shape[0],)
+
+    def floats(self) -> Array:
+        """Float64 values (codes, for text) where the input lives, with NaN for missing."""
+        return self.part.read_floats(slice(None), device_of(self.part.data))[:, 0]
+
+    def groups(self) -> tuple[np.ndarray, np.ndarray]:
+        """On the host: each row's group (-1 if missing), and the sorted labels that occur."""
+        part = self.part
+        values = to_host(part.read(slice(None), CPU))[:, 0]
+        present = values == values if part.labels is None else values != MISSING_CODE
+        distinct = np.unique(values[present])
+        codes = np.where(present, np.searchsorted(distinct, values), MISSING_CODE)
+        return codes, label_values(part, distinct)
+
+
+def label_values(part: Part, values: np.ndarray) -> np.ndarray:
+    """The user's own labels for values read from a part."""
+    if part.labels is not None:
+        return part.labels[values.astype(np.int64)]
+    if part.dates is not None:
+        return values.astype(np.int64).astype(part.dates)
+    return values.astype(bool) if part.is_boolean else values
+
+
+def read_vector(data: Any, argument: str) -> Vector:
+    """Read a list, array, series or single column."""
+    features = read_features(data, argument)
+    if features.shape[1] != 1:
+        raise ValueError(
+            f"{argument} must hold one value for each row; got shape {features.shape}. "
+            "Pass a single column."
+        )
+    return Vector(features.parts[0], features.index)

@@ -1,0 +1,1 @@
+"""Shows plain arrays as tables and plots."""

@@ -1,0 +1,1 @@
+"""Scores, tests and ranks features one at a time."""

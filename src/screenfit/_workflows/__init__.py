@@ -1,0 +1,1 @@
+"""Recipes built on screening and regression."""

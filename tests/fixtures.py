@@ -1,0 +1,40 @@
+"""Fixtures shared by the CPU and GPU suites."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from screenfit._backend import fusion
+from screenfit._backend.devices import Device
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    folder = os.environ.get("SCREENFIT_DATA")
+    if not folder:
+        pytest.skip("set SCREENFIT_DATA to the folder of public data (see docs/data.md)")
+    return Path(folder)
+
+
+@pytest.fixture(params=[False, True], ids=["portable", "fused"])
+def kernels(request, backend, monkeypatch):
+    """Run a test with the fused kernels forbidden, then forced."""
+    if request.param and backend.device.kernels is None:
+        pytest.skip("this backend has no fused kernels")
+    monkeypatch.setattr(fusion, "FORCED", request.param)
+
+
+@pytest.fixture
+def limit_work_space(backend, monkeypatch):
+    """Call this with a number of bytes, so that small inputs take many blocks."""
+
+    def limit(size):
+        for kind in {Device, type(backend.device)}:
+            monkeypatch.setattr(kind, "work_bytes", lambda self: size)
+
+    return limit
