@@ -107,3 +107,29 @@ def running_max(values: Array) -> Array:
         values = xp.concat([values[:reach], xp.maximum(values[reach:], values[:-reach])])
         reach *= 2
     return values
+
+
+def put_block(target: Array, rows: Array | slice, columns: Array | slice, values: Array) -> Array:
+    """Assign to some rows and columns of a matrix. Use the result: it may be a copy."""
+    if isinstance(rows, slice) and isinstance(columns, slice):
+        target[rows, columns] = values
+        return target
+
+    def assign(_: Any, target: Array, values: Array) -> Array:
+        home = device_of(target)
+        down, across = (at if isinstance(at, slice) else home.put(at) for at in (rows, columns))
+        crossed = not (isinstance(down, slice) or isinstance(across, slice))
+        target[down[:, None] if crossed else down, across] = values  # type: ignore[index]
+        return target
+
+    return native(assign, target, values)
+
+
+def true_cells(mask: Array) -> tuple[Array, Array]:
+    """The rows and columns of a matrix's true cells, in no set order."""
+    if device_of(mask) is not CPU:
+        return device_of(mask).xp.nonzero(mask)
+    # NumPy searches a flat mask many times faster than a matrix.
+    if mask.flags.f_contiguous:
+        return divmod(np.flatnonzero(mask.T), mask.shape[0])[::-1]
+    return divmod(np.flatnonzero(mask), mask.shape[1])

@@ -1,0 +1,200 @@
+"""Fits a block of features: from sums where those keep their digits, and otherwise row by row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend import sparse
+from .._backend.devices import Array, device_of, namespace, to_host
+from .._backend.ops import put_block, put_columns, sort_rows
+from .scan_blocks import DenseBlock
+from .scan_model import NullModel, span_of
+from .scan_sums import FULL_LEVERAGE, Lines, Sums, row_variances
+
+# The power of 1 - leverage that divides each squared residual.
+ROBUST_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
+GUARD_ROWS = 5
+CANCELLATION = 1e-5  # a difference of sums smaller than this share of them is not trusted
+SMALLEST_SQUARES = 1e-200
+
+
+class Fits(NamedTuple):
+    """One row for each feature. NaN marks a feature that cannot be fitted."""
+
+    coef: Array  # (p, m)
+    stderr: Array  # (p, m)
+    correlation: Array  # (p, m)
+    n_obs: Array  # (p,), float64
+    df: Array  # (p,), float64
+
+
+class InfiniteCell(Exception):
+    """Its arguments are the row, and the feature's position in the block."""
+
+
+def fit_block(block: DenseBlock, model: NullModel, min_count: int) -> tuple[Fits, Array | None]:
+    """The fits, and which features are too rare for a p-value (None if none can be)."""
+    xp = block.device.xp
+    sums = block.sums(model)
+    if xp.any(sums.gaps > 0):
+        rank, size = model.rank, model.weights.shape[1]
+        gap_bytes = 48 * float(xp.max(sums.gaps)) + 40 * rank * size
+        pieces = [
+            _from_sums(block[tile], model, Sums(*(one[tile, ...] for one in sums)), gappy=True)
+            for tile in block.scheduler.split(block.part.width, gap_bytes)
+        ]
+        fits = Fits(*map(xp.concat, zip(*(piece[0] for piece in pieces), strict=True)))
+        doubtful = xp.concat([piece[1] for piece in pieces])
+    else:
+        fits, doubtful = _from_sums(block, model, sums, gappy=False)
+    if xp.any(doubtful):
+        fits = _refit(block, model, fits, doubtful)
+    least = max(min_count, GUARD_ROWS if model.cov == "guarded" else 1)
+    return fits, _rare(block, model, sums, least) if least > 1 else None
+
+
+def _from_sums(block: DenseBlock, model: NullModel, sums: Sums, gappy: bool) -> tuple[Fits, Array]:
+    """The fits, and a mask of those that lost too many digits."""
+    xp, rank = block.device.xp, model.rank
+    x_coef, xy = sums.cross[:, :rank], sums.cross[:, rank:]
+    yy: Array = 1.0
+    doubt: Array = CANCELLATION
+    y_coef = whitener = None
+    if gappy and xp.any(sums.gaps > 0):
+        # A feature's missing rows are taken back out of the sums over all rows.
+        lost, lost_squares = _lost_sums(block, model)
+        whitener = _inverse_cholesky(block.device.eye(rank) - lost[..., :rank])
+        x_white, y_white = whitener @ x_coef[..., None], -(whitener @ lost[..., rank:])
+        xx = sums.squares - xp.sum(x_white * x_white, axis=(1, 2))
+        xy = xy - xp.sum(x_white * y_white, axis=1)
+        yy = 1 - lost_squares - xp.sum(y_white * y_white, axis=1)
+        x_coef, y_coef = (whitener.mT @ x_white)[..., 0], whitener.mT @ y_white
+        doubt = CANCELLATION * (xp.sum(whitener * whitener, axis=(1, 2)) - (rank - 1))[:, None]
+    else:
+        xx = sums.squares - xp.sum(x_coef * x_coef, axis=1)
+
+    n_obs = len(model.rows) - sums.gaps
+    df = n_obs - (rank + 1)
+    xx, squares = xx[:, None], sums.squares[:, None]
+    slope = xy / xx
+    rss = yy - slope * xy
+    trusted = rss > doubt + (doubt * squares) * (slope * slope)
+    trusted &= (xx > doubt * squares) & (squares > SMALLEST_SQUARES) & (df[:, None] > 0)
+    variance = rss / df[:, None]
+    error = variance / xx
+    if model.cov in ROBUST_POWERS:
+        lines = Lines(x_coef, xx[:, 0], slope, variance, y_coef, whitener)
+        robust = block.robust_sums(model, lines, ROBUST_POWERS[model.cov]) / xx / xx
+        error = _choose_error(model.cov, error, robust, (n_obs / df)[:, None])
+    correlation = xy / xp.sqrt(xx * yy)
+    correlation += 0 * model.scale  # NaN for a response that the covariates explain in full
+    fits = Fits(slope * model.scale, xp.sqrt(error) * model.scale, correlation, n_obs, df)
+    # A constant feature has only zeros in its sums, and so NaN already.
+    return fits, ~trusted & (sums.moved > 0)[:, None] & ~xp.isnan(model.scale)
+
+
+def _choose_error(cov: str, classical: Array, robust: Array, n_over_df: Array) -> Array:
+    if cov == "guarded":
+        return namespace(robust).maximum(classical, robust)
+    return robust * n_over_df if cov == "HC1" else robust
+
+
+def _lost_sums(block: DenseBlock, model: NullModel) -> tuple[Array, Array]:
+    """Over each feature's missing rows: basis' weights (p, rank, rank + m), and y^2 (p, m)."""
+    device, weights = block.device, model.weights
+    xp = device.xp
+    features, rows = block.gaps()
+    ones = device.full(rows.shape[0], 1.0, xp.float64)
+    gaps = sparse.from_entries(sparse.Entries(features, rows, ones), block.part.data.shape[::-1])
+    lost = [
+        sparse.product(gaps, weights[:, k : k + 1] * weights, device) for k in range(model.rank)
+    ]
+    return xp.stack(lost, axis=1), sparse.product(gaps, weights[:, model.rank :] ** 2, device)
+
+
+def _inverse_cholesky(gram: Array) -> Array:
+    """L^-1 for each L L' in a stack, with NaN or infinity where there is none."""
+    xp = namespace(gram)
+    inverse = xp.zeros_like(gram)
+    for at in range(gram.shape[-1]):
+        known = inverse[:, :at, :at]
+        row = (known @ gram[:, :at, at : at + 1]).mT
+        pivot = (gram[:, at : at + 1, at : at + 1] - row @ row.mT) ** -0.5
+        inverse[:, at : at + 1, :at] = -(row @ known) * pivot
+        inverse[:, at : at + 1, at : at + 1] = pivot
+    return inverse
+
+
+def _refit(block: DenseBlock, model: NullModel, fits: Fits, doubtful: Array) -> Fits:
+    """Replace the doubtful fits with ones made from explicit residuals."""
+    device = block.device
+    xp = device.xp
+    flagged = to_host(xp.nonzero(xp.any(doubtful, axis=1))[0])
+    rows, size = model.weights.shape
+    coef, stderr, correlation, n_obs, df = fits
+    for tile in block.scheduler.split(len(flagged), 8 * rows * (8 + 5 * size)):
+        features = device.put(flagged[tile])
+        responses = xp.nonzero(xp.any(xp.take(doubtful, features, axis=0), axis=0))[0]
+        x = block.floats(flagged[tile])
+        if xp.any(infinite := xp.isinf(x) & model.used):
+            feature, row = np.argwhere(to_host(infinite))[0]
+            raise InfiniteCell(int(row), int(flagged[tile][feature]))
+        exact = _from_residuals(x, model, responses)
+        coef = put_block(coef, features, responses, exact.coef)
+        stderr = put_block(stderr, features, responses, exact.stderr)
+        correlation = put_block(correlation, features, responses, exact.correlation)
+        df = put_columns(df, features, exact.df)
+    return Fits(coef, stderr, correlation, n_obs, df)
+
+
+def _from_residuals(x: Array, model: NullModel, responses: Array) -> Fits:
+    """Fit the rows of `x` to some of the model's responses, each on its own rows."""
+    xp = namespace(x)
+    present = model.used & ~xp.isnan(x)
+    span = model.span if xp.all(present == model.used) else span_of(model.covariates, present)
+    feature = span.project_out(x[:, None, :])
+    y = span.project_out(xp.take(model.weights, responses + model.rank, axis=1).T[None, ...])
+    slope = y.unit @ feature.unit.mT
+    errors = y.unit - slope * feature.unit
+    n_obs = xp.sum(xp.astype(present, xp.float64), axis=1)
+    df = n_obs - xp.round(xp.sum(span.vectors**2, axis=(1, 2))) - 1
+    spare = xp.where(df > 0, df, xp.nan)[:, None]
+    error = xp.sum(errors * errors, axis=-1) / spare
+    if model.cov in ROBUST_POWERS:
+        leverage = xp.sum(span.vectors**2, axis=1, keepdims=True) + feature.unit**2
+        power = ROBUST_POWERS[model.cov]
+        spread = row_variances(errors, leverage, error[..., None], power, FULL_LEVERAGE)
+        robust = (spread @ (feature.unit**2).mT)[..., 0] + 0 * spare
+        error = _choose_error(model.cov, error, robust, n_obs[:, None] / spare)
+    units = y.scale * xp.take(model.scale, responses) / feature.scale
+    correlation = xp.maximum(xp.minimum(slope[..., 0], 1.0), -1.0)
+    correlation = xp.where(xp.isnan(units), xp.nan, correlation)
+    return Fits(slope[..., 0] * units, xp.sqrt(error) * units, correlation, n_obs, df)
+
+
+def _rare(block: DenseBlock, model: NullModel, sums: Sums, least: int) -> Array:
+    """Which features have fewer than `least` rows off their commonest value."""
+    device = block.device
+    xp = device.xp
+    rare = sums.moved < least
+    # With `least` rows on the shift and as many off it, no value can hold nearly all of them.
+    unsure = to_host(xp.nonzero(~rare & (len(model.rows) - sums.gaps - sums.moved < least))[0])
+    height = model.weights.shape[0]
+    for stop in (min(int(model.rows[0]) + 4 * least, height), height):  # most are cleared early
+        still = [unsure[:0]]
+        for tile in block.scheduler.split(len(unsure), 32 * stop):
+            x = xp.where(model.used[:stop], block.floats(unsure[tile], slice(0, stop)), xp.nan)
+            still.append(unsure[tile][to_host(_nearly_constant(x, least))])
+        unsure = np.concatenate(still)
+    return put_columns(rare, device.put(unsure), device.full(len(unsure), True, xp.bool))
+
+
+def _nearly_constant(x: Array, least: int) -> Array:
+    """Whether one value holds all but fewer than `least` of the values in each row."""
+    device = device_of(x)
+    xp = device.xp
+    count = xp.count_nonzero(~xp.isnan(x), axis=1, keepdims=True)
+    ordered = sort_rows(x)
+    starts = device.arange(min(least, x.shape[1]))
+    ends = xp.take_along_axis(ordered, xp.maximum(starts + count - least, 0), axis=1)
+    return xp.any(ordered[:, : starts.shape[0]] == ends, axis=1) | (count[:, 0] <= least)

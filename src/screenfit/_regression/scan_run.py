@@ -1,0 +1,179 @@
+"""Runs a scan over all blocks of features and all groups of responses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.devices import Array, Device, device_of, namespace, to_host
+from .._backend.ops import put_block
+from .._backend.schedule import Scheduler
+from .._backend.tails import t_tail
+from .._input.parts import Features, Part
+from .scan_blocks import DenseBlock, as_indicators, load_block, split_part
+from .scan_fit import Fits, InfiniteCell, fit_block
+from .scan_model import NullModel, null_models
+
+FIT_BYTES = 128  # the arrays that one fit passes through
+
+
+class Tests(NamedTuple):
+    """Arrays of one shape. A fit that cannot be made is NaN in all but the counts."""
+
+    coef: Array
+    stderr: Array
+    tvalue: Array
+    pvalue: Array
+    log_pvalue: Array
+    correlation: Array  # given the covariates, on the feature's own rows
+    df: Array  # int64
+    n_obs: Array  # int64
+
+
+@dataclass
+class Findings:
+    """What a scan learned of its responses and covariates."""
+
+    cov: np.ndarray  # the errors that each response got
+    rows: np.ndarray  # how many rows each response had, with all covariates present
+    aliased: np.ndarray  # the covariates that depend on earlier ones, for any response
+    unfit: list[int] = field(default_factory=list)  # responses with nothing left to explain
+
+    def note(self, model: NullModel) -> None:
+        self.cov[model.responses], self.rows[model.responses] = model.cov, len(model.rows)
+        self.aliased |= model.aliased
+        self.unfit.extend(model.responses[np.isnan(to_host(model.scale))].tolist())
+
+
+@dataclass(frozen=True)
+class Job:
+    """Checked inputs. y (n, m) and covariates (n, q) are float64, finite or NaN, on any device."""
+
+    features: Features
+    y: Array
+    covariates: Array
+    scheduler: Scheduler
+    cov: str | None = None
+    min_count: int = 1
+
+    def run(
+        self,
+        finish: Callable[[Fits, Array | None], Any],
+        collect: Callable[[np.ndarray, np.ndarray, Any], None],
+    ) -> Findings:
+        """`collect(features, responses, finish(fits, rare))` for each piece of the p x m fits.
+
+        `finish` runs on the workers, and `collect` in order on the calling thread.
+        """
+        count, device = self.y.shape[1], self.scheduler.device
+        findings = Findings(
+            np.empty(count, object), np.zeros(count, int), np.zeros(self.covariates.shape[1], bool)
+        )
+        with device.activate():
+            for models in null_models(self.y, self.covariates, self.cov, device):
+                for model in models:
+                    findings.note(model)
+                self._pass([model for model in models if len(model.rows)], finish, collect)
+        return findings
+
+    def _pass(self, models: list[NullModel], finish: Callable, collect: Callable) -> None:
+        size = sum(8 * model.rank + FIT_BYTES * (1 + len(model.responses)) for model in models)
+        blocks = [
+            (part, columns, positions[columns])
+            for part in (self.features.parts if models else ())
+            for positions in [part.positions()]
+            for columns in split_part(part, size, self.scheduler)
+        ]
+
+        def load(where: tuple[Part, slice, np.ndarray]) -> DenseBlock:
+            return load_block(where[0], where[1], self.scheduler)
+
+        def work(where: tuple[Part, slice, np.ndarray], block: DenseBlock) -> list[Any]:
+            part, _, positions = where
+            if part.labels is not None:
+                block = self._indicators(block, positions)
+            try:
+                return [finish(*fit_block(block, model, self.min_count)) for model in models]
+            except InfiniteCell as cell:
+                row, column = cell.args
+                raise ValueError(
+                    f"X is infinite in row {row}, column "
+                    f"{self.features.name_of(positions[column])!r}. Replace it with a number, "
+                    "or with NaN to leave it out."
+                ) from None
+
+        def gather(where: tuple[Part, slice, np.ndarray], outcomes: list[Any]) -> None:
+            for model, outcome in zip(models, outcomes, strict=True):
+                collect(where[2], model.responses, outcome)
+
+        self.scheduler.run(work, blocks, load, gather)
+
+    def _indicators(self, block: DenseBlock, positions: np.ndarray) -> DenseBlock:
+        block, crowded = as_indicators(block)
+        if len(crowded):
+            raise ValueError(
+                f"Column {self.features.name_of(positions[crowded[0]])!r} of X is text or "
+                "categorical with more than two levels, so it has no single slope. Convert it to "
+                "numbers or dummies, or test it as a whole with screen(X, y, method='lr')."
+            )
+        return block
+
+
+def t_values(fits: Fits, rare: Array | None) -> tuple[Array, Array]:
+    """t, and the degrees of freedom (p, 1) to test it on: NaN where no test is given."""
+    xp = namespace(fits.df)
+    testable = fits.df > 0 if rare is None else (fits.df > 0) & ~rare
+    return fits.coef / fits.stderr, xp.where(testable, fits.df, xp.nan)[:, None]
+
+
+def _all_tests(fits: Fits, rare: Array | None) -> Tests:
+    xp = namespace(fits.df)
+    tvalue, df = t_values(fits, rare)
+    counts = (xp.astype(one, xp.int64)[:, None] for one in (xp.maximum(fits.df, 0.0), fits.n_obs))
+    return Tests(fits.coef, fits.stderr, tvalue, *t_tail(tvalue, df), fits.correlation, *counts)
+
+
+def run_all(job: Job, home: Device) -> tuple[Tests, Findings]:
+    """Every test, as (p, m) arrays on `home`."""
+    xp, shape = home.xp, (job.features.shape[1], job.y.shape[1])
+    with home.activate():
+        dtypes = [xp.int64 if name in ("df", "n_obs") else xp.float64 for name in Tests._fields]
+        whole = [xp.empty(shape, dtype=dtype, device=home.handle) for dtype in dtypes]
+
+    def collect(features: np.ndarray, responses: np.ndarray, tests: Any) -> None:
+        with home.activate():
+            rows, columns = _as_index(features, home), _as_index(responses, home)
+            for at, values in enumerate(tests):
+                whole[at] = put_block(whole[at], rows, columns, home.put(values))
+
+    findings = job.run(_all_tests, collect)
+    if len(empty := np.flatnonzero(findings.rows == 0)):
+        blank = [np.full((1, 1), np.nan)] * 6 + [np.zeros((1, 1), np.int64)] * 2
+        collect(np.arange(shape[0]), empty, blank)
+    return Tests(*whole), findings
+
+
+def _as_index(rising: np.ndarray, device: Device) -> slice | Array:
+    first, last = int(rising[0]), int(rising[-1])
+    return slice(first, last + 1) if last - first + 1 == len(rising) else device.put(rising)
+
+
+def scan_features(
+    features: Features,
+    y: Array,
+    covariates: Array | None,
+    scheduler: Scheduler,
+    cov: str | None = None,
+    min_count: int = 1,
+) -> tuple[Tests, Findings]:
+    """Test each feature against one response, giving (p,) arrays on the scheduler's device.
+
+    y (n,) and covariates (n, q, without a constant) are float64, finite or NaN, on any device.
+    A feature with fewer than `min_count` rows off its commonest value gets no p-value.
+    """
+    if covariates is None:
+        covariates = device_of(y).zeros((y.shape[0], 0), y.dtype)
+    job = Job(features, y[:, None], covariates, scheduler, cov, min_count)
+    tests, findings = run_all(job, scheduler.device)
+    return Tests(*(one[:, 0] for one in tests)), findings

@@ -1,0 +1,134 @@
+"""The two passes that a scan makes over a dense block. Each has fused kernels.
+
+With B an orthonormal basis of the covariates and r a response's residual, a feature x needs only
+B'x, r'x and x'x: its own residual has squared length x'x - |B'x|^2, and its slope is r'x over that.
+Robust errors take a second pass, which weighs each row's squared residual.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .._backend.devices import Array, namespace
+from .._backend.fusion import fusable
+from .._backend.ops import is_kind
+
+KERNEL_CELLS = 1 << 22
+TILE_CELLS = 1 << 16
+FULL_LEVERAGE = 1e-8  # a row this close to leverage 1 has no residual to speak of
+
+
+class Cells(NamedTuple):
+    """How the cells of a block count: x - shift, or 0 where x is missing or the row is unused."""
+
+    missing_value: float | None
+    shift: Array  # (p,), float64: keeps an offset from swamping the spread
+    used: Array  # (n,), bool
+
+
+class Sums(NamedTuple):
+    cross: Array  # (p, rank + m): products with the model's weights
+    squares: Array  # (p,)
+    gaps: Array  # (p,): how many cells in used rows are missing, as float64
+    moved: Array  # (p,): how many cells count as other than 0, as float64
+
+
+class Lines(NamedTuple):
+    """The fitted model of each feature and response, in the coordinates of the basis."""
+
+    x_coef: Array  # (p, rank): the feature on the basis
+    x_squares: Array  # (p,): the squared length of what is left of the feature
+    slope: Array  # (p, m)
+    variance: Array  # (p, m): the classical s^2
+    # Both are None without gaps. With them, the basis is no longer orthonormal on a feature's rows.
+    y_coef: Array | None  # (p, rank, m): the responses' residuals on the basis
+    whitener: Array | None  # (p, rank, rank): lower triangular, makes it orthonormal again
+
+
+def _large(values: Array, *_: Any) -> bool:
+    return bool(values.shape[0] * values.shape[1] >= KERNEL_CELLS)
+
+
+@fusable("scan", when=_large)
+def column_sums(values: Array, cells: Cells, weights: Array) -> tuple[Array, ...]:
+    """The fields of `Sums`."""
+    xp = namespace(values)
+    ones = xp.ones_like(weights[:, 0])  # a product sums down columns faster than `sum` does
+    pieces = []
+    for tile in _tiles(values, 1):
+        centred, gaps = _centre(values[:, tile], cells._replace(shift=cells.shift[tile]))
+        squares = ones @ (centred * centred)
+        moved = ones @ xp.astype(centred != 0, xp.float64)
+        lost = xp.zeros_like(squares) if gaps is None else ones @ xp.astype(gaps, xp.float64)
+        pieces.append((centred.T @ weights, squares, lost, moved))
+    return tuple(xp.concat(field) for field in zip(*pieces, strict=True))
+
+
+@fusable("scan", when=_large)
+def robust_sums(
+    values: Array, cells: Cells, weights: Array, lines: Lines, power: int, full_leverage: float
+) -> Array:
+    """The sum over rows of (feature's residual)^2 * `row_variances`, of shape (p, m)."""
+    xp = namespace(values)
+    rank = lines.x_coef.shape[1]
+    basis, responses = weights[:, :rank].T, weights[:, rank:].T
+    leverage = xp.sum(basis * basis, axis=0)
+    pieces = []
+    for tile in _tiles(values, responses.shape[0] + (0 if lines.whitener is None else rank)):
+        x_coef, x_squares, slope, variance, y_coef, whitener = take_lines(lines, tile)
+        centred, gaps = _centre(values[:, tile], cells._replace(shift=cells.shift[tile]))
+        x = centred.T - x_coef @ basis
+        if gaps is not None:
+            x = xp.where(gaps.T, 0.0, x)
+        errors = responses - slope[..., None] * x[:, None, :]
+        if y_coef is not None:
+            errors -= y_coef.mT @ basis
+            leverage = xp.sum((whitener @ basis) ** 2, axis=1)
+        x = x * x
+        total = (leverage + x / x_squares[:, None])[:, None, :]
+        spread = row_variances(errors, total, variance[..., None], power, full_leverage)
+        pieces.append((spread @ x[..., None])[..., 0])
+    return xp.concat(pieces)
+
+
+def row_variances(
+    errors: Array, leverage: Array, variance: Array, power: int, full_leverage: float
+) -> Array:
+    """Each row's own estimate of its variance, with the classical one where leverage is 1."""
+    if power == 0:
+        return errors * errors
+    room = 1 - leverage
+    return namespace(errors).where(room < full_leverage, variance, errors * errors / room**power)
+
+
+def take_lines(lines: Lines, features: slice) -> Lines:
+    return Lines(*(None if field is None else field[features, ...] for field in lines))
+
+
+def find_missing(values: Array, missing_value: float | None) -> Array | None:
+    """A mask of the missing cells, or None if this dtype can hold none."""
+    xp = namespace(values)
+    if is_kind(values, "real floating"):
+        absent = xp.isnan(values)
+        return absent if missing_value is None else absent | (values == missing_value)
+    limits = xp.iinfo(values.dtype)
+    if missing_value is None or missing_value % 1 or not limits.min <= missing_value <= limits.max:
+        return None
+    return values == int(missing_value)
+
+
+def _centre(values: Array, cells: Cells) -> tuple[Array, Array | None]:
+    """The cells as they count, and a mask of the gaps if there are any."""
+    xp = namespace(values)
+    centred = xp.astype(values, xp.float64)
+    centred -= cells.shift
+    gaps, used = find_missing(values, cells.missing_value), cells.used[:, None]
+    if gaps is not None and xp.any(gaps):
+        return xp.where(used & ~gaps, centred, 0.0), gaps & used
+    return (centred if xp.all(used) else xp.where(used, centred, 0.0)), None
+
+
+def _tiles(values: Array, depth: int) -> Iterator[slice]:
+    """Ranges of columns whose float arrays, `depth` deep, stay small beside the block."""
+    rows, width = values.shape
+    step = max(1, max(width // 64, TILE_CELLS // rows) // depth)
+    return (slice(start, min(start + step, width)) for start in range(0, width, step))
