@@ -7,11 +7,23 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {
+    "scan": "_regression.scan",
+    "scan_hits": "_regression.scan",
+    "ScanHits": "_regression.scan_result",
+    "ScanResult": "_regression.scan_result",
+    "selection_metrics": "_workflows.simulation",
+    "simulate": "_workflows.simulation",
     "ScreenfitWarning": "_input.checks",
 }
 
 if TYPE_CHECKING:
     from ._input.checks import ScreenfitWarning as ScreenfitWarning
+    from ._regression.scan import scan as scan
+    from ._regression.scan import scan_hits as scan_hits
+    from ._regression.scan_result import ScanHits as ScanHits
+    from ._regression.scan_result import ScanResult as ScanResult
+    from ._workflows.simulation import selection_metrics as selection_metrics
+    from ._workflows.simulation import simulate as simulate
 
 __all__ = list(_HOMES)
 

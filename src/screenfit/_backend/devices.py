@@ -136,3 +136,12 @@ def _cuda_device(index: int) -> Device:
     from .cuda.device import gpu
 
     return gpu(index)
+
+
+def memory_bytes(device: Device) -> float:
+    """All the memory that a device has, to refuse results that could never fit."""
+    if device.kernels == "cuda":
+        return device.handle.mem_info[1]
+    if not hasattr(os, "sysconf"):  # Windows, which refuses such an allocation by itself
+        return float("inf")
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

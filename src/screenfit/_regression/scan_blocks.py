@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from .._backend import sparse
-from .._backend.devices import Array, Device, to_host
+from .._backend.devices import Array, Device, namespace, to_host
 from .._backend.ops import sum_by, true_cells
 from .._backend.schedule import Scheduler
 from .._input.parts import MISSING_CODE, Part, as_floats
@@ -163,12 +163,10 @@ def load_block(part: Part, features: slice, scheduler: Scheduler) -> DenseBlock:
     return SparseBlock(Part(sparse.from_entries(flipped, shape).T), scheduler)
 
 
-def as_indicators(block: DenseBlock) -> tuple[DenseBlock, np.ndarray]:
+def as_indicators(codes: Array) -> tuple[Array, np.ndarray]:
     """Text as 0 for each column's first level and 1 for its last, and the columns with more."""
-    xp, codes = block.device.xp, block.part.data
-    missing = codes == MISSING_CODE
+    xp, missing = namespace(codes), codes == MISSING_CODE
     high = xp.max(codes, axis=0)
     low = xp.min(xp.where(missing, high, codes), axis=0)
     crowded = np.flatnonzero(to_host(xp.any((codes > low) & (codes < high), axis=0)))
-    values = xp.astype(codes > low, xp.int8) - xp.astype(missing, xp.int8)
-    return replace(block, part=Part(values, missing_value=MISSING_CODE)), crowded
+    return xp.astype(codes > low, xp.int8) + MISSING_CODE * xp.astype(missing, xp.int8), crowded

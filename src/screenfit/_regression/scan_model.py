@@ -99,13 +99,13 @@ def null_models(
     `y` is (n, m) and stays where it is; `covariates` is (n, q). Both have NaN for missing.
     """
     xp, rows = device.xp, y.shape[0]
-    covariates = device.put(covariates).T
+    covariates = device.put(covariates, xp.float64).T
     complete = ~xp.any(xp.isnan(covariates), axis=0)
     budget = min(MODEL_BYTES, device.work_bytes() // 6) if device.threaded else 8 * MODEL_BYTES
     step = max(1, budget // (8 * rows))
     held: list[NullModel] = []
     for start in range(0, y.shape[1], step):
-        values = device.put(y[:, start : min(start + step, y.shape[1])]).T
+        values = device.put(y[:, start : min(start + step, y.shape[1])], xp.float64).T
         for members, used, kind in _alike(values, complete, cov):
             if sum(model.weights.shape[1] + model.rank for model in held) >= step:
                 yield held

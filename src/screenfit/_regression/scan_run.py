@@ -10,12 +10,13 @@ from .._backend.devices import Array, Device, device_of, namespace, to_host
 from .._backend.ops import put_block
 from .._backend.schedule import Scheduler
 from .._backend.tails import t_tail
-from .._input.parts import Features, Part
+from .._input.parts import MISSING_CODE, Features, Part
 from .scan_blocks import DenseBlock, as_indicators, load_block, split_part
 from .scan_fit import Fits, InfiniteCell, fit_block
 from .scan_model import NullModel, null_models
 
 FIT_BYTES = 128  # the arrays that one fit passes through
+COUNTS = ("df_resid", "n_obs")
 
 
 class Tests(NamedTuple):
@@ -27,7 +28,7 @@ class Tests(NamedTuple):
     pvalue: Array
     log_pvalue: Array
     correlation: Array  # given the covariates, on the feature's own rows
-    df: Array  # int64
+    df_resid: Array  # int64
     n_obs: Array  # int64
 
 
@@ -48,7 +49,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class Job:
-    """Checked inputs. y (n, m) and covariates (n, q) are float64, finite or NaN, on any device."""
+    """Checked inputs. y (n, m) and covariates (n, q) are numbers, finite or NaN, on any device."""
 
     features: Features
     y: Array
@@ -97,11 +98,7 @@ class Job:
                 return [finish(*fit_block(block, model, self.min_count)) for model in models]
             except InfiniteCell as cell:
                 row, column = cell.args
-                raise ValueError(
-                    f"X is infinite in row {row}, column "
-                    f"{self.features.name_of(positions[column])!r}. Replace it with a number, "
-                    "or with NaN to leave it out."
-                ) from None
+                raise infinite_cell("X", row, self.features.name_of(positions[column])) from None
 
         def gather(where: tuple[Part, slice, np.ndarray], outcomes: list[Any]) -> None:
             for model, outcome in zip(models, outcomes, strict=True):
@@ -110,14 +107,21 @@ class Job:
         self.scheduler.run(work, blocks, load, gather)
 
     def _indicators(self, block: DenseBlock, positions: np.ndarray) -> DenseBlock:
-        block, crowded = as_indicators(block)
+        values, crowded = as_indicators(block.part.data)
         if len(crowded):
             raise ValueError(
                 f"Column {self.features.name_of(positions[crowded[0]])!r} of X is text or "
                 "categorical with more than two levels, so it has no single slope. Convert it to "
                 "numbers or dummies, or test it as a whole with screen(X, y, method='lr')."
             )
-        return block
+        return DenseBlock(Part(values, missing_value=MISSING_CODE), self.scheduler)
+
+
+def infinite_cell(argument: str, row: int, column: Any) -> ValueError:
+    return ValueError(
+        f"{argument} is infinite in row {row}, column {column!r}. Replace it with a number, or "
+        "with NaN to leave it out."
+    )
 
 
 def t_values(fits: Fits, rare: Array | None) -> tuple[Array, Array]:
@@ -138,7 +142,7 @@ def run_all(job: Job, home: Device) -> tuple[Tests, Findings]:
     """Every test, as (p, m) arrays on `home`."""
     xp, shape = home.xp, (job.features.shape[1], job.y.shape[1])
     with home.activate():
-        dtypes = [xp.int64 if name in ("df", "n_obs") else xp.float64 for name in Tests._fields]
+        dtypes = [xp.int64 if name in COUNTS else xp.float64 for name in Tests._fields]
         whole = [xp.empty(shape, dtype=dtype, device=home.handle) for dtype in dtypes]
 
     def collect(features: np.ndarray, responses: np.ndarray, tests: Any) -> None:

@@ -1,0 +1,204 @@
+"""One regression for each column of X."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.devices import Array, choose_device, device_of, memory_bytes, to_host
+from .._backend.schedule import Scheduler
+from .._input.align import check_rows
+from .._input.checks import check_choice, check_count, check_flag, check_fraction, some, warn
+from .._input.parts import MISSING_CODE, Features, as_floats
+from .._input.sources import read_features
+from .._report.tables import plural
+from .scan_blocks import as_indicators
+from .scan_fit import ROBUST_POWERS
+from .scan_hits import HitList
+from .scan_result import ScanHits, ScanResult, ScanSetting
+from .scan_run import Findings, Job, Tests, infinite_cell, run_all
+
+
+def scan(
+    X: Any,
+    y: Any,
+    *,
+    covariates: Any = None,
+    cov: str | None = None,
+    missing_value: Any = None,
+    device: str | None = None,
+    n_jobs: int | None = None,
+    progress: bool = True,
+) -> ScanResult:
+    """Fit y ~ 1 + covariates + X[:, j] for every column j, and test that its slope is 0.
+
+    Parameters
+    ----------
+    X : dense or sparse matrix, or data frame, of shape (n, p)
+        A text or categorical column may have two levels, and counts as 1 for the later.
+    y : (n,) for one response, or (n, m) for many
+        Numbers, or two classes, of which the later in sorted order counts as 1.
+    covariates : (n,) or (n, q), optional
+        In every fit beside the intercept. Text and categorical columns become dummies.
+    cov : {None, "classical", "HC0", "HC1", "HC2", "HC3", "guarded"}
+        The standard errors. None is "guarded" for a two-valued response and otherwise "classical".
+        "guarded" takes the larger of the classical and HC3 errors, and gives no p-value to a
+        feature with fewer than 5 rows off its commonest value.
+    missing_value : number or string, optional
+        Marks missing cells of X, beside NaN. Each fit uses exactly the rows on which its feature,
+        its response and all covariates are present.
+    device, n_jobs, progress
+        Where to compute, the most threads to use, and whether long work shows a progress bar.
+
+    Returns
+    -------
+    ScanResult
+        Arrays of shape (p,) or (p, m), where X lives. A feature that is constant on its rows, or
+        that the covariates determine, is NaN and does not count in `adjusted`.
+    """
+    inputs = _read(X, y, covariates, cov, missing_value, device, n_jobs, progress)
+    home, width, count = inputs.job.features.home, inputs.job.features.shape[1], inputs.y.shape[1]
+    needed, available = 8 * len(Tests._fields) * width * count, memory_bytes(home)
+    if needed > available:
+        raise MemoryError(
+            f"The results for {width:,} features and {plural(count, 'response')} would take "
+            f"{needed / 1e9:,.1f} GB, and {home.name} has {available / 1e9:,.1f} GB. Use "
+            "scan_hits(X, y, top=...) or scan_hits(X, y, max_pvalue=...) to keep only the hits."
+        )
+    tests, findings = run_all(inputs.job, home)
+    if inputs.one_response:
+        tests = Tests(*(one[:, 0] for one in tests))
+    return ScanResult(**tests._asdict(), **inputs.describe(findings))
+
+
+def scan_hits(
+    X: Any,
+    y: Any,
+    *,
+    top: int | None = None,
+    max_pvalue: float | None = None,
+    covariates: Any = None,
+    cov: str | None = None,
+    missing_value: Any = None,
+    device: str | None = None,
+    n_jobs: int | None = None,
+    progress: bool = True,
+) -> ScanHits:
+    """As `scan`, keeping only the best (feature, response) pairs, so that p x m may be any size.
+
+    `top` keeps that many pairs over all responses, and `max_pvalue` those at or under that p-value.
+    Give one or both. The hits come smallest p-value first, ties by feature and then by response.
+    """
+    if top is None and max_pvalue is None:
+        raise ValueError(
+            "scan_hits needs top or max_pvalue to say which hits to keep, such as top=100 or "
+            "max_pvalue=5e-8. To keep every result, use scan."
+        )
+    most = None if top is None else check_count("top", top, 1)
+    limit = 1.0 if max_pvalue is None else check_fraction("max_pvalue", max_pvalue, 5e-8)
+    inputs = _read(X, y, covariates, cov, missing_value, device, n_jobs, progress)
+    hits = HitList(most, math.log(limit), inputs.job.features.home)
+    findings = inputs.job.run(hits.sift, hits.add)
+    return ScanHits(**hits.finish(), n_tests=hits.n_tests, **inputs.describe(findings))
+
+
+class _Inputs(NamedTuple):
+    job: Job
+    y: Features
+    one_response: bool
+    counted_class: Any  # the class of a lone text response that counts as 1
+    terms: list[Any]  # the names of the covariates' columns, dummies included
+
+    def describe(self, findings: Findings) -> dict[str, Any]:
+        """Warn of what the scan found amiss, and give the fields that both results have."""
+        if findings.aliased.any():
+            aliased = [self.terms[at] for at in np.flatnonzero(findings.aliased)]
+            warn(
+                f"Left out of the covariates, being constant or a combination of earlier ones on "
+                f"the rows in use: {some(aliased)}. The results equal those without."
+            )
+        if findings.unfit:
+            unfit = [self.y.name_of(at) for at in sorted(findings.unfit)]
+            warn(
+                f"{'y is' if self.y.shape[1] == 1 else f'These columns of y ({some(unfit)}) are'} "
+                "constant, missing or determined by the covariates, so the results are NaN."
+            )
+        kinds = findings.cov.astype(str)
+        setting = ScanSetting(
+            self.job.features.shape, len(self.terms), findings.rows, self.counted_class
+        )
+        return {
+            "names": self.job.features.names,
+            "responses": None if self.one_response else self.y.names,
+            "cov": str(kinds[0]) if (kinds == kinds[0]).all() else kinds,
+            "device": self.job.scheduler.device.name,
+            "_setting": setting,
+        }
+
+
+def _read(
+    X: Any,
+    y: Any,
+    covariates: Any,
+    cov: str | None,
+    missing_value: Any,
+    device: str | None,
+    n_jobs: int | None,
+    progress: bool,
+) -> _Inputs:
+    check_choice("cov", cov, [None, "classical", *ROBUST_POWERS])
+    features, responses = read_features(X, "X", missing_value), read_features(y, "y")
+    given = None if covariates is None else read_features(covariates, "covariates")
+    check_rows(X=features, y=responses, covariates=given)
+    working = choose_device(device, features.home)
+    scheduler = Scheduler(working, n_jobs, check_flag("progress", progress))
+    with responses.home.activate():
+        values, counted_class = _response_values(responses)
+    design, terms = _covariate_values(given, features.shape[0])
+    job = Job(features, values, design, scheduler, cov)
+    one_response = len(y.shape) == 1 if hasattr(y, "shape") else np.ndim(y) == 1
+    return _Inputs(job, responses, one_response, counted_class, terms)
+
+
+def _response_values(y: Features) -> tuple[Array, Any]:
+    """y as an (n, m) array of numbers, and the class that counts as 1 if y is one text column."""
+    pieces, counted_class = [], None
+    for part in y.parts:
+        if part.labels is None:
+            pieces.append(part.read(slice(None), y.home))
+            continue
+        indicators, crowded = as_indicators(part.data)
+        if len(crowded):
+            codes = np.unique(part.data[:, crowded[0]])
+            name = y.name_of(part.positions()[crowded[0]])
+            raise ValueError(
+                f"{'y' if y.shape[1] == 1 else f'Column {name!r} of y'} has the classes "
+                f"{some(part.labels[codes[codes >= 0]])}, but must be numeric or have two classes. "
+                "Test one class against the rest, or use screen(X, y)."
+            )
+        pieces.append(as_floats(indicators, MISSING_CODE))
+        if y.shape[1] == 1 and part.data.max() >= 0:
+            counted_class = part.labels[part.data.max()]
+    values = pieces[0]
+    if len(pieces) > 1:  # only host data come in several parts
+        values = np.empty(y.shape)
+        for part, piece in zip(y.parts, pieces, strict=True):
+            values[:, part.columns] = piece
+    _check_finite(values, "y", y.name_of)
+    return values, counted_class
+
+
+def _covariate_values(covariates: Features | None, rows: int) -> tuple[Array, list[Any]]:
+    if covariates is None:
+        return np.empty((rows, 0)), []
+    (part,) = covariates.parts
+    values = part.read_floats(slice(None), covariates.home)
+    _check_finite(values, "covariates", covariates.name_of)
+    return values, [covariates.name_of(at) for at in range(part.width)]
+
+
+def _check_finite(values: Array, argument: str, name_of: Any) -> None:
+    xp = device_of(values).xp
+    if xp.any(infinite := xp.isinf(values)):
+        row, column = np.argwhere(to_host(infinite))[0]
+        raise infinite_cell(argument, row, name_of(column))

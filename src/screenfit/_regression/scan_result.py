@@ -1,0 +1,218 @@
+"""The results of `scan` and `scan_hits`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.devices import Array, device_of, to_host
+from .._backend.multiplicity import CORRECTIONS, adjust
+from .._backend.ops import stable_argsort
+from .._backend.tails import t_quantile
+from .._input.checks import check_choice, check_fraction, some
+from .._report import plots
+from .._report.display import SHOWN_ROWS, Result
+from .._report.tables import Table, format_cell, format_pvalues, plural
+
+COLUMNS = ("coef", "stderr", "tvalue", "pvalue", "log_pvalue", "correlation", "df_resid", "n_obs")
+
+
+class ScanSetting(NamedTuple):
+    """What the printed result says of the inputs."""
+
+    shape: tuple[int, int]  # of X
+    n_covariates: int
+    rows: np.ndarray  # for each response, the rows on which it and all covariates are present
+    counted_class: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Tests(Result):
+    coef: Array
+    stderr: Array
+    tvalue: Array
+    pvalue: Array
+    log_pvalue: Array
+    correlation: Array
+    df_resid: Array
+    n_obs: Array
+    names: np.ndarray | None
+    responses: np.ndarray | None
+    cov: str | np.ndarray
+    device: str
+    _setting: ScanSetting
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Intervals for `coef` from the t distribution, along a last axis of 2."""
+        level, device = check_fraction("level", level, 0.95), device_of(self.coef)
+        xp = device.xp
+        with device.activate():
+            reach = t_quantile((1 + level) / 2, self.df_resid) * self.stderr
+            reach = xp.where(xp.isnan(self.pvalue), xp.nan, reach)
+            return xp.stack([self.coef - reach, self.coef + reach], axis=-1)
+
+    def _labels(self, feature: np.ndarray, response: np.ndarray | None) -> dict[str, np.ndarray]:
+        labels = {"feature": feature if self.names is None else self.names[feature]}
+        if response is not None:
+            labels["response"] = response if self.responses is None else self.responses[response]
+        return labels
+
+    def _show(self, labels: dict[str, np.ndarray], at: np.ndarray, footer: list[str]) -> Table:
+        """The tests at the flat positions `at`."""
+        (rows, width), covariates, used, counted_class = self._setting
+        device = device_of(self.coef)
+        with device.activate():
+            shown = {
+                name: to_host(device.xp.take(_flat(getattr(self, name)), device.put(at)))
+                for name in ("coef", "stderr", "tvalue", "log_pvalue", "n_obs")
+            }
+        columns: dict[str, Any] = {**labels, **shown}
+        columns["pvalue"] = format_pvalues(columns.pop("log_pvalue"))
+        columns["n_obs"] = columns.pop("n_obs")
+        errors = self.cov if isinstance(self.cov, str) else "guarded (two-valued y) or classical"
+        header = [
+            f"{plural(rows, 'row')}, {plural(covariates, 'covariate term')}, "
+            f"{errors} errors, on {self.device}"
+        ]
+        if counted_class is not None:
+            header.append(f"y is 1 for '{format_cell(counted_class)}' and 0 for the other class")
+        if lost := rows - int(used.min()):
+            most = "" if used.min() == used.max() else "up to "
+            header.append(f"{most}{plural(lost, 'row')} left out for a missing y or covariate")
+        against = "" if len(used) == 1 else f" against {plural(len(used), 'response')}"
+        return Table(f"Scan of {plural(width, 'feature')}{against}", header, columns, footer)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScanResult(_Tests):
+    """The test of each feature's slope. Arrays are (p,), or (p, m) for many responses.
+
+    Attributes
+    ----------
+    coef, stderr, tvalue, pvalue, log_pvalue
+        `pvalue` is two-sided, and `log_pvalue` is its natural log, finite where it underflows.
+    correlation
+        Of the feature and the response, with the covariates projected out of both.
+    df_resid, n_obs
+        The residual degrees of freedom and the rows of each fit.
+    names, responses
+        The column names of X and y, or None for arrays.
+    cov
+        The kind of standard error; an array, one for each response, if they differ.
+    """
+
+    def adjusted(self, method: str = "bh") -> Array:
+        """P-values adjusted by "bh", "holm" or "bonferroni", all tests being one family."""
+        check_choice("method", method, CORRECTIONS)
+        return adjust(self.pvalue, method)
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each feature, or for each feature and response."""
+        import pandas as pd
+
+        labels = self._labels_at(np.arange(math.prod(self.coef.shape)))
+        return pd.DataFrame(
+            labels | {name: to_host(getattr(self, name)).ravel() for name in COLUMNS}
+        )
+
+    def plot(self, kind: str = "manhattan", *, response: Any = None, **options: Any) -> Any:
+        """Draw a "manhattan" or "qq" plot, and return its Axes. `ax=` draws on one of yours.
+
+        `response` picks one of many, by name or position. Without it the QQ plot pools all tests,
+        and the Manhattan plot shows each feature's smallest p-value. The Manhattan plot also takes
+        `groups` (chromosomes, say), `positions`, `alpha`, and `label`, how many hits to name.
+        """
+        check_choice("kind", kind, ["manhattan", "qq"])
+        log_pvalue = self.log_pvalue if self.log_pvalue.ndim == 2 else self.log_pvalue[:, None]
+        at = slice(None) if response is None else self._find(response)
+        log_pvalue = to_host(log_pvalue[:, at])
+        if kind == "qq":
+            return plots.pvalue_qq(log_pvalue, **options)
+        tests = int(np.count_nonzero(~np.isnan(log_pvalue)))
+        return plots.manhattan(np.fmin.reduce(log_pvalue, 1), self.names, n_tests=tests, **options)
+
+    def _find(self, response: Any) -> slice:
+        count = len(self._setting.rows)
+        names = [] if self.responses is None else self.responses.tolist()
+        at = names.index(response) if response in names else response
+        if not isinstance(at, int | np.integer) or not 0 <= at < count:
+            raise ValueError(
+                f"response must be a position below {count}"
+                f"{f' or one of {some(names)}' if names else ''}; got {response!r}."
+            )
+        return slice(int(at), int(at) + 1)
+
+    def _labels_at(self, at: np.ndarray) -> dict[str, np.ndarray]:
+        if self.coef.ndim == 1:
+            return self._labels(at, None)
+        return self._labels(*np.divmod(at, self.coef.shape[1]))
+
+    def _table(self) -> Table:
+        device = device_of(self.coef)
+        xp = device.xp
+        with device.activate():
+            keys = _flat(self.log_pvalue)
+            total, untested = keys.shape[0], int(xp.count_nonzero(xp.isnan(keys)))
+            keys = xp.where(xp.isnan(keys), xp.inf, keys)
+            # The best of an even sample bound the best of all, and spare a sort of them all.
+            sample = xp.sort(keys[:: max(1, total // 10_000)])
+            near = xp.nonzero(keys <= sample[min(SHOWN_ROWS, total) - 1])[0]
+            best = to_host(xp.take(near, stable_argsort(xp.take(keys, near))))[:SHOWN_ROWS]
+            hits = int(xp.count_nonzero(keys <= math.log(0.05 / max(total - untested, 1))))
+        footer = [f"{hits:,} of {plural(total - untested, 'test')} pass Bonferroni at 0.05."]
+        if total > SHOWN_ROWS:
+            footer[0] += f" These are the best {SHOWN_ROWS}; to_frame() has all."
+        if untested:
+            rare = ", too rare" if "guarded" in np.atleast_1d(self.cov) else ""
+            footer.append(
+                f"{untested:,} could not be tested: constant{rare} or determined by the covariates."
+            )
+        return self._show(self._labels_at(best), best, footer)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScanHits(_Tests):
+    """The hits of a scan, best first, with the fields of `ScanResult` as 1-D arrays.
+
+    `feature` and `response` hold each hit's positions in X and y, and `n_tests` counts all the
+    tests that were made.
+    """
+
+    feature: Array
+    response: Array
+    n_tests: int
+
+    def __len__(self) -> int:
+        return int(self.feature.shape[0])
+
+    def adjusted(self, method: str = "bh") -> Array:
+        """P-values adjusted for all `n_tests`, by "bonferroni" or "bh".
+
+        "bh" is an upper bound: the tests that were not kept could only lower it.
+        """
+        check_choice("method", method, ["bh", "bonferroni"])
+        device = device_of(self.pvalue)
+        with device.activate():
+            share = max(len(self), 1) / max(self.n_tests, 1)
+            return device.xp.minimum(adjust(self.pvalue, method) / share, 1.0)
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each hit."""
+        import pandas as pd
+
+        labels = self._labels(to_host(self.feature), to_host(self.response))
+        return pd.DataFrame(labels | {name: to_host(getattr(self, name)) for name in COLUMNS})
+
+    def _table(self) -> Table:
+        count = min(len(self), SHOWN_ROWS)
+        response = to_host(self.response[:count]) if len(self._setting.rows) > 1 else None
+        footer = f"{plural(len(self), 'hit')} from {plural(self.n_tests, 'test')}."
+        if len(self) > count:
+            footer += f" These are the best {count}; to_frame() has all."
+        labels = self._labels(to_host(self.feature[:count]), response)
+        return self._show(labels, np.arange(count), [footer])
+
+
+def _flat(array: Array) -> Array:
+    return device_of(array).xp.reshape(array, (-1,))
