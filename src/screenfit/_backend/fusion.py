@@ -43,3 +43,17 @@ def fusable(module: str, when: Callable[..., bool]) -> Callable[[Function], Func
 def _find(package: str, module: str, name: str) -> Callable[..., Any] | None:
     path = f"{__package__}.{package}.{module}"
     return getattr(import_module(path), name, None) if find_spec(path) else None
+
+
+def elementwise(formula: Callable[..., Any], *arrays: Any) -> Any:
+    """`formula(xp, *arrays)`, for arithmetic on arrays that broadcast. A GPU makes it one pass."""
+    device = device_of(arrays[0])
+    if device.kernels == "cuda" and FORCED is not False:
+        return _fused(formula, device.xp)(*arrays)
+    return formula(device.xp, *arrays)
+
+
+@cache
+def _fused(formula: Callable[..., Any], xp: Any) -> Callable[..., Any]:
+    fuse = import_module("cupy").fuse(kernel_name=f"fused{formula.__name__}")
+    return fuse(lambda *arrays: formula(xp, *arrays))
