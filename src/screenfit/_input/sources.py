@@ -138,3 +138,17 @@ def read_vector(data: Any, argument: str) -> Vector:
             "Pass a single column."
         )
     return Vector(features.parts[0], features.index)
+
+
+def with_names(features: Features, names: Any) -> Features:
+    if names is None:
+        return features
+    count = len(names) if hasattr(names, "__len__") and not isinstance(names, str) else None
+    if count != features.shape[1]:
+        arrived = repr(names) if count is None else f"{count:,} names"
+        raise ValueError(
+            f"names must list one name for each of the {features.shape[1]:,} columns of X; got "
+            f"{arrived}."
+        )
+    listed = names.tolist() if isinstance(names, np.ndarray) else names
+    return replace(features, names=np.fromiter(listed, object, count))
