@@ -67,6 +67,26 @@ def sum_by(index: Array, size: int, weights: Array | None = None) -> Array:
     return native(add, index) if weights is None else native(add, index, weights)
 
 
+def max_by(index: Array, size: int, values: Array) -> Array:
+    """The largest of some non-negative int64 values at each index in `range(size)`, or else 0."""
+
+    def largest(module: Any, index: Array, values: Array) -> Array:
+        best = module.zeros(size, module.uint64)  # CuPy's scatter takes no signed 64-bit type
+        module.maximum.at(best, index, values.astype(module.uint64))
+        return best.view(module.int64)
+
+    return native(largest, index, values)
+
+
+def argsort_rows(array: Array) -> Array:
+    """The order within each row of a 2-D array without NaN. Ties fall in any order."""
+    return native(lambda module, array: module.argsort(array, axis=1), array)
+
+
+def in_c_order(array: Array) -> Array:
+    return native(lambda module, array: module.ascontiguousarray(array), array)
+
+
 def sort_rows(array: Array) -> Array:
     """A C-ordered copy of a 2-D array with each row sorted, NaN last."""
 
@@ -112,7 +132,7 @@ def running_max(values: Array) -> Array:
 def put_block(target: Array, rows: Array | slice, columns: Array | slice, values: Array) -> Array:
     """Assign to some rows and columns of a matrix. Use the result: it may be a copy."""
     if isinstance(rows, slice) and isinstance(columns, slice):
-        target[rows, columns] = values
+        target[rows, columns, ...] = values
         return target
 
     def assign(_: Any, target: Array, values: Array) -> Array:
@@ -133,3 +153,31 @@ def true_cells(mask: Array) -> tuple[Array, Array]:
     if mask.flags.f_contiguous:
         return divmod(np.flatnonzero(mask.T), mask.shape[0])[::-1]
     return divmod(np.flatnonzero(mask), mask.shape[1])
+
+
+def pick(array: Array, *keys: slice | np.ndarray) -> Array:
+    """`array[keys]` for slices and host index arrays, which broadcast together as in NumPy."""
+    if all(isinstance(key, slice) for key in keys):
+        return array[(*keys, ...)]
+
+    def gather(module: Any, array: Array) -> Array:
+        first, *rest = (key if isinstance(key, slice) else module.asarray(key) for key in keys)
+        # `take` is faster than indexing, but it first copies an array that is not in C order.
+        if not rest and array.flags.c_contiguous:
+            return array.take(first, axis=0)
+        if not rest and array.ndim == 2 and array.flags.f_contiguous:
+            return module.moveaxis(array.T.take(first, axis=1), 0, -1)
+        return array[(first, *rest)]
+
+    return native(gather, array)
+
+
+def put_cells(target: Array, keys: tuple[slice | np.ndarray, ...], values: Array) -> Array:
+    """`target[keys] = values`, with keys as for `pick`. Use the result: it may be a copy."""
+
+    def assign(module: Any, target: Array, values: Array) -> Array:
+        at = tuple(key if isinstance(key, slice) else module.asarray(key) for key in keys)
+        target[at] = values
+        return target
+
+    return native(assign, target, values)

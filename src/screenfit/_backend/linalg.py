@@ -1,0 +1,131 @@
+"""Linear algebra on stacks of matrices, shaped (stack, rows, columns).
+
+Nothing here raises for a singular matrix or loops over a stack on the host. CuPy reports no
+failures and its stacked QR is such a loop, so off the CPU the factorisations are written out.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from .devices import CPU, Array, device_of, namespace
+from .fusion import fusable
+from .ops import native
+
+MANY = 512  # the height of a stack from which one loop beats a BLAS call for each matrix
+
+
+def _is_high(stack: Array, *_: Any) -> bool:
+    return bool(stack.shape[0] >= MANY)
+
+
+@fusable("linalg", when=_is_high)
+def matmul(left: Array, right: Array) -> Array:
+    """`left @ right` for two stacks of one height."""
+    return left @ right
+
+
+@fusable("linalg", when=_is_high)
+def row_dots(left: Array, right: Array) -> Array:
+    """The sum of `left * right` over the last axis, for two stacks of one shape."""
+    return namespace(left).vecdot(left, right)
+
+
+def diagonal(stack: Array) -> Array:
+    return stack.diagonal(0, 1, 2) if hasattr(stack, "diagonal") else _diagonal(stack)
+
+
+def _diagonal(stack: Array) -> Array:
+    return namespace(stack).linalg.diagonal(stack)
+
+
+@fusable("linalg", when=_is_high)
+def inverse_cholesky(gram: Array, kept: Array) -> Array:
+    """The upper triangular T with T' gram T = I, over the `kept` rows and columns.
+
+    The other rows and columns of T are zero. Where `gram` is not positive definite, T holds NaN
+    or infinity.
+    """
+    device = device_of(gram)
+    xp, size = device.xp, gram.shape[-1]
+    both = kept[:, :, None] & kept[:, None, :]
+    if device is CPU:
+        with suppress(np.linalg.LinAlgError):
+            upper = np.linalg.cholesky(np.where(both, gram, np.eye(size)), upper=True)
+            return np.linalg.inv(upper) * both
+    if size == 1:
+        return xp.where(both, 1 / xp.sqrt(gram), 0.0)
+    gram, half = xp.where(both, gram, 0.0), size // 2
+    first = inverse_cholesky(gram[:, :half, :half], kept[:, :half])
+    link = first.mT @ gram[:, :half, half:]
+    second = inverse_cholesky(gram[:, half:, half:] - link.mT @ link, kept[:, half:])
+    factor = xp.zeros_like(gram)
+    factor[:, :half, :half] = first
+    factor[:, :half, half:] = -(first @ link) @ second
+    factor[:, half:, half:] = second
+    return factor
+
+
+def triangularize(matrix: Array, sides: Array) -> tuple[Array, Array]:
+    """R and Q' sides, for matrix = Q R with R square and upper triangular."""
+    device = device_of(matrix)
+    xp, (height, rows, size) = device.xp, matrix.shape
+    joined = xp.concat([matrix, sides], axis=2)
+    if rows < size:
+        joined = xp.concat([joined, device.zeros((height, size - rows, joined.shape[2]))], axis=1)
+    if device is not CPU and height > 1:
+        joined = _reflect(joined, size)
+    elif sides.shape[2] <= size:
+        joined = native(lambda module, joined: module.linalg.qr(joined, mode="r"), joined)
+    else:
+        basis, upper = xp.linalg.qr(joined[:, :, :size])
+        return upper, basis.mT @ joined[:, :, size:]
+    return joined[:, :size, :size], joined[:, :size, size:]
+
+
+def _reflect(joined: Array, size: int) -> Array:
+    """Householder's reflections of the first `size` columns, in place."""
+    xp = namespace(joined)
+    for at in range(size):
+        mirror = xp.asarray(joined[:, None, at:, at], copy=True)
+        length = xp.copysign(xp.sqrt(row_dots(mirror, mirror)), mirror[:, :, 0])
+        mirror[:, :, 0] = mirror[:, :, 0] + length
+        half_square = (length * mirror[:, :, 0])[:, :, None]
+        along = matmul(mirror, joined[:, at:, at:]) / xp.where(half_square > 0, half_square, 1.0)
+        joined[:, at:, at:] -= mirror.mT * along
+        if at + 1 < joined.shape[1]:
+            joined[:, at + 1 :, at] = 0.0
+    return joined
+
+
+def orthonormalize(matrix: Array, noise: Array) -> tuple[Array, Array, Array]:
+    """Orthonormal columns Q = matrix @ T, the upper triangular T, and which columns are kept.
+
+    Columns are taken in order. One is dropped when a combination w of itself (with weight 1) and
+    the kept ones before it is no longer than sum |w_k| noise_k. It is then 0 in Q, and w in T.
+    """
+    device = device_of(matrix)
+    xp, (height, rows, size) = device.xp, matrix.shape
+    # Each vector carries its own combination, so that one operation updates both.
+    combinations = xp.broadcast_to(device.eye(size), (height, size, size))
+    vectors = xp.concat([matrix.mT, combinations], axis=2)
+    kept = device.zeros((height, size), xp.bool)
+
+    def sweep(start: int, stop: int) -> None:
+        if stop - start == 1:
+            vector, weights = vectors[:, start:stop, :rows], vectors[:, start:stop, rows:]
+            length = xp.sqrt(row_dots(vector, vector))
+            kept[:, start:stop] = length > row_dots(xp.abs(weights), noise[:, None, :])
+            vectors[:, start:stop, :] /= xp.where(kept[:, start:stop], length, 1.0)[:, :, None]
+            return
+        middle = (start + stop) // 2
+        sweep(start, middle)
+        done = xp.where(kept[:, start:middle, None], vectors[:, start:middle, :], 0.0)
+        for _ in range(2):  # the second round removes the rounding errors of the first
+            along = matmul(vectors[:, middle:stop, :rows], done[:, :, :rows].mT)
+            vectors[:, middle:stop, :] -= matmul(along, done)
+        sweep(middle, stop)
+
+    sweep(0, size)
+    return xp.where(kept[:, :, None], vectors[:, :, :rows], 0.0).mT, vectors[:, :, rows:].mT, kept

@@ -1,0 +1,116 @@
+"""Numbers that are read in blocks: a matrix, or a stack of matrices with any batch axes."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from .._backend.devices import Array, Device, device_of
+from .._backend.ops import pick
+from .cells import check_real
+from .frames import as_frame
+from .parts import Part, _computable, as_floats
+from .sources import as_array
+
+Key: TypeAlias = slice | np.ndarray
+ALL = slice(None)
+
+
+class Matrix(Protocol):
+    """What a regression reads its blocks from."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(batch axes..., rows, columns)."""
+
+    def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
+        """A float64 block (fits, rows, columns), NaN where missing. Do not write to it.
+
+        A stack takes `fits` from its flattened batch axes. A plain matrix has one fit, unless
+        `rows` is an index array (fits, rows).
+        """
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """One dense or sparse matrix, or a dense stack."""
+
+    part: Part
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.part.data.shape)
+
+    def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
+        part, xp = self.part, device.xp
+        if len(self.shape) > 2:
+            return as_floats(device.put(_computable(self._cut(fits, rows, columns))), None)
+        if isinstance(rows, slice) and isinstance(columns, slice):
+            return part.read_floats(columns, device, rows)[None, :, :]
+        flat = rows if isinstance(rows, slice) else rows.reshape(-1)
+        if part.is_sparse:
+            cells = part.data[flat if isinstance(flat, slice) else _beside(part, flat)]
+            cells = cells[:, columns if isinstance(columns, slice) else _beside(part, columns)]
+        elif isinstance(columns, slice):
+            cells = pick(part.data[:, columns], flat)
+        else:
+            cells = pick(part.data, flat if isinstance(flat, slice) else flat[:, None], columns)
+        block = replace(part, data=cells).read_floats(ALL, device)
+        if isinstance(rows, slice):
+            return block[None, :, :]
+        return xp.reshape(block, (*rows.shape, block.shape[1]))
+
+    def _cut(self, fits: Key, rows: Key, columns: Key) -> Array:
+        data, batch = self.part.data, self.shape[:-2]
+        if len(batch) == 1:
+            at: tuple[Key, ...] = (fits,)
+        else:
+            at = np.unravel_index(positions(fits, int(np.prod(batch))), batch)
+        if isinstance(rows, np.ndarray):  # some rows of one fit
+            only = (int(positions(key, size)[0]) for key, size in zip(at, batch, strict=True))
+            return pick(pick(data[(*only, ALL, ALL)], rows), ALL, ALL, columns)
+        if isinstance(columns, slice):
+            return pick(data[..., rows, columns], *at)
+        crossed = (positions(key, size)[:, None] for key, size in zip(at, batch, strict=True))
+        return pick(data[..., rows, :], *crossed, ALL, columns).mT
+
+    def over(self, batch: tuple[int, ...]) -> "Numbers":
+        """The same numbers, with batch axes (if there are any) broadcast to `batch`."""
+        if self.shape[:-2] in ((), batch):
+            return self
+        data, shape = self.part.data, (*batch, *self.shape[-2:])
+        return Numbers(Part(device_of(data).xp.broadcast_to(data, shape)))
+
+
+def _beside(part: Part, index: np.ndarray) -> Array:
+    return device_of(part.data).put(index)
+
+
+def positions(key: Key, size: int) -> np.ndarray:
+    return np.arange(*key.indices(size)) if isinstance(key, slice) else key
+
+
+def settle(data: Any, argument: str) -> Any:
+    """Frames, sparse matrices and arrays as they are, and anything else as an array."""
+    if hasattr(data, "ndim") or as_frame(data) is not None:
+        return data
+    return as_array(data, argument)
+
+
+def count_axes(data: Any) -> int:
+    """The number of axes of what `settle` returns."""
+    return len(data.shape) if hasattr(data, "shape") else 2  # a lazy frame has no shape
+
+
+def read_stack(data: Any, argument: str, add_axis: bool = False) -> Numbers:
+    """Read an array of numbers with batch axes. `add_axis` makes each vector a column."""
+    array = as_array(data, argument)
+    if isinstance(array, np.ma.MaskedArray):
+        array = _computable(array)
+    check_real(array, f"{argument}, a stack,")
+    if not all(array.shape):
+        raise ValueError(
+            f"{argument} has shape {array.shape}, with an empty axis. Check the filter or join "
+            "that made it."
+        )
+    return Numbers(Part(array[..., None] if add_axis else array))

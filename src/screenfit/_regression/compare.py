@@ -1,0 +1,97 @@
+"""The F test between two nested fits."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .._backend.devices import CPU, to_host
+from .._input.checks import some
+from .._input.design import INTERCEPT, Layout
+from .._input.parts import Part
+from .._input.stacks import Numbers
+from . import projection
+from .fit import fit
+from .hypotheses import FTest, collect_tests
+from .problem import Problem
+from .result import OLSResult
+
+NESTED = 1e-16  # the share of a column's sum of squares that may lie outside the larger model
+
+
+def compare(small: OLSResult, large: OLSResult) -> FTest:
+    """Test whether the `large` model fits better than the `small` one, which it must contain.
+
+    Both are classical fits of the same y, rows and weights. The columns themselves are checked, so
+    their names and order do not matter, and `x + I(x**2)` is nested in `poly(x, 3)`.
+    """
+    for name, one in (("small", small), ("large", large)):
+        if not isinstance(one, OLSResult):
+            raise TypeError(f"{name} must be a result of ols; got {type(one).__name__}.")
+        if one.cov != "classical":
+            raise ValueError(
+                f"compare needs classical fits, but {name} has cov={one.cov!r}. For a robust test "
+                "use large.f_test(terms)."
+            )
+    _check_same_rows(small, large)
+    _check_nested(small._inputs(), large._inputs())
+    inner, outer = small._estimates, large._estimates
+    home, xp = outer.home, outer.home.xp
+    with home.activate():
+        df_num = outer.by_response(outer.design.rank) - home.put(
+            inner.by_response(inner.design.rank)
+        )
+        if not xp.any(df_num > 0):
+            raise ValueError("The two models span the same columns, so there is nothing to test.")
+        gain = xp.maximum(home.put(inner.response.rss) - outer.response.rss, 0.0)
+        statistic = xp.where(df_num > 0, gain / df_num / outer.noise(), xp.nan)
+        test = statistic, df_num, outer.by_response(outer.design.df_test), gain
+        return collect_tests(outer, [test], "F test of nested models")
+
+
+def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
+    first, second = (
+        to_host(
+            projection.for_each_row(one._inputs(), one._estimates, projection.weighted_response)
+        )
+        for one in (small, large)
+    )
+    groups = [one._inputs().groups for one in (small, large)]
+    codes = [np.zeros(0) if one is None else one.codes for one in groups]
+    if first.shape != second.shape or not np.array_equal(codes[0], codes[1]):
+        raise ValueError(
+            "The fits have different rows, responses or groups: their y have the shapes "
+            f"{first.shape} and {second.shape}. Fit both to the same data."
+        )
+    # A fit with too few rows has no values, and no test either.
+    failed = any(np.isnan(to_host(one.rss)).any() for one in (small, large))
+    both = ~np.isnan(first) & ~np.isnan(second)
+    if not np.array_equal(to_host(small.n_obs), to_host(large.n_obs)) or (
+        not failed and not np.array_equal(np.isnan(first), np.isnan(second))
+    ):
+        raise ValueError(
+            "The fits used different rows, since their columns have different missing values or "
+            "weights. Drop the incomplete rows, and fit both again."
+        )
+    if not np.allclose(first[both], second[both], rtol=1e-12, atol=0):
+        raise ValueError("The fits have different y or weights. Fit both to the same data.")
+
+
+def _check_nested(small: Problem, large: Problem) -> None:
+    """Regress the small model's columns on the large model: nothing may be left of them."""
+    targets = [(small.x, small.model.layout)] if small.model.layout.width else []
+    if small.model.intercept and not large.model.intercept:
+        ones = Numbers(Part(np.broadcast_to(CPU.full((1, 1), 1.0), (large.model.rows, 1))))
+        targets.append((ones, Layout(1, (INTERCEPT,))))
+    for matrix, layout in targets:
+        model = replace(large.model, responses=layout, many=True)
+        found = fit(replace(large, model=model, y=matrix))
+        with found.home.activate():
+            response, weight = found.response, found.by_response(found.design.squares[:, :, 0])
+            rounding = 1e-26 * weight * response.y_origin**2
+            outside = to_host(response.rss > NESTED * response.ess + rounding).any(axis=0)
+        if outside.any():
+            raise ValueError(
+                f"The models are not nested: {some(np.array(layout.names, object)[outside])} of "
+                "small cannot be made from the columns of large. Pass the smaller model first; to "
+                "choose between models that are not nested, use their aic."
+            )

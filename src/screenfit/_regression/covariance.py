@@ -1,0 +1,152 @@
+"""Robust covariances, as sandwiches T M T'.
+
+The meat M is kept in the orthonormal basis z T, where the classical one is s^2 times the identity.
+For many responses only the variances are summed, which costs a factor of p less.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.devices import Array, device_of, namespace, to_host
+from .._backend.linalg import matmul, row_dots
+from .._backend.ops import put_cells
+from .._backend.products import cluster_products, cluster_weights, sandwich_products, work_cells
+from .moments import Moments
+from .passes import Block, Rows, Sums
+from .solve import Solution, count_true
+
+COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "CR1", "guarded")
+LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
+MIN_ROWS_OFF_MODE = 5
+
+
+class Robust(NamedTuple):
+    variance: Array  # of the coefficients (stack, r, 1 + p)
+    meats: Array | None  # (stack, r, sandwiches, 1 + p, 1 + p)
+    df: Array  # of the tests (stack,)
+    rare: Array | None  # the terms that get no p-value (stack, 1 + p)
+
+
+def unshift(values: Array, origin: Array) -> Array:
+    """The intercept's entry, for coefficients (stack, r, 1 + p) of z = [1, x - origin]."""
+    return values[:, :, 0] - matmul(values[:, :, 1:], origin[:, :, None])[:, :, 0]
+
+
+def outer_factor(factor: Array, origin: Array) -> Array:
+    """The factor of the coefficients of [1, x] itself."""
+    first = unshift(factor.mT, origin)[:, None, :]
+    return namespace(factor).concat([first, factor[:, 1:, :]], axis=1)
+
+
+def robust_errors(
+    rows: Rows, moments: Moments, solution: Solution, df: Array, classical: Array, full: bool
+) -> Robust:
+    """`df` is the residuals', NaN if it is 0. `full` asks for the meats."""
+    model, xp = rows.job.problem.model, rows.device.xp
+    cov, outer = model.options.cov, outer_factor(solution.factor, moments.origin)
+    height, width, size = solution.coef.shape
+    sandwiches, rare = [], None
+
+    def scaled(total: Array, scale: Array) -> Array:
+        return total * xp.reshape(scale, (height,) + (1,) * (total.ndim - 1))
+
+    if cov in LEVERAGE_POWER:
+        fixed = (moments.origin, moments.y_origin, solution.coef, solution.factor)
+        choice = (LEVERAGE_POWER[cov], solution.rss / df[:, None], None if full else outer)
+        cells = work_cells(rows.device, size + width)
+        total, high = rows.sum(
+            lambda block: sandwich_products(*block[:3], *fixed, *choice),
+            cells and cells + (full * width + 1) * size,
+        )
+        sandwiches.append(scaled(total, (moments.n_obs if cov == "HC1" else df) / df))
+        if cov == "guarded":
+            rare = _rare_terms(rows, (high > 0) | (not model.intercept), size)
+    if model.clustered:
+        total, count = _cluster_sums(rows, moments, solution, None if full else outer)
+        count = xp.where(count > 1, count, xp.nan)
+        sandwiches.append(scaled(total, count / (count - 1) * (moments.n_obs - 1) / df))
+        df = xp.where(df > 0, count - 1, xp.nan)
+
+    variances = [_diagonal(outer, one) for one in sandwiches] if full else sandwiches
+    variance = classical if cov == "guarded" else variances[0]
+    for other in variances if cov == "guarded" else ():
+        variance = xp.maximum(variance, other)
+    return Robust(variance, xp.stack(sandwiches, axis=2) if full else None, df, rare)
+
+
+def _diagonal(outer: Array, meat: Array) -> Array:
+    """The diagonal of outer M outer', for each response's M."""
+    xp = namespace(meat)
+    height, width, size, _ = meat.shape
+    each = xp.reshape(xp.broadcast_to(outer[:, None, :, :], meat.shape), (-1, size, size))
+    diagonal = row_dots(matmul(each, xp.reshape(meat, each.shape)), each)
+    return xp.reshape(xp.maximum(diagonal, 0.0), (height, width, size))
+
+
+def _cluster_sums(
+    rows: Rows, moments: Moments, solution: Solution, outer: Array | None
+) -> tuple[Array, Array]:
+    """The sum over clusters of the scores' products (or squares), and the number of clusters."""
+    xp, (height, width, size) = rows.device.xp, solution.coef.shape
+    basis = solution.factor if outer is None else matmul(solution.factor, outer.mT)
+    total = present = 0.0
+    for part, first, count in rows.whole_clusters(width * size):
+
+        def table(block: Block, first: int = first, count: int = count) -> Sums:
+            x, y, weights, clusters = block
+            assert clusters is not None
+            clusters = clusters - first
+            fixed = (moments.origin, moments.y_origin, solution.coef, clusters, count)
+            return cluster_products(x, y, weights, *fixed), cluster_weights(
+                weights, clusters, count
+            )
+
+        cells = work_cells(rows.device, size + width)
+        scores, weights = part.sum(table, cells and cells + 6 * min(size, width))
+        scores = matmul(xp.reshape(scores, (height, width * count, size)), basis)
+        scores = xp.reshape(scores, (height * width, count, size))
+        total += matmul(scores.mT, scores) if outer is None else row_dots(scores.mT, scores.mT)
+        present += count_true(weights > 0)
+    return xp.reshape(total, (height, width, size, size)[: 4 if outer is None else 3]), present
+
+
+def _rare_terms(rows: Rows, suspect: Array, size: int) -> Array | None:
+    """The columns with fewer than 5 rows off their commonest value.
+
+    With an intercept, one of those rows has a leverage of at least 1/4: other fits are spared.
+    """
+    device, chosen = device_of(suspect), np.flatnonzero(to_host(suspect))
+    if not len(chosen) or size == 1:
+        return None
+    xp, rows, few = device.xp, rows.some(chosen), 2 * MIN_ROWS_OFF_MODE - 1
+
+    def used_rows(block: Block) -> Array:
+        return (
+            xp.ones_like(block.y[:, :, 0], dtype=xp.bool)
+            if block.weights is None
+            else block.weights > 0
+        )
+
+    def first_used(x: Array, used: Array) -> Sums:
+        order = xp.argsort(xp.astype(~used, xp.int8), axis=1, stable=True)[
+            :, : min(few, x.shape[1])
+        ]
+        spread = xp.broadcast_to(order[:, :, None], (*order.shape, size - 1))
+        return xp.take_along_axis(x, spread, axis=1), xp.take_along_axis(used, order, axis=1)
+
+    def merge(upper: Sums, lower: Sums) -> Sums:
+        return first_used(*(xp.concat(pair, axis=1) for pair in zip(upper, lower, strict=True)))
+
+    # If so few rows differ, the commonest value of the first 9 rows is the commonest of all.
+    head, used = rows.sum(lambda block: first_used(block.x, used_rows(block)), 3, merge)
+    head = xp.where(used[:, :, None], head, xp.nan)
+    votes = xp.count_nonzero(head[:, :, None, :] == head[:, None, :, :], axis=2)
+    mode = xp.take_along_axis(head, xp.argmax(votes, axis=1, keepdims=True), axis=1)
+    (off,) = rows.sum(
+        lambda block: (xp.count_nonzero((block.x != mode) & used_rows(block)[:, :, None], axis=1),),
+        size // 2 + 1,
+    )
+    rare = device.zeros((len(chosen), size), xp.bool)
+    rare[:, 1:] = (off > 0) & (off < MIN_ROWS_OFF_MODE)  # a constant column is an intercept
+    return put_cells(device.zeros((suspect.shape[0], size), xp.bool), (chosen,), rare)

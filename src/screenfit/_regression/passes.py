@@ -1,0 +1,259 @@
+"""Passes over the rows of a tile, whether they are held in memory or read block by block."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._backend.devices import CPU, Array, namespace, to_host
+from .._backend.linalg import matmul
+from .._backend.ops import pick
+from .._backend.schedule import Scheduler
+from .._input.groups import sort_rows_by
+from .._input.parts import MISSING_CODE
+from .._input.stacks import ALL, Key, Matrix, positions
+from .problem import Problem
+from .tiles import BLOCK_BYTES, CELL_BYTES, Tile, length
+
+PIECE_BYTES = 4 << 20  # temporaries of this size stay in the CPU's caches
+CLUSTER_TABLE_BYTES = 8 << 20
+
+Sums: TypeAlias = tuple[Array, ...]
+
+
+class RaggedResponses(Exception):
+    """Responses that share a tile lack different rows."""
+
+
+class Block(NamedTuple):
+    """Rows of a tile. A row that is left out has weight 0."""
+
+    x: Array  # (stack, rows, p)
+    y: Array  # (stack, rows, r)
+    weights: Array | None  # (stack, rows)
+    clusters: Array | None  # (stack, rows)
+
+    def rows(self, piece: slice) -> "Block":
+        return Block(*(None if one is None else one[:, piece, ...] for one in self))
+
+
+@dataclass
+class Job:
+    """What the tiles of a problem share."""
+
+    problem: Problem
+    scheduler: Scheduler
+    # Data are taken to be complete, which saves a look at each value, until a sum comes out NaN.
+    has_gaps: bool = False
+    patterns_known: bool = False  # whether the tiles were cut by the rows that responses lack
+
+    def run(
+        self,
+        tiles: Sequence[Tile],
+        work: Callable[["Rows"], Any],
+        collect: Callable[[Tile, Any], None],
+    ) -> None:
+        """Held tiles run side by side. Streamed ones run in turn, with blocks side by side."""
+        held = [tile for tile in tiles if not tile.streamed]
+        self.scheduler.run(
+            lambda tile, block: work(Rows(self, tile, block)),
+            held,
+            lambda tile: self.read(tile, slice(0, tile.rows)),
+            collect,
+        )
+        with self.problem.device.activate():
+            for tile in tiles:
+                if tile.streamed:
+                    collect(tile, work(Rows(self, tile, None)))
+
+    def read(self, tile: Tile, piece: slice) -> Block:
+        problem, device = self.problem, self.problem.device
+        xp, fits, sets = device.xp, length(tile.fits), length(tile.patterns)
+        rows, real = tile.locate(piece)
+
+        def stacked(matrix: Matrix, columns: Key = ALL, shared: bool = True) -> Array:
+            block = matrix.read(tile.fits, rows, columns, device)
+            if block.shape[0] == fits and sets == 1:
+                return block
+            _, count, width = block.shape
+            width = width if shared else tile.width
+            block = xp.reshape(block, (block.shape[0], count, 1 if shared else sets, width))
+            block = xp.broadcast_to(
+                xp.permute_dims(block, (0, 2, 1, 3)), (fits, sets, count, width)
+            )
+            return xp.reshape(block, (tile.height, count, width))
+
+        x = stacked(problem.x)
+        y = None if problem.y is None else stacked(problem.y, tile.responses, shared=False)
+        weights = clusters = None
+        if problem.weights is not None:
+            weights = stacked(problem.weights)[:, :, 0]
+            weights = xp.where(weights > 0, weights, 0.0)
+        if real is not None:
+            weights = _only(weights, device.put(np.repeat(real, sets, axis=0)))
+        if problem.clusters is not None:
+            clusters = stacked(problem.clusters.codes)[:, :, 0]
+            if xp.any(unknown := xp.isnan(clusters)):
+                weights, clusters = _only(weights, ~unknown), xp.where(unknown, 0.0, clusters)
+            clusters = xp.astype(clusters, xp.int64)
+        return Block(x, y, weights, clusters)
+
+    def without_gaps(self, block: Block, tile: Tile, piece: slice) -> Block:
+        """The block with weight 0 in each row that has a missing value."""
+        xp, weights = self.problem.device.xp, block.weights
+        for argument, values in (("X", block.x), ("y", block.y)):
+            suspect = ~xp.isfinite(_row_sums(values))
+            if not xp.any(suspect):
+                continue
+            cells = values[suspect]
+            if xp.any(xp.isinf(cells)):
+                self._refuse_infinity(argument, to_host(values), tile, piece)
+            gaps = xp.isnan(cells)
+            if argument == "y" and not self.patterns_known:
+                uneven = xp.any(gaps, axis=1)
+                if tile.width == self.problem.model.responses.width:
+                    uneven &= ~xp.all(gaps, axis=1)
+                if xp.any(uneven if weights is None else uneven & (weights[suspect] > 0)):
+                    raise RaggedResponses
+            missing = xp.zeros_like(suspect)
+            missing[suspect] = xp.any(gaps, axis=1)
+            weights = _only(weights, ~missing)
+        return block._replace(weights=weights)
+
+    def _refuse_infinity(self, argument: str, values: np.ndarray, tile: Tile, piece: slice) -> None:
+        model = self.problem.model
+        unit, row, column = np.argwhere(np.isinf(values))[0].tolist()
+        value, (fit, pattern) = values[unit, row, column], divmod(unit, length(tile.patterns))
+        rows = tile.locate(piece)[0]
+        place = f"row {piece.start + row if isinstance(rows, slice) else rows[fit, row]}"
+        if argument == "X":
+            place += f", column {model.layout.names[column]!r}"
+        elif model.many:
+            at = positions(tile.responses, model.responses.width)[pattern * tile.width + column]
+            place += f", response {model.response_names[at]!r}"
+        if model.batch and model.groups is None:
+            where = np.unravel_index(positions(tile.fits, model.fits)[fit], model.batch)
+            place += f", fit {[int(one) for one in where]}"
+        raise ValueError(
+            f"{argument} holds {value} in {place} (counting from 0). Replace it by a number, or "
+            "by NaN to leave the row out. The log of 0 and division by 0 are common causes."
+        )
+
+
+def _only(weights: Array | None, used: Array) -> Array:
+    xp = namespace(used)
+    return xp.astype(used, xp.float64) if weights is None else xp.where(used, weights, 0.0)
+
+
+def _row_sums(values: Array) -> Array:
+    if values.shape[2] == 1:
+        return values[:, :, 0]
+    xp = namespace(values)
+    ones = xp.ones_like(values[:, :1, :]).mT
+    return matmul(values, ones)[:, :, 0]
+
+
+def add(first: Sums, second: Sums) -> Sums:
+    return tuple(one + other for one, other in zip(first, second, strict=True))
+
+
+class Rows:
+    """The rows of one tile."""
+
+    def __init__(self, job: Job, tile: Tile, held: Block | None) -> None:
+        self.job, self.tile, self.device = job, tile, job.problem.device
+        self._held, self._gaps_marked = held, False
+
+    def _block(self, piece: slice) -> Block:
+        job, tile = self.job, self.tile
+        if self._held is None:
+            block = job.read(tile, piece)
+            return job.without_gaps(block, tile, piece) if job.has_gaps else block
+        if job.has_gaps and not self._gaps_marked:
+            self._held = job.without_gaps(self._held, tile, slice(0, tile.rows))
+            self._gaps_marked = True
+        return self._held if length(piece) == tile.rows else self._held.rows(piece)
+
+    def head(self, count: int) -> Block:
+        return self._block(slice(0, min(count, self.tile.rows)))
+
+    def each(
+        self, function: Callable[[Block], Any], cells: int, collect: Callable[[slice, Any], None]
+    ) -> None:
+        """Collect `function` of each piece of rows, in order. It takes `cells` floats a row."""
+        self._visit(lambda block, start: list(self._map(function, block, cells, start)), collect)
+
+    def sum(
+        self, function: Callable[[Block], Sums], cells: int, merge: Callable[..., Sums] = add
+    ) -> Sums:
+        """Merge `function` of all pieces of rows, in order. It takes `cells` floats a row."""
+        if self._held is not None and not cells:
+            return function(self._block(slice(0, self.tile.rows)))
+        total: list[Sums] = []
+
+        def merged(block: Block, start: int) -> list[tuple[slice, Sums]]:
+            return [
+                (ALL, reduce(merge, (sums for _, sums in self._map(function, block, cells, 0))))
+            ]
+
+        def gather(_: slice, sums: Sums) -> None:
+            total[:] = [merge(total[0], sums) if total else sums]
+
+        self._visit(merged, gather)
+        return total[0]
+
+    def _map(self, function: Callable, block: Block, cells: int, start: int) -> Iterator[Any]:
+        height, rows, columns = block.x.shape
+        row_bytes = 8 * height * cells
+        # Pieces must be tall enough that adding up their sums costs little.
+        size = max(PIECE_BYTES, row_bytes * max(128, 4 * columns))
+        for piece in self.job.scheduler.split(rows, row_bytes, size):
+            yield slice(start + piece.start, start + piece.stop), function(block.rows(piece))
+
+    def _visit(self, work: Callable[[Block, int], list], collect: Callable[..., None]) -> None:
+        def hand_over(_: Any, outcomes: list) -> None:
+            for outcome in outcomes:
+                collect(*outcome)
+
+        tile, scheduler = self.tile, self.job.scheduler
+        if self._held is not None:
+            return hand_over(None, work(self._block(slice(0, tile.rows)), 0))
+        columns = self.job.problem.model.layout.width + 2 + tile.width
+        blocks = scheduler.split(tile.rows, CELL_BYTES * tile.height * columns, BLOCK_BYTES)
+        scheduler.run(lambda piece, block: work(block, piece.start), blocks, self._block, hand_over)
+        return None
+
+    def some(self, chosen: np.ndarray) -> "Rows":
+        """The rows of some of the stack's fits."""
+        if self._held is None or len(chosen) == self.tile.height:
+            return self
+        block = self._block(slice(0, self.tile.rows))
+        block = Block(*(None if one is None else pick(one, chosen) for one in block))
+        subset = Rows(self.job, self.tile, block)
+        subset._gaps_marked = True
+        return subset
+
+    def whole_clusters(self, cells: int) -> Iterator[tuple["Rows", int, int]]:
+        """Parts that divide no cluster, each with its first cluster and its number of them.
+
+        A table of `cells` floats for each of a part's clusters is small enough to hold.
+        """
+        clusters, tile = self.job.problem.clusters, self.tile
+        assert clusters is not None
+        count = min(clusters.count, tile.rows)
+        ranges = self.job.scheduler.split(count, 8 * cells, CLUSTER_TABLE_BYTES)
+        if self._held is not None or len(ranges) == 1:
+            yield self, 0, count
+            return
+        rows = tile.locate(slice(0, tile.rows))[0]
+        codes = clusters.codes.read(tile.fits, rows, ALL, CPU)[0, :, 0]
+        order, sizes = sort_rows_by(np.nan_to_num(codes, nan=MISSING_CODE).astype(int), count)
+        order = order if isinstance(rows, slice) else rows[0, order]
+        ends = np.concatenate([[0], np.cumsum(sizes)])
+        for some in ranges:
+            start, size = ends[[some.start]], ends[[some.stop]] - ends[some.start]
+            if size[0]:
+                part = replace(tile, rows=int(size[0]), order=order, starts=start, sizes=size)
+                yield Rows(self.job, part, None), some.start, length(some)
