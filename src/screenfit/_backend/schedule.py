@@ -14,6 +14,8 @@ from typing import Any
 from .devices import Device
 
 PROGRESS_DELAY_SECONDS = 1.0
+WORTH_THREADS_BYTES = 16 << 20
+INTERRUPTIBLE_BYTES = 1 << 30
 
 
 def available_cores() -> int:
@@ -31,16 +33,21 @@ class Scheduler:
         self.progress = progress
         self._capped = n_jobs is not None
 
-    def split(self, count: int, item_bytes: float, cpu_bytes: int = 32 << 20) -> list[slice]:
+    def split(
+        self, count: int, item_bytes: float, cpu_bytes: int = 32 << 20, scanned_bytes: float = 0
+    ) -> list[slice]:
         """Near-equal slices of `range(count)`, for items that each need `item_bytes` to work on.
 
         `cpu_bytes` is the block size that suits the CPU's caches. A GPU takes all that fits.
+        `scanned_bytes` is what an item reads in place: that takes time, but no work space.
         """
         if self.device.threaded:
             budget = min(cpu_bytes, self.device.work_bytes() // self.workers)
         else:
             budget = self.device.work_bytes() // 2  # the next block arrives during this one
         blocks = -(-count // max(1, int(budget // max(item_bytes, 1))))
+        if self.device.threaded and count * scanned_bytes > WORTH_THREADS_BYTES:
+            blocks = max(blocks, 2, int(count * scanned_bytes // INTERRUPTIBLE_BYTES))
         if blocks > 1:
             blocks = min(count, -(-blocks // self.workers) * self.workers)
         size = -(-count // max(blocks, 1)) or 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from .devices import CPU, Array, Device, device_of, to_host
 from .fusion import fusable
-from .ops import sum_by
+from .ops import put_columns, sum_by
 
 Sparse: TypeAlias = Any
 
@@ -24,6 +24,23 @@ class Entries(NamedTuple):
 
     def on(self, device: Device) -> "Entries":
         return Entries(*(device.put(array) for array in self))
+
+    def take(self, axis: str, wanted: Array, size: int) -> "Entries":
+        """The entries in some of the `size` "rows" or "columns", which are numbered afresh."""
+        device = device_of(wanted)
+        xp = device.xp
+        numbers = device.arange(wanted.shape[0], dtype=xp.int32)
+        numbers = put_columns(device.full(size, -1, xp.int32), wanted, numbers)
+        renumbered = xp.take(numbers, getattr(self, axis))
+        (kept,) = xp.nonzero(renumbered >= 0)
+        return Entries(*(xp.take(array, kept) for array in self._replace(**{axis: renumbered})))
+
+    def to_dense(self, shape: tuple[int, int]) -> Array:
+        device = device_of(self.values)
+        xp = device.xp
+        cell = xp.astype(self.rows, xp.int64) * shape[1] + xp.astype(self.columns, xp.int64)
+        flat = device.zeros(shape[0] * shape[1], self.values.dtype)
+        return xp.reshape(put_columns(flat, cell, self.values), shape)
 
 
 def is_sparse(matrix: Any) -> bool:
@@ -50,6 +67,14 @@ def entries_per_column(matrix: Sparse) -> np.ndarray:
     return to_host(count_indices(matrix.indices, matrix.shape[1]))
 
 
+def sample_entry_columns(matrix: Sparse, count: int) -> np.ndarray:
+    """The sorted columns of about `count` evenly spaced entries of a canonical matrix."""
+    step = matrix.nnz // count | 1
+    if matrix.format == "csc":
+        return np.searchsorted(to_host(matrix.indptr), np.arange(0, matrix.nnz, step), "right") - 1
+    return np.sort(to_host(matrix.indices[: matrix.nnz : step]))
+
+
 @fusable("sparse", when=lambda indices, size: indices.size > 1 << 21)
 def count_indices(indices: Array, size: int) -> Array:
     return sum_by(indices, size)
@@ -61,6 +86,12 @@ def column_entries(matrix: Sparse, columns: slice) -> Entries:
     block = matrix if columns.stop - columns.start == matrix.shape[1] else matrix[:, columns]
     block = block.tocoo(copy=False)
     return Entries(block.row, block.col, block.data)
+
+
+def take_columns(matrix: Sparse, positions: np.ndarray) -> Sparse:
+    if matrix.format not in ("csr", "csc"):
+        matrix = canonical(matrix)
+    return matrix[:, device_of(matrix).put(positions)]
 
 
 def from_entries(entries: Entries, shape: tuple[int, int]) -> Sparse:

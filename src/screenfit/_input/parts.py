@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._backend import sparse
-from .._backend.devices import Array, Device, device_of, namespace, to_host
-from .._backend.ops import is_kind, item_bytes
+from .._backend.devices import CPU, Array, Device, device_of, namespace, to_host
+from .._backend.ops import is_kind, item_bytes, pick
 from .checks import some
 
 MISSING_CODE = -1
@@ -47,8 +47,7 @@ class Part:
         if isinstance(columns, slice) or self.is_sparse:
             block = self.data[rows, columns]
         else:
-            home = device_of(self.data)
-            block = home.xp.take(self.data[rows, :], home.put(columns), axis=1)
+            block = pick(self.data, rows, columns)
         return device.put(_computable(block.toarray() if self.is_sparse else block))
 
     def read_floats(
@@ -108,6 +107,20 @@ class Features:
 
     def name_of(self, column: int) -> Any:
         return int(column) if self.names is None else self.names[column]
+
+    def read_floats(
+        self, positions: np.ndarray, device: Device, rows: slice = slice(None)
+    ) -> Array:
+        """Some columns, in the order given, as dense float64 with NaN where missing."""
+        if len(self.parts) == 1:
+            return self.parts[0].read_floats(positions, device, rows)
+        cells = np.empty((len(range(self.shape[0])[rows]), len(positions)))
+        for part in self.parts:  # only host data come in several parts
+            held = np.isin(positions, part.positions())
+            if held.any():
+                within = np.searchsorted(part.positions(), positions[held])
+                cells[:, held] = part.read_floats(within, CPU, rows)
+        return device.put(cells)
 
     def find(self, argument: str, columns: Any) -> np.ndarray:
         """The positions of columns given by name, by position or as a mask."""

@@ -1,0 +1,182 @@
+"""Counting without one-hot matrices, and sums over tables of counts."""
+
+from typing import Any
+
+import numpy as np
+
+from . import kernel, strided_rows
+
+TILE = 2048  # columns whose counters stay in the first-level cache
+MAX_MASKED_CELLS = 24  # beyond this, a pass for each cell of a column's table is the slower way
+
+
+def count_values(block: np.ndarray, values: np.ndarray, classes: Any) -> np.ndarray:
+    width = block.shape[1]
+    counts = np.zeros((len(values), classes.count, width), np.int32)
+    values = values.astype(block.dtype)
+    if width >= 16 and abs(block.strides[1]) < abs(block.strides[0]):
+        for first, flat, stride, length in strided_rows(block):
+            _count_by_rows(
+                flat, stride, values, classes.order, classes.totals, counts, first, length
+            )
+        return counts
+    few = len(values) * classes.count <= MAX_MASKED_CELLS
+    count, codes = (
+        (_count_by_masks, classes.codes.astype(np.int8))
+        if few
+        else (_count_by_cells, classes.codes)
+    )
+    for first, flat, stride, length in strided_rows(block.T, along=0):
+        count(flat, stride, values, codes, counts, first, length)
+    return counts
+
+
+@kernel
+def _count_by_rows(
+    flat: Any,
+    stride: int,
+    values: Any,
+    order: Any,
+    totals: Any,
+    counts: Any,
+    first: int,
+    width: int,
+) -> None:
+    """Add `row == value` into byte counters, class by class, and empty them before they wrap."""
+    partial = np.zeros((len(values), TILE), np.uint8)
+    for left in range(0, width, TILE):
+        size = min(TILE, width - left)
+        stop = 0
+        for klass in range(len(totals)):
+            start, stop = stop, stop + totals[klass]
+            for batch in range(start, stop, 255):
+                for row in order[batch : min(batch + 255, stop)]:
+                    cells = flat[row * stride + left : row * stride + left + size]
+                    for slot in range(len(values)):
+                        value, counter = values[slot], partial[slot]
+                        if value == value:
+                            for j in range(size):
+                                counter[j] += np.uint8(cells[j] == value)
+                        else:
+                            for j in range(size):
+                                counter[j] += np.uint8(cells[j] != cells[j])
+                for slot in range(len(values)):
+                    total, counter = counts[slot, klass, first + left :], partial[slot]
+                    for j in range(size):
+                        total[j] += counter[j]
+                        counter[j] = 0
+
+
+@kernel
+def _count_by_masks(
+    flat: Any, stride: int, values: Any, codes: Any, counts: Any, first: int, width: int
+) -> None:
+    """For contiguous columns: one vector pass over a cached stretch for each cell of the table."""
+    rows = len(codes)
+    for j in range(width):
+        for top in range(0, rows, 8192):
+            size = min(8192, rows - top)
+            cells, labels = (
+                flat[j * stride + top : j * stride + top + size],
+                codes[top : top + size],
+            )
+            for slot in range(len(values)):
+                value = values[slot]
+                for klass in range(counts.shape[1]):
+                    label, total = np.int8(klass), np.uint16(0)
+                    if value == value:
+                        for i in range(size):
+                            total = np.uint16(total + ((cells[i] == value) & (labels[i] == label)))
+                    else:
+                        for i in range(size):
+                            total = np.uint16(
+                                total + ((cells[i] != cells[i]) & (labels[i] == label))
+                            )
+                    counts[slot, klass, first + j] += total
+
+
+@kernel
+def _count_by_cells(
+    flat: Any, stride: int, values: Any, codes: Any, counts: Any, first: int, width: int
+) -> None:
+    rows = len(codes)
+    slots = np.empty(rows, np.int8)
+    table = np.empty((counts.shape[1] + 1, len(values) + 1), np.int32)
+    for j in range(width):
+        _find_values(flat[j * stride : j * stride + rows], values, slots)
+        table[:] = 0
+        for i in range(rows):
+            table[np.uint32(codes[i] + 1), np.uint32(slots[i] + 1)] += 1
+        for slot in range(len(values)):
+            for klass in range(counts.shape[1]):
+                counts[slot, klass, first + j] = table[klass + 1, slot + 1]
+
+
+def find_values(cells: np.ndarray, values: np.ndarray) -> np.ndarray:
+    codes = np.empty(len(cells), np.int8)
+    _find_values(np.ascontiguousarray(cells), values.astype(cells.dtype), codes)
+    return codes
+
+
+@kernel
+def _find_values(cells: Any, values: Any, codes: Any) -> None:
+    for top in range(0, len(cells), TILE):
+        some, found = cells[top : top + TILE], codes[top : top + TILE]
+        found[:] = -1
+        for slot in range(len(values)):
+            value, step = values[slot], np.int8(slot + 1)
+            for i in range(len(some)):
+                match = (some[i] == value) | ((some[i] != some[i]) & (value != value))
+                found[i] += step if match else np.int8(0)
+
+
+def count_entries(
+    codes: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int], classes: Any
+) -> np.ndarray:
+    counts = np.zeros((shape[0], classes.count, shape[1]), np.int32)
+    _count_entries(codes, rows, columns, classes.codes, counts)
+    return counts
+
+
+@kernel
+def _count_entries(codes: Any, rows: Any, columns: Any, classes: Any, counts: Any) -> None:
+    for at in range(len(codes)):
+        klass = classes[np.uintp(rows[at])]
+        if klass >= 0 and codes[at] >= 0:
+            counts[np.uintp(codes[at]), np.uintp(klass), np.uintp(columns[at])] += 1
+
+
+def lookup_sum(counts: np.ndarray, table: np.ndarray) -> np.ndarray:
+    sums = np.zeros((len(table), counts.shape[1]), table.dtype)
+    _lookup_sum(np.ascontiguousarray(counts, np.int32), table, sums)
+    return sums
+
+
+@kernel
+def _lookup_sum(counts: Any, table: Any, sums: Any) -> None:
+    for left in range(0, counts.shape[1], TILE // 2):
+        for i in range(counts.shape[0]):
+            some = counts[i, left : left + TILE // 2]
+            for term in range(len(table)):
+                total, values = sums[term, left:], table[term]
+                for j in range(len(some)):
+                    total[j] += values[np.uint32(some[j])]
+
+
+def first_largest_ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    rows = np.zeros(top.shape[1], np.int64)
+    _first_largest_ratio(np.ascontiguousarray(top), np.ascontiguousarray(bottom), rows)
+    return rows
+
+
+@kernel
+def _first_largest_ratio(top: Any, bottom: Any, rows: Any) -> None:
+    shared = bottom.shape[1] == 1
+    for left in range(0, top.shape[1], TILE // 2):
+        best, found = np.zeros(TILE // 2), rows[left:]
+        for i in range(top.shape[0]):
+            some, one, under = top[i, left : left + TILE // 2], bottom[i, 0], bottom[i, left:]
+            for j in range(len(some)):
+                ratio = some[j] / (one if shared else under[j])  # NaN for 0 / 0, which never wins
+                found[j] = i if ratio > best[j] else found[j]
+                best[j] = ratio if ratio > best[j] else best[j]

@@ -1,0 +1,165 @@
+"""Permuted counts by population count: rows are bits, and a product is popcount(a & b)."""
+
+from typing import Any
+
+import numpy as np
+from numba.extending import intrinsic
+
+from . import kernel, strided_rows
+
+UNROLL = 8  # words combined for each load and store of a counter
+TILE = 64  # columns whose bits stay in the first-level cache
+
+
+def _emit_popcount(_: Any, word: Any) -> Any:
+    return word(word), lambda context, builder, signature, arguments: builder.ctpop(arguments[0])
+
+
+_popcount: Any = intrinsic(_emit_popcount)
+
+
+def _pack(flags: np.ndarray) -> np.ndarray:
+    """The last axis as bits, in a multiple of UNROLL 64-bit words."""
+    packed = np.packbits(flags, axis=-1, bitorder="little")
+    padded = np.zeros(
+        (*flags.shape[:-1], -(-packed.shape[-1] // (8 * UNROLL)) * 8 * UNROLL), np.uint8
+    )
+    padded[..., : packed.shape[-1]] = packed
+    return padded.view(np.uint64)
+
+
+def count_permuted(cells: np.ndarray, values: np.ndarray, labels: Any) -> np.ndarray:
+    by_class = labels.form("bits", lambda: _pack(labels.onehot(np.bool_)))
+    width = cells.shape[1]
+    by_level = np.zeros((len(values), -(-width // TILE), by_class.shape[1], TILE), np.uint64)
+    for first, flat, stride, length in strided_rows(cells):
+        _pack_columns(flat, stride, len(cells), values.astype(cells.dtype), by_level, first, length)
+    counts = np.empty((len(values), len(by_class), width), np.int32)
+    _count_bits(by_level, by_class, counts)
+    return counts.reshape(len(values), labels.count - 1, -1, width)
+
+
+@kernel
+def _pack_columns(
+    flat: Any, stride: int, rows: int, values: Any, bits: Any, first: int, width: int
+) -> None:
+    words = np.empty(width, np.uint64)
+    for word in range(-(-rows // 64)):
+        for slot in range(len(values)):
+            value = values[slot]
+            words[:] = 0
+            for row in range(64 * word, min(64 * word + 64, rows)):
+                cells, bit = flat[row * stride : row * stride + width], np.uint64(1 << (row & 63))
+                for j in range(width):
+                    match = (cells[j] == value) | ((cells[j] != cells[j]) & (value != value))
+                    words[j] |= bit if match else np.uint64(0)
+            for j in range(width):
+                bits[slot, (first + j) // TILE, word, (first + j) % TILE] = words[j]
+
+
+@kernel
+def _count_bits(by_level: Any, by_class: Any, counts: Any) -> None:
+    totals = np.empty(TILE, np.uint64)
+    for slot in range(by_level.shape[0]):
+        for tile in range(by_level.shape[1]):
+            bits = by_level[slot, tile].reshape(-1)
+            for row in range(len(by_class)):
+                totals[:] = 0
+                for word in range(0, by_class.shape[1], UNROLL):
+                    a, b, c, d, e, f, g, h = by_class[row, word : word + UNROLL]
+                    some = bits[word * TILE :]
+                    for j in range(TILE):
+                        totals[j] += (
+                            _popcount(some[j] & a)
+                            + _popcount(some[j + TILE] & b)
+                            + _popcount(some[j + 2 * TILE] & c)
+                            + _popcount(some[j + 3 * TILE] & d)
+                            + _popcount(some[j + 4 * TILE] & e)
+                            + _popcount(some[j + 5 * TILE] & f)
+                            + _popcount(some[j + 6 * TILE] & g)
+                            + _popcount(some[j + 7 * TILE] & h)
+                        )
+                found = counts[slot, row, tile * TILE : (tile + 1) * TILE]
+                for j in range(len(found)):
+                    found[j] = totals[j]
+
+
+def sum_table_terms(
+    inner: np.ndarray,
+    slot_totals: np.ndarray,
+    class_totals: np.ndarray,
+    gaps: int,
+    table: np.ndarray,
+    offset: np.ndarray,
+    factor: float,
+) -> np.ndarray:
+    out = np.empty(inner.shape[2:])
+    _sum_table_terms(inner, slot_totals, class_totals, gaps, table, offset, factor, out)
+    return out
+
+
+@kernel
+def _sum_table_terms(
+    inner: Any,
+    slot_totals: Any,
+    class_totals: Any,
+    gaps: int,
+    table: Any,
+    offset: Any,
+    factor: float,
+    out: Any,
+) -> None:
+    slots, classes, permutations, width = inner.shape
+    sums, left_in_class = np.empty(width, np.int64), np.empty(width, np.int32)
+    left_in_slot = np.empty((slots, width), np.int32)
+    for b in range(permutations):
+        for j in range(width):
+            sums[j] = offset[j]
+        for slot in range(slots):
+            for j in range(width):
+                left_in_slot[slot, j] = slot_totals[slot, j]
+        for klass in range(classes + 1):
+            left_in_class[:] = class_totals[klass]
+            for slot in range(slots + 1):
+                if slot == gaps:
+                    for j in range(width):
+                        sums[j] -= table[np.uint32(left_in_class[j])]
+                if slot == slots:
+                    cells = left_in_class
+                else:
+                    cells = inner[slot, klass, b] if klass < classes else left_in_slot[slot]
+                    for j in range(width):
+                        left_in_class[j] -= cells[j]
+                    if klass < classes:
+                        for j in range(width):
+                            left_in_slot[slot, j] -= cells[j]
+                if slot >= gaps:
+                    for j in range(width):
+                        sums[j] += table[np.uint32(cells[j])]
+        for j in range(width):
+            out[b, j] = sums[j] * factor
+
+
+def tally(
+    statistics: np.ndarray,
+    threshold: np.ndarray,
+    weight: np.ndarray,
+    group: np.ndarray,
+    groups: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    matched, tops = np.zeros(len(group), np.int64), np.zeros((groups, len(statistics)))
+    _tally(np.ascontiguousarray(statistics), threshold, weight, group, matched, tops)
+    return matched, tops
+
+
+@kernel
+def _tally(
+    statistics: Any, threshold: Any, weight: Any, group: Any, matched: Any, tops: Any
+) -> None:
+    for b in range(len(statistics)):
+        row = statistics[b]
+        for j in range(len(row)):
+            matched[j] += (row[j] if row[j] > 0 else 0.0) >= threshold[j]
+        for j in range(len(row)):
+            if row[j] * weight[j] > tops[np.uintp(group[j]), b]:
+                tops[np.uintp(group[j]), b] = row[j] * weight[j]

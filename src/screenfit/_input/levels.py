@@ -1,0 +1,188 @@
+"""The rule that reads a numeric column as levels or cuts it into intervals.
+
+Either way a level is a run of the sorted column, so a column's reading is where its runs end.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._backend.devices import Array, device_of, namespace, to_host
+from .._backend.fusion import fusable
+from .._backend.ops import is_kind, sort_rows
+from .ordered import OrderedColumns, count_up_to
+from .parts import MISSING_CODE
+
+MAX_WHOLE_LEVELS = 10
+ROWS_PER_GROUP = 10
+FEW_LEVELS = 32  # up to here, comparing with every level beats searching for the right one
+SAMPLE_CELLS = 1 << 13
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Each column's levels as the range of values they hold: (levels, columns), lowest first.
+
+    A column with fewer levels repeats its largest value. One column may stand for all.
+    """
+
+    lowest: Array
+    highest: Array
+    binned: Array  # whether each column was cut
+
+
+def guess_values(cells: Array, most: int, whole: bool, missing_value: float | None) -> np.ndarray:
+    """The commonest values in a sample of 1-D or 2-D `cells`, if they cover half of it.
+
+    At most `most` of them are not missing. Counting verifies the guess, column by column.
+    """
+    if cells.ndim == 1:
+        sample = cells[:: cells.shape[0] // SAMPLE_CELLS | 1]
+    else:
+        columns = cells[:, :: cells.shape[1] // 128 | 1]
+        sample = columns[:: cells.shape[0] * columns.shape[1] // SAMPLE_CELLS | 1, :]
+    sample = to_host(sample)
+    values, counts = np.unique(sample, return_counts=True)
+    missing = is_missing(values, missing_value)
+    usable = np.flatnonzero(~missing & (_is_whole(values) | (not whole)))
+    chosen = missing.copy()
+    chosen[usable[np.argsort(-counts[usable], kind="stable")[:most]]] = True
+    return values[chosen & (2 * counts[chosen].sum() >= sample.size)]
+
+
+def is_missing(values: np.ndarray, missing_value: float | None) -> np.ndarray:
+    return (values != values) | (values.astype(float) == missing_value)
+
+
+def read_levels(ordered: OrderedColumns, bins: int, as_levels: Array, whole_too: bool) -> Levels:
+    """Apply the rule.
+
+    Columns marked in `as_levels` take every distinct value as a level, and with `whole_too` so do
+    columns of a few whole numbers. The others are cut.
+    """
+    device = device_of(ordered.values)
+    xp, size = device.xp, ordered.size
+    ends, kept = few_values(ordered, as_levels, whole_too)
+    if xp.any(as_levels & ~kept):
+        ends = _either(kept | ~as_levels, ends, _distinct_values(ordered), size)
+    binned = ~(kept | as_levels)
+    if xp.any(binned):
+        ends = _either(binned, _quantile_cuts(ordered, bins), ends, size)
+    ends = _without_repeats(ends, size)
+    starts = xp.concat([xp.zeros_like(ends[:1, :]), ends[:-1, :]])
+    return Levels(ordered.at(starts), ordered.at(ends - 1), binned)
+
+
+def _is_whole(values: Array) -> Array:
+    xp = namespace(values)
+    if not is_kind(values, "real floating"):
+        return xp.ones_like(values, dtype=xp.bool)
+    return xp.isfinite(values) & (xp.floor(values) == values)
+
+
+def few_values(ordered: OrderedColumns, as_levels: Array, whole_too: bool) -> tuple[Array, Array]:
+    """The ends of each column's first runs, and whether those are all its runs and are levels.
+
+    That holds for FEW_LEVELS values in `as_levels` columns, and for a few whole numbers elsewhere.
+    """
+    xp, size = namespace(ordered.values), ordered.size
+    end = xp.zeros_like(size)[None, :]
+    whole, ends = (end == 0) & whole_too, []
+    for step in range(FEW_LEVELS):
+        value = ordered.at(end)
+        whole = whole & ((_is_whole(value) & (step < MAX_WHOLE_LEVELS)) | (end == size))
+        end = xp.maximum(ordered.rank(value, True), end)
+        ends.append(end)
+        if not xp.any((whole | as_levels) & (end < size)):
+            break
+    return xp.concat(ends), ((whole | as_levels) & (end == size))[0, :]
+
+
+def _distinct_values(ordered: OrderedColumns) -> Array:
+    device = device_of(ordered.values)
+    xp = device.xp
+    position = device.arange(max(1, int(xp.max(ordered.size))))[:, None]
+    return xp.where(ordered.at(position) != ordered.at(position + 1), position + 1, ordered.size)
+
+
+def _quantile_cuts(ordered: OrderedColumns, bins: int) -> Array:
+    """A value that fills a bin stands alone; the stretches between such values share the rest."""
+    device = device_of(ordered.values)
+    xp, size = device.xp, ordered.size
+    # A run as long as a bin must cover one of these positions.
+    candidates = ordered.at(device.arange(1, bins + 1)[:, None] * -(-size // bins) - 1)
+    low, high = ordered.rank(candidates, False), ordered.rank(candidates, True)
+    repeated = xp.concat([low[:1, :] < 0, low[1:, :] == low[:-1, :]])
+    heavy = ((high - low) * bins >= size) & ~repeated
+    spare_bins = bins - xp.count_nonzero(heavy, axis=0)
+    light_rows = xp.maximum(size - xp.sum(xp.where(heavy, high - low, 0), axis=0), 1)
+
+    def cut_stretch(start: Array, stop: Array) -> Array:
+        rows = stop - start
+        share = (2 * spare_bins * rows + light_rows) // (2 * light_rows)
+        # However short a column is, it needs two groups to be tested.
+        groups = xp.maximum(xp.minimum(share, rows // ROWS_PER_GROUP), 1 + _count(rows == size))
+        step = device.arange(1, bins + 1)[:, None]
+        quantile = start + xp.minimum(step, groups) * (rows - 1) // groups
+        end = ordered.rank(ordered.at(quantile[:-1, :]), True)
+        # Ties can push a cut almost to the next one, which would leave a sliver.
+        roomy = 2 * (quantile[1:, :] + 1 - end) >= xp.minimum(rows // groups, ROWS_PER_GROUP)
+        return xp.where(roomy & (step[:-1, :] < groups), end, size)
+
+    ends, start = [], xp.zeros_like(size)
+    for at in np.flatnonzero(to_host(xp.any(heavy, axis=1))).tolist():
+        stop, resume = (xp.where(heavy[at, :], edge[at, :], start) for edge in (low, high))
+        ends += [cut_stretch(start, stop), xp.stack([stop, resume])]
+        start = resume
+    return xp.concat([*ends, cut_stretch(start, size)])
+
+
+def _count(flags: Array) -> Array:
+    xp = namespace(flags)
+    return xp.astype(flags, xp.int64)
+
+
+def _either(first_wanted: Array, first: Array, second: Array, size: Array) -> Array:
+    xp = namespace(size)
+    return xp.concat([xp.where(first_wanted, first, size), xp.where(first_wanted, size, second)])
+
+
+def _without_repeats(ends: Array, size: Array) -> Array:
+    """Each column's distinct ends in order, padded with its size."""
+    xp = namespace(size)
+    ends = sort_rows(xp.concat([xp.where(ends > 0, ends, size), size[None, :]]).T)
+    repeated = xp.concat([ends[:, :1] < 0, ends[:, 1:] == ends[:, :-1]], axis=1)
+    most = int(xp.max(xp.count_nonzero(~repeated, axis=1)))
+    return sort_rows(xp.where(repeated, size[:, None], ends))[:, :most].T
+
+
+def dense_codes(block: Array, levels: Levels) -> Array:
+    """Each cell's level, or MISSING_CODE for NaN."""
+    if levels.highest.shape[0] <= FEW_LEVELS:
+        return count_bounds_passed(block, levels.highest[:-1, :])
+    return _search_levels(block, device_of(block).arange(block.shape[1]), levels)
+
+
+def entry_codes(values: Array, columns: Array, levels: Levels) -> Array:
+    """The level of each value in the column given for it, or MISSING_CODE for NaN."""
+    xp = namespace(values)
+    if values.shape[0] == 0:
+        return xp.astype(values, xp.int32)
+    return _search_levels(values[None, :], xp.astype(columns, xp.int64), levels)[0, :]
+
+
+def _search_levels(values: Array, columns: Array, levels: Levels) -> Array:
+    xp, count = namespace(values), levels.highest.shape[0]
+    bounds = xp.reshape(levels.highest.T, (-1,))
+    codes = count_up_to(bounds, columns * count, xp.full_like(columns, count - 1), values, False)
+    return xp.where(values == values, xp.astype(codes, xp.int32), MISSING_CODE)
+
+
+@fusable("ordered", when=lambda block, bounds: block.size > 1 << 20)
+def count_bounds_passed(block: Array, bounds: Array) -> Array:
+    """How many of its column's bounds each cell exceeds, as int8, and -1 for NaN."""
+    xp = namespace(block)
+    codes = -xp.astype(block != block, xp.int8)
+    for at in range(bounds.shape[0]):
+        codes += xp.astype(block > bounds[at, :], xp.int8)
+    return codes

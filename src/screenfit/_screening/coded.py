@@ -1,0 +1,75 @@
+"""Columns whose levels are known, which can be counted against any classes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .._backend.devices import Array, device_of, namespace
+from .._backend.sparse import Entries
+from .._input.classes import Classes
+from .counts import count_entries, count_values
+
+
+@dataclass(frozen=True)
+class DenseCodes:
+    """Cells that each equal one of `values`. Counts have one slot for each value."""
+
+    cells: Array
+    values: np.ndarray
+
+    @property
+    def slots(self) -> int:
+        return len(self.values)
+
+    @property
+    def width(self) -> int:
+        return int(self.cells.shape[1])
+
+    def count(self, classes: Classes) -> Array:
+        return count_values(self.cells, self.values, classes)
+
+    def take_rows(self, rows: Array, height: int) -> "DenseCodes":
+        return replace(self, cells=namespace(rows).take(self.cells, rows, axis=0))
+
+    def take(self, columns: Array | slice) -> "DenseCodes":
+        if isinstance(columns, slice):
+            return replace(self, cells=self.cells[:, columns])
+        return replace(self, cells=namespace(self.cells).take(self.cells, columns, axis=1))
+
+
+@dataclass(frozen=True)
+class SparseCodes:
+    """Entries whose values are slots, and the slot of the zeros that are not stored."""
+
+    entries: Entries
+    slots: int
+    width: int
+    zero_slot: Array | int  # one for each column, or one for all
+
+    def count(self, classes: Classes) -> Array:
+        rows, columns, codes = self.entries
+        counts = count_entries(codes, rows, columns, (self.slots, self.width), classes)
+        xp = namespace(counts)
+        zeros = xp.sum(counts, axis=0, dtype=counts.dtype)
+        zeros -= classes.totals[:, None]
+        if isinstance(self.zero_slot, int):
+            counts[self.zero_slot, ...] -= zeros
+            return counts
+        for slot in range(int(xp.min(self.zero_slot)), int(xp.max(self.zero_slot)) + 1):
+            counts[slot, ...] -= xp.where(self.zero_slot == slot, zeros, 0)
+        return counts
+
+    def take_rows(self, rows: Array, height: int) -> "SparseCodes":
+        return replace(self, entries=self.entries.take("rows", rows, height))
+
+    def take(self, columns: Array | slice) -> "SparseCodes":
+        if isinstance(columns, slice):
+            columns = device_of(self.entries.values).arange(columns.start, columns.stop)
+        zero_slot = self.zero_slot
+        if not isinstance(zero_slot, int):
+            zero_slot = namespace(columns).take(zero_slot, columns)
+        entries = self.entries.take("columns", columns, self.width)
+        return SparseCodes(entries, self.slots, columns.shape[0], zero_slot)
+
+
+Codes = DenseCodes | SparseCodes

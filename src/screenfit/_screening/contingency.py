@@ -1,0 +1,109 @@
+"""Statistics of contingency tables.
+
+Sums over cells are taken in fixed point. Integer addition is exact, so a statistic does not depend
+on the order of levels and classes, on padding or on the device, and equal tables tie exactly.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.devices import Array, Device, device_of, namespace, to_host
+from .._backend.fusion import fusable
+from .._backend.ops import special
+from .tables import Tables
+
+MAX_TABULATED_ROWS = 1 << 21
+G_ROUNDING_PER_ROW = 4e-15
+
+
+class Likelihood(NamedTuple):
+    g: Array  # 2 sum N_rk ln(N_rk n / (N_r N_k))
+    log_probability: Array  # of the table itself, given its margins and no association
+
+
+class CountTerms:
+    """N ln(N / n) and ln N! in fixed point, for counts N up to n.
+
+    G and ln P are both (cells + total - levels - classes) sums of one of these.
+    """
+
+    def __init__(self, rows: int, device: Device) -> None:
+        self.rows = rows
+        self.unit = 2.0 ** (math.ceil(math.log2(rows * math.log(rows) + 2)) - 60)
+        self.table: Array = None
+        if rows <= MAX_TABULATED_ROWS:
+            self.table = device.put(self._evaluate(np.arange(rows + 1)))
+
+    def _evaluate(self, counts: np.ndarray) -> np.ndarray:
+        counts = counts.astype(float)
+        terms = [special("xlogy", counts, counts / self.rows), special("gammaln", counts + 1)]
+        return np.rint(np.stack(terms) / self.unit).astype(np.int64)
+
+    def sum(self, counts: Array, terms: int = 2) -> Array:
+        """The first `terms` functions, each summed over the first axis of 2-D counts."""
+        if self.table is not None:
+            return lookup_sum(counts, self.table[:terms, :])
+        device = device_of(counts)
+        distinct, position = device.xp.unique_inverse(counts)
+        table = device.put(self._evaluate(to_host(distinct))[:terms])
+        return lookup_sum(device.xp.astype(position, counts.dtype), table)
+
+    def likelihood(self, tables: Tables) -> Likelihood:
+        xp = namespace(tables.cells)
+        total = xp.astype(tables.n_obs[None, :], tables.cells.dtype)
+        sums = self.sum(tables.cells) - self.sum(tables.level_totals)
+        sums += self.sum(total) - self.sum(tables.class_totals)
+        return Likelihood(self.as_g(sums[0, :]), xp.astype(sums[1, :], xp.float64) * -self.unit)
+
+    def as_g(self, sums: Array) -> Array:
+        xp = namespace(sums)
+        g = xp.astype(sums, xp.float64) * (2 * self.unit)
+        return xp.where(g > G_ROUNDING_PER_ROW * self.rows, g, 0.0)
+
+
+@fusable("counts", when=lambda counts, table: counts.size > 1 << 17)
+def lookup_sum(counts: Array, table: Array) -> Array:
+    """`out[t, j] = sum over i of table[t, counts[i, j]]`."""
+    xp = namespace(counts)
+    found = xp.take(table, xp.reshape(counts, (-1,)), axis=1)
+    return xp.sum(xp.reshape(found, (table.shape[0], *counts.shape)), axis=1)
+
+
+def pearson(tables: Tables) -> Array:
+    """X2 = n (sum N_rk^2 / (N_r N_k) - 1), to which empty cells add nothing."""
+    xp = namespace(tables.cells)
+    one = 1 << (62 - tables.class_totals.shape[0].bit_length())  # the sum is at most the classes
+    cells = xp.astype(tables.cells, xp.float64)
+    shares = cells * cells / xp.maximum(tables.margin_products(), 1.0)
+    excess = xp.sum(xp.astype(xp.round(shares * float(one)), xp.int64), axis=0) - one
+    ratio = xp.astype(excess, xp.float64) / float(one)
+    return xp.where(ratio > G_ROUNDING_PER_ROW / 4, ratio, 0.0) * xp.astype(
+        tables.n_obs, xp.float64
+    )
+
+
+def most_enriched(strata: list[Tables], level: Array) -> Array:
+    """The class with the most rows in the given level, relative to what independence predicts."""
+    if len(strata) == 1:
+        return first_largest_ratio(strata[0].row(level), strata[0].class_totals)
+    xp = namespace(level)
+    observed: Array = 0
+    expected: Array = 0.0
+    for tables in strata:
+        row = xp.astype(tables.row(level), xp.float64)
+        classes = xp.astype(tables.class_totals, xp.float64)
+        observed = observed + row
+        expected = expected + xp.sum(row, axis=0) * classes / xp.maximum(
+            xp.sum(classes, axis=0), 1.0
+        )
+    return first_largest_ratio(observed, expected)
+
+
+@fusable("counts", when=lambda top, bottom: top.size > 1 << 17)
+def first_largest_ratio(top: Array, bottom: Array) -> Array:
+    """For each column, the first row with the largest `top / bottom`. 0 / 0 counts as 0."""
+    xp = namespace(top)
+    bottom = xp.astype(bottom, xp.float64)
+    return xp.argmax(xp.astype(top, xp.float64) / xp.where(bottom > 0, bottom, 1.0), axis=0)

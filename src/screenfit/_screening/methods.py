@@ -1,0 +1,188 @@
+"""The five methods: what each makes of y, strata and covariates, and how it scores."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.devices import Array, namespace, to_host
+from .._backend.schedule import Scheduler
+from .._input.checks import some
+from .._input.classes import read_response
+from .._input.parts import MISSING_CODE, Features, Part
+from .._input.sources import Vector
+from .._regression.scan import covariate_values
+from .._regression.scan_blocks import as_indicators
+from .._regression.scan_model import span_of
+from .._regression.scan_run import infinite_cell
+from .._report.tables import plural
+from .calibration import Calibration
+from .categorical import TableScorer
+from .correlation import CorrelationScorer
+from .kolmogorov import MAX_CLASSES, GapScorer
+from .permutation import permute_classes, permute_response
+from .prepare import make_target
+from .scores import NO_CLASS, Findings, Scores, score_blocks
+from .tabulate import Reading
+
+
+class Method(NamedTuple):
+    title: str
+    rank_by: str
+
+
+METHODS = {
+    "lr": Method("LR-SIS", "tail"),
+    "chi2": Method("PC-SIS", "tail"),
+    "ig": Method("IG-SIS", "score"),
+    "kolmogorov": Method("Kolmogorov filter", "score"),
+    "correlation": Method("SIS", "score"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    method: str
+    calibrate: bool
+    min_count: int
+    categorical_y: bool | None
+    permutations: int
+    seed: int
+
+
+def score_features(
+    features: Features,
+    y: Vector,
+    strata: Vector | None,
+    covariates: Features | None,
+    reading: Reading,
+    options: Options,
+    scheduler: Scheduler,
+) -> Findings:
+    if options.method in ("kolmogorov", "correlation"):
+        _check_ordered(features, reading, options.method)
+    design = None if covariates is None else covariate_values(covariates, features.shape[0])[0]
+    if options.method == "correlation":
+        return _score_correlations(features, y, strata, design, options, scheduler)
+
+    response, notes = read_response(y, reading.bins, options.categorical_y), []
+    if design is not None:
+        if not response.binned:
+            raise ValueError(
+                f"covariates are regressed out of a continuous y, but {response.describe()}. Pass "
+                "groups as strata=, or use method='correlation'. If y is a measurement, pass "
+                "categorical_y=False."
+            )
+        residuals = Vector(Part(_residuals(_numbers(y), design)[:, None]))
+        response = read_response(residuals, reading.bins, False)
+        notes.append(f"{plural(design.shape[1], 'covariate term')} regressed out of y")
+    target = make_target(response, strata)
+    tabulator = target.tabulator(features, reading, scheduler)
+    notes.insert(0, response.describe())
+
+    scorer: TableScorer | GapScorer
+    if options.method == "kolmogorov":
+        if strata is not None or len(response.labels) > MAX_CLASSES:
+            raise ValueError(
+                f"method='kolmogorov' takes no strata and at most {MAX_CLASSES:,} classes. "
+                "Use method='lr'."
+            )
+        scorer = GapScorer(tabulator, options.min_count)
+    else:
+        calibration = Calibration(tabulator.classes.rows, scheduler.device, options.calibrate)
+        scorer = TableScorer(
+            tabulator, options.method, calibration, options.min_count, target.n_strata
+        )
+    if strata is not None:
+        notes.append(f"tested within {target.n_strata:,} strata")
+    scores = blank_untestable(score_blocks(tabulator, scorer))
+    shuffled = None
+    if options.permutations:
+        size = len(response.labels)
+        shuffled = permute_classes(scorer, scores, size, options.permutations, options.seed)
+    return Findings(scores, shuffled, tabulator.classes.on_host >= 0, response.labels, tuple(notes))
+
+
+def _score_correlations(
+    features: Features,
+    y: Vector,
+    strata: Vector | None,
+    design: Array | None,
+    options: Options,
+    scheduler: Scheduler,
+) -> Findings:
+    codes, labels = y.groups()
+    if len(labels) > 2 and (y.part.labels is not None or options.categorical_y):
+        raise ValueError(
+            f"method='correlation' needs a numeric or two-class y, but y has the classes "
+            f"{some(labels)}. Use method='lr', or one class against the rest."
+        )
+    values = np.where(codes == MISSING_CODE, np.nan, codes) if len(labels) <= 2 else _numbers(y)
+    notes = [f"y was read as {f'2 classes ({some(labels)})' if len(labels) == 2 else 'numbers'}"]
+    if design is not None:
+        values = np.where(np.isnan(to_host(design)).any(axis=1), np.nan, values)
+        notes.append(f"{plural(design.shape[1], 'covariate term')} regressed out")
+    groups = np.zeros(len(values), np.int64)
+    if strata is not None:
+        groups, names = strata.groups()
+        values = np.where(groups == MISSING_CODE, np.nan, values)
+        dummies = (groups[:, None] == np.arange(1, len(names))).astype(float)
+        design = dummies if design is None else np.hstack([to_host(design), dummies])
+        notes.append(f"tested within {len(names):,} strata")
+
+    scorer = CorrelationScorer(features, values, design, scheduler)
+    scores = blank_untestable(scorer.scores(options.calibrate, options.min_count, len(labels) == 2))
+    shuffled = None
+    if options.permutations:
+        residuals = values if design is None else _residuals(values, design)
+        shuffled = permute_response(
+            scorer, scores, residuals, groups, options.permutations, options.seed
+        )
+    return Findings(scores, shuffled, ~np.isnan(values), labels[:2], tuple(notes))
+
+
+def blank_untestable(scores: Scores) -> Scores:
+    xp = namespace(scores.score)
+    return scores._replace(
+        score=xp.where(scores.testable, scores.score, 0.0),
+        log_pvalue=xp.where(scores.testable, scores.log_pvalue, xp.nan),
+        enriched=xp.where(scores.testable, scores.enriched, NO_CLASS),
+    )
+
+
+def _numbers(y: Vector) -> np.ndarray:
+    values = to_host(y.floats())
+    if np.isinf(values).any():
+        raise infinite_cell("y", int(np.isinf(values).argmax()), 0)
+    return values
+
+
+def _residuals(y: np.ndarray, design: Array) -> np.ndarray:
+    """What an intercept and the covariates leave of y; NaN where any of them is missing."""
+    design = to_host(design)
+    present = ~(np.isnan(y) | np.isnan(design).any(axis=1))
+    unit, scale = span_of(design.T, present[None, :]).project_out(y[None, None, :])
+    if np.isnan(scale).all():
+        raise ValueError(
+            f"The covariates determine y on the {present.sum():,} rows where all are present, so "
+            "nothing is left to screen for. Check that y is not among them."
+        )
+    # Rounding keeps rows that agree in y and the covariates tied.
+    return np.where(present, unit[0, 0].round(13) * scale[0, 0], np.nan)
+
+
+def _check_ordered(features: Features, reading: Reading, method: str) -> None:
+    if reading.missing_is_level or reading.as_levels.any():
+        raise ValueError(
+            f"method={method!r} uses the values of X as numbers, so missing='level' and "
+            "categorical= do not apply. Leave them out, or use method='lr'."
+        )
+    for part in features.parts:
+        if part.labels is not None and len(part.labels) > 2:
+            _, crowded = as_indicators(part.data)
+            if len(crowded):
+                raise ValueError(
+                    f"Column {features.name_of(part.positions()[crowded[0]])!r} of X is text or "
+                    f"categorical with more than two levels, and method={method!r} needs numbers. "
+                    "Convert it, or use method='lr'."
+                )

@@ -1,0 +1,125 @@
+"""Reads and checks what `screen` and `count_tables` have in common."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .._backend.devices import choose_device
+from .._backend.schedule import Scheduler
+from .._input.checks import check_choice, check_count, check_flag, some, warn
+from .._input.classes import Classes, Response
+from .._input.levels import MAX_WHOLE_LEVELS
+from .._input.parts import MISSING_CODE, Features
+from .._input.sources import Vector
+from .tabulate import Reading, Tabulator
+
+MAX_ROWS = 2**31 - 1
+MAX_BINS = 256
+
+
+def with_names(features: Features, names: Any) -> Features:
+    if names is None:
+        return features
+    count = len(names) if hasattr(names, "__len__") and not isinstance(names, str) else None
+    if count != features.shape[1]:
+        arrived = repr(names) if count is None else f"{count:,} names"
+        raise ValueError(
+            f"names must list one name for each of the {features.shape[1]:,} columns of X; got "
+            f"{arrived}."
+        )
+    listed = names.tolist() if isinstance(names, np.ndarray) else names
+    return replace(features, names=np.fromiter(listed, object, count))
+
+
+def make_scheduler(features: Features, device: Any, n_jobs: Any, progress: Any) -> Scheduler:
+    if features.shape[0] > MAX_ROWS:
+        raise ValueError(
+            f"X has {features.shape[0]:,} rows, and at most {MAX_ROWS:,} can be counted. "
+            "Screen a sample of the rows."
+        )
+    return Scheduler(choose_device(device, features.home), n_jobs, check_flag("progress", progress))
+
+
+def make_reading(features: Features, bins: Any, categorical: Any, missing: Any) -> Reading:
+    check_choice("missing", missing, ("omit", "level"))
+    if check_count("bins", bins, 2) > MAX_BINS:
+        raise ValueError(
+            f"bins must be at most {MAX_BINS}; got {bins}. To make every distinct value a level, "
+            "pass categorical=True."
+        )
+    as_levels = np.zeros(features.shape[1], bool)
+    for_all = isinstance(categorical, bool | np.bool_)
+    if categorical is not None:
+        as_levels[slice(None) if for_all else features.find("categorical", categorical)] = (
+            categorical if for_all else True
+        )
+    _warn_of_numbers_as_text(features, as_levels)
+    return Reading(int(bins), as_levels, bool(categorical) if for_all else True, missing == "level")
+
+
+def _warn_of_numbers_as_text(features: Features, as_levels: np.ndarray) -> None:
+    """Such a column may hold measurements or codes, and only the user knows which."""
+    found = []
+    for part in features.parts:
+        if part.labels is None or len(part.labels) <= MAX_WHOLE_LEVELS:
+            continue
+        numeric = np.append(reads_as_number(part.labels), False)  # the last is for MISSING_CODE
+        if numeric.sum() <= MAX_WHOLE_LEVELS:
+            continue
+        for position, codes in zip(part.positions(), part.data.T, strict=True):
+            used = np.unique(codes[codes != MISSING_CODE])
+            count = numeric[used].sum()
+            if not as_levels[position] and count > max(MAX_WHOLE_LEVELS, 0.8 * len(used)):
+                found.append(features.name_of(position))
+    if found:
+        warn(
+            f"These columns of X hold numbers stored as text: {some(found)}. Each distinct string "
+            "is read as a level. If they are measurements, convert them to numbers; if they are "
+            "codes, list them in categorical=."
+        )
+
+
+def reads_as_number(labels: np.ndarray) -> np.ndarray:
+    import pandas as pd
+
+    if not isinstance(labels[0], str):
+        return np.zeros(len(labels), bool)
+    return ~np.isnan(pd.to_numeric(labels.astype(object), errors="coerce").astype(float))
+
+
+@dataclass(frozen=True)
+class Target:
+    """The classes to count against. With strata, each stratum has its own copy of the classes."""
+
+    response: Response
+    strata: np.ndarray | None  # each row's stratum
+    n_strata: int
+
+    def tabulator(self, features: Features, reading: Reading, scheduler: Scheduler) -> Tabulator:
+        codes, count = self.response.codes, len(self.response.labels)
+        if self.strata is not None:
+            known = (codes != MISSING_CODE) & (self.strata != MISSING_CODE)
+            codes = np.where(known, self.strata * count + codes, MISSING_CODE)
+        classes = Classes(codes, count * self.n_strata, scheduler.device)
+        return Tabulator(features, reading, classes, scheduler)
+
+
+def make_target(response: Response, strata: Vector | None) -> Target:
+    if len(response.labels) < 2:
+        held = f"only the value {some(response.labels)}" if len(response.labels) else "no values"
+        raise ValueError(
+            f"y has {held} on the rows in use, so no feature can be related to it. It needs at "
+            "least two classes or values; check how the rows were chosen."
+        )
+    if strata is None:
+        return Target(response, None, 1)
+    codes, labels = strata.groups()
+    counted = (codes != MISSING_CODE) & (response.codes != MISSING_CODE)
+    pairs = np.unique(codes[counted] * len(response.labels) + response.codes[counted])
+    if len(pairs) == len(np.unique(codes[counted])):
+        raise ValueError(
+            f"y does not vary within any of the {len(labels):,} strata, so nothing can be tested. "
+            "strata must name groups such as batches or sites, each with several classes."
+        )
+    return Target(response, codes, len(labels))

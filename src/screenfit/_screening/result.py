@@ -1,0 +1,207 @@
+"""The result of `screen`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.devices import Array, Device, device_of, to_host
+from .._backend.multiplicity import CORRECTIONS, adjust
+from .._input.checks import check_choice
+from .._input.subset import match_columns, take_columns
+from .._report.display import SHOWN_ROWS, Result, read_only
+from .._report.tables import Table, format_pvalues, plural
+from .methods import METHODS
+from .prune import NO_PROXY
+from .scores import NO_CLASS, Findings
+
+PER_FEATURE = ("score", "statistic", "df", "pvalue", "log_pvalue", "n_obs", "n_levels", "binned")
+
+
+class Setting(NamedTuple):
+    """What the result knows of its input."""
+
+    rows: int
+    rows_used: int
+    notes: tuple[str, ...]
+    class_labels: np.ndarray
+    names: np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScreenResult(Result):
+    """Scores and tests of every feature, in input order, and the features that were kept.
+
+    Attributes
+    ----------
+    score, statistic, df
+        The method's score, and its textbook statistic with the degrees of freedom.
+    pvalue, log_pvalue
+        `log_pvalue` is the natural log, finite where `pvalue` underflows.
+    perm_pvalue
+        (1 + b) / (1 + B), for b of B permutations that match the statistic; None without them.
+    n_obs, n_levels, binned
+        The rows and levels of each table, and whether the column was cut into intervals.
+    ranking, selected
+        Column positions, best first and ties by position.
+    proxy
+        With `prune`, the selected feature that stands for each skipped one, and otherwise -1.
+    """
+
+    score: Array
+    statistic: Array
+    df: Array
+    pvalue: Array
+    log_pvalue: Array
+    perm_pvalue: Array | None
+    n_obs: Array
+    n_levels: Array
+    binned: Array
+    ranking: Array
+    selected: Array
+    proxy: Array | None
+    method: str
+    rank_by: str
+    device: str
+    _enriched: Array
+    _testable: Array
+    _max_t: Array | None
+    _setting: Setting
+
+    @classmethod
+    def assemble(
+        cls, home: Device, found: Findings, ranking: Array, selected: Array, proxy: Any, **rest: Any
+    ) -> "ScreenResult":
+        scores = found.scores
+        perm_pvalue, max_t = found.shuffled or (None, None)
+        arrays = {name: getattr(scores, name) for name in PER_FEATURE if name != "pvalue"} | {
+            "pvalue": device_of(ranking).xp.exp(scores.log_pvalue),
+            "perm_pvalue": perm_pvalue,
+            "ranking": ranking,
+            "selected": selected,
+            "proxy": proxy,
+            "_enriched": scores.enriched,
+            "_testable": scores.testable,
+            "_max_t": max_t,
+        }
+        rest |= {name: one if one is None else home.put(one) for name, one in arrays.items()}
+        return cls(**rest)
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        """The column names on the host; "x0", "x1" and so on if X has none."""
+        return read_only(self._names_at(np.arange(self.score.shape[0])))
+
+    @cached_property
+    def enriched(self) -> np.ndarray:
+        """On the host, the class most over-represented in each feature's highest level, or None."""
+        return read_only(self._classes_of(to_host(self._enriched)))
+
+    def adjusted(self, method: str = "bh") -> Array:
+        """P-values adjusted by "bh", "holm", "bonferroni" or, after permutations, "maxT"."""
+        check_choice("method", method, (*CORRECTIONS, "maxT"))
+        if self._max_t is None and (method == "maxT" or self.method == "kolmogorov"):
+            raise ValueError(
+                f"adjusted({method!r}) of method={self.method!r} needs permutations, and this "
+                "screen made none. Call screen with permutations=999."
+            )
+        if method == "maxT":
+            return self._max_t
+        return adjust(self.perm_pvalue if self.method == "kolmogorov" else self.pvalue, method)
+
+    def transform(self, X: Any) -> Any:
+        """The selected columns of X, best first, in X's own container. Frames match by name."""
+        selected = to_host(self.selected)
+        return take_columns(X, match_columns(X, selected, self.score.shape[0], self._setting.names))
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each feature, in input order."""
+        import pandas as pd
+
+        width = self.score.shape[0]
+        rank, selected = np.empty(width, np.int64), np.zeros(width, bool)
+        rank[to_host(self.ranking)] = np.arange(1, width + 1)
+        selected[to_host(self.selected)] = True
+        columns = {"feature": self.names, "rank": rank, "selected": selected}
+        columns |= {name: to_host(getattr(self, name)) for name in PER_FEATURE}
+        columns["enriched"] = self.enriched
+        if self._max_t is not None:
+            columns |= {
+                "perm_pvalue": to_host(self.perm_pvalue),
+                "maxT_pvalue": to_host(self._max_t),
+            }
+        if self.proxy is not None:
+            columns["proxy"] = np.append(self.names, [None])[to_host(self.proxy)]  # -1 is the None
+        return pd.DataFrame(columns)
+
+    def plot(self, kind: str = "scores", **options: Any) -> Any:
+        """Draw the ranked "scores", a "manhattan" or a "qq" plot, and return its Axes.
+
+        `ax=` draws on one of yours, and `label` is how many features to name. The Manhattan plot
+        also takes `groups` (chromosomes, say), `positions` and `alpha`.
+        """
+        from .._report import plots
+
+        check_choice("kind", kind, ["scores", "manhattan", "qq"])
+        names, log_pvalue = self._setting.names, self.log_pvalue
+        if kind == "scores":
+            return plots.ranked_scores(self.score, self.ranking, self.selected, names, **options)
+        if self.method == "kolmogorov" and self.perm_pvalue is not None:
+            log_pvalue = np.log(to_host(self.perm_pvalue))
+        if kind == "qq":
+            return plots.pvalue_qq(log_pvalue, **options)
+        return plots.manhattan(log_pvalue, names, **options)
+
+    def _names_at(self, positions: np.ndarray) -> np.ndarray:
+        if self._setting.names is None:
+            return np.array([f"x{at}" for at in positions.tolist()], dtype=object)
+        return self._setting.names[positions]
+
+    def _classes_of(self, numbers: np.ndarray) -> np.ndarray:
+        labels = [*self._setting.class_labels.tolist(), None]  # the last is for NO_CLASS
+        return np.fromiter(labels, object, len(labels))[numbers]
+
+    def _table(self) -> Table:
+        device, setting = device_of(self.score), self._setting
+        xp, width, kept = device.xp, self.score.shape[0], self.selected.shape[0]
+        with device.activate():
+            best = self.selected if kept else self.ranking
+            best = best[: min(SHOWN_ROWS, best.shape[0])]
+            cut, tested = (int(xp.count_nonzero(one)) for one in (self.binned, self._testable))
+            skipped = 0 if self.proxy is None else int(xp.count_nonzero(self.proxy != NO_PROXY))
+
+            def shown(values: Array) -> np.ndarray:
+                return to_host(xp.take(values, best))
+
+            columns: dict[str, Any] = {
+                "feature": self._names_at(to_host(best)),
+                "score": shown(self.score),
+            }
+            if self.method != "kolmogorov":
+                columns |= {"statistic": shown(self.statistic), "df": shown(self.df)}
+                columns["pvalue"] = format_pvalues(shown(self.log_pvalue))
+            if self._max_t is not None:
+                columns["maxT_pvalue"] = format_pvalues(np.log(shown(self._max_t)))
+            columns["n_obs"] = shown(self.n_obs)
+            if ((enriched := shown(self._enriched)) != NO_CLASS).any():
+                columns["enriched"] = self._classes_of(enriched)
+
+        header = [
+            f"{plural(setting.rows_used, 'row')}, ranked by {self.rank_by}, on {self.device}",
+            "; ".join(setting.notes),
+        ]
+        if self.method not in ("kolmogorov", "correlation"):
+            header[1] += f"; {plural(cut, 'column')} cut into intervals"
+        if lost := setting.rows - setting.rows_used:
+            header.append(f"{plural(lost, 'row')} left out for a missing y, stratum or covariate")
+        footer = []
+        if not 0 < kept == width <= SHOWN_ROWS:
+            what = "selected features" if kept else "features, none of them selected"
+            footer.append(f"The best {best.shape[0]} {what}; to_frame() has all.")
+        if skipped:
+            footer.append(f"{skipped:,} skipped as near copies of a selected feature; see proxy.")
+        if tested < width:
+            footer.append(f"{width - tested:,} could not be tested: constant, missing or too rare.")
+        title = f"{METHODS[self.method].title}: {kept:,} of {plural(width, 'feature')} selected"
+        return Table(title, header, columns, footer)

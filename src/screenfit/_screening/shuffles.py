@@ -1,0 +1,87 @@
+"""Permutations of the rows that are the same on every device and in every batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._backend.devices import Array, Device, device_of, to_host
+from .._backend.fusion import elementwise
+from .._backend.ops import argsort_rows, put_columns
+from .._input.ordered import gather
+
+KEY_BYTES = 48  # of work space, for each row of each permutation being drawn
+
+
+class Shuffler:
+    """Sorts each stratum's rows by a hash of the seed, the permutation's number and the row."""
+
+    def __init__(self, strata: np.ndarray, seed: int, device: Device) -> None:
+        """`strata` has each row's stratum, and a negative number for rows that are left out."""
+        self.device, self.height = device, len(strata)
+        self.rows = np.argsort(strata, kind="stable")[np.count_nonzero(strata < 0) :]
+        self.strata = strata[self.rows].astype(np.uint64)
+        self.origin = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+
+    def shuffle(self, values: np.ndarray, numbers: slice, gap: float) -> Array:
+        """(permutations, rows) shuffled values, with `gap` on the rows that are left out."""
+        device, count = self.device, len(self.rows)
+        xp, bits = device.xp, max(1, int(self.strata[-1]).bit_length())
+        number = device.arange(numbers.start, numbers.stop, dtype=xp.uint64)[:, None]
+        counter = number * count + device.arange(count, dtype=xp.uint64)
+        keys = elementwise(_split_mix, counter + self.origin, *map(device.put, _SPLIT_MIX))
+        keys = keys >> bits | device.put(self.strata << np.uint64(64 - bits))
+        shuffled = gather(device.put(values[self.rows]), argsort_rows(keys))
+        if count == self.height and self.strata[-1] == 0:
+            return shuffled
+        whole = device.full((shuffled.shape[0], self.height), gap, shuffled.dtype)
+        return put_columns(whole, device.put(self.rows), shuffled)
+
+
+_SPLIT_MIX = np.array([[0x9E3779B97F4A7C15], [0xBF58476D1CE4E5B9], [0x94D049BB133111EB]], np.uint64)
+
+
+def _split_mix(_: Any, counter: Array, step: Array, first: Array, second: Array) -> Array:
+    """SplitMix64 (Steele, Lea and Flood 2014), at any point of its sequence."""
+    state = counter * step
+    state = (state ^ (state >> 30)) * first
+    state = (state ^ (state >> 27)) * second
+    return state ^ (state >> 31)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """(permutations, rows) class codes, negative on rows that are left out."""
+
+    codes: Array
+    count: int
+    _forms: dict[Any, Any] = field(default_factory=dict)
+
+    @cached_property
+    def on_host(self) -> np.ndarray:
+        return to_host(self.codes)
+
+    def form(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Something derived from the codes that all blocks need, made once."""
+        if key not in self._forms:
+            self._forms[key] = make()
+        return self._forms[key]
+
+    def onehot(self, dtype: Any) -> Array:
+        """((classes - 1) x permutations, rows). The last class follows from the totals."""
+        device = device_of(self.codes)
+        xp = device.xp
+
+        def make() -> Array:
+            classes = device.arange(self.count - 1, dtype=self.codes.dtype)[:, None, None]
+            return xp.reshape(xp.astype(self.codes == classes, dtype), (-1, self.codes.shape[1]))
+
+        return self.form(dtype, make)
+
+    def on_rows(self, key: Any, rows: Array | None) -> "Labels":
+        if rows is None:
+            return self
+        xp = device_of(rows).xp
+        return self.form(key, lambda: Labels(xp.take(self.codes, rows, axis=1), self.count))
