@@ -15,9 +15,12 @@ from importlib import import_module, metadata
 # Each suite has CASES, a dict of generators that check both answers and yield Comparisons.
 CPU_SUITES = [
     "screening",
+    "scan",
+    "regression",
 ]
 GPU_SUITES = [
     "gpu_screening",
+    "gpu_scan",
 ]
 LIBRARIES = [
     "numpy",

@@ -158,6 +158,12 @@ def test_polars_frames():
     assert result.to_frame().iloc[3, :2].tolist() == ["column_1", "column_1"]
 
 
+def test_dates_count_in_days():
+    X, Y, _ = genotypes()
+    dates = np.datetime64("2020-01-01", "ns") + X.astype("timedelta64[D]")
+    assert_same(sf.scan(dates, Y), sf.scan(X, Y))
+
+
 def test_each_response_gets_its_own_errors(backend):
     X, Y, Z = genotypes(responses=3)
     Y[:, 1] = np.where(Y[:, 1] > 1, 7, -2)
@@ -328,7 +334,7 @@ def test_a_result_too_large_is_refused_at_once():
 
 def test_result_is_frozen_and_pickles_without_the_input():
     X, Y, _ = genotypes(5_000, 12)
-    result = sf.scan(pd.DataFrame(X, columns=["<script>", *"abcdefghijk"]), Y[:, 0])
+    result = sf.scan(X, Y[:, 0], names=["<script>", *"abcdefghijk"])
     stored = pickle.dumps(result)
     assert len(stored) < 5_000
     assert repr(pickle.loads(stored)) == repr(result)

@@ -1,6 +1,7 @@
 """One regression for each column of X."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +10,16 @@ from .._backend.devices import Array, choose_device, device_of, memory_bytes, to
 from .._backend.schedule import Scheduler
 from .._input.align import check_rows
 from .._input.checks import check_choice, check_count, check_flag, check_fraction, some, warn
-from .._input.parts import MISSING_CODE, Features, as_floats
-from .._input.sources import read_features
+from .._input.design import as_numbers, matrix_design
+from .._input.parts import MISSING_CODE, Features, Part, as_floats
+from .._input.sources import read_features, with_names
+from .._input.stacks import ALL, count_axes, settle
 from .._report.tables import plural
 from .scan_blocks import as_indicators
 from .scan_fit import ROBUST_POWERS
 from .scan_hits import HitList
 from .scan_result import ScanHits, ScanResult, ScanSetting
-from .scan_run import Findings, Job, Tests, infinite_cell, run_all
+from .scan_run import Findings, Job, Tests, infinite_cell, run_all, too_few_rows
 
 
 def scan(
@@ -26,6 +29,7 @@ def scan(
     covariates: Any = None,
     cov: str | None = None,
     missing_value: Any = None,
+    names: Any = None,
     device: str | None = None,
     n_jobs: int | None = None,
     progress: bool = True,
@@ -47,6 +51,8 @@ def scan(
     missing_value : number or string, optional
         Marks missing cells of X, beside NaN. Each fit uses exactly the rows on which its feature,
         its response and all covariates are present.
+    names : (p,), optional
+        Names for the columns of X, such as a vocabulary. A frame has its own.
     device, n_jobs, progress
         Where to compute, the most threads to use, and whether long work shows a progress bar.
 
@@ -56,7 +62,7 @@ def scan(
         Arrays of shape (p,) or (p, m), where X lives. A feature that is constant on its rows, or
         that the covariates determine, is NaN and does not count in `adjusted`.
     """
-    inputs = _read(X, y, covariates, cov, missing_value, device, n_jobs, progress)
+    inputs = _read(X, y, covariates, cov, missing_value, names, device, n_jobs, progress)
     home, width, count = inputs.job.features.home, inputs.job.features.shape[1], inputs.y.shape[1]
     needed, available = 8 * len(Tests._fields) * width * count, memory_bytes(home)
     if needed > available:
@@ -80,6 +86,7 @@ def scan_hits(
     covariates: Any = None,
     cov: str | None = None,
     missing_value: Any = None,
+    names: Any = None,
     device: str | None = None,
     n_jobs: int | None = None,
     progress: bool = True,
@@ -96,7 +103,7 @@ def scan_hits(
         )
     most = None if top is None else check_count("top", top, 1)
     limit = 1.0 if max_pvalue is None else check_fraction("max_pvalue", max_pvalue, 5e-8)
-    inputs = _read(X, y, covariates, cov, missing_value, device, n_jobs, progress)
+    inputs = _read(X, y, covariates, cov, missing_value, names, device, n_jobs, progress)
     hits = HitList(most, math.log(limit), inputs.job.features.home)
     findings = inputs.job.run(hits.sift, hits.add)
     return ScanHits(**hits.finish(), n_tests=hits.n_tests, **inputs.describe(findings))
@@ -107,28 +114,28 @@ class _Inputs(NamedTuple):
     y: Features
     one_response: bool
     counted_class: Any  # the class of a lone text response that counts as 1
-    terms: list[Any]  # the names of the covariates' columns, dummies included
+    terms: tuple[str, ...]  # the names of the covariates' columns, dummies included
 
     def describe(self, findings: Findings) -> dict[str, Any]:
         """Warn of what the scan found amiss, and give the fields that both results have."""
         if findings.aliased.any():
             aliased = [self.terms[at] for at in np.flatnonzero(findings.aliased)]
             warn(
-                f"Left out of the covariates, being constant or a combination of earlier ones on "
+                "Left out of the covariates, being constant or a combination of earlier ones on "
                 f"the rows in use: {some(aliased)}. The results equal those without."
             )
         if findings.unfit:
             unfit = [self.y.name_of(at) for at in sorted(findings.unfit)]
             warn(
-                f"{'y is' if self.y.shape[1] == 1 else f'These columns of y ({some(unfit)}) are'} "
-                "constant, missing or determined by the covariates, so the results are NaN."
+                "These columns of y are constant, missing or determined by the covariates, so "
+                f"their results are NaN: {some(unfit)}."
             )
         kinds = findings.cov.astype(str)
+        features, terms = self.job.features, len(self.terms)
         setting = ScanSetting(
-            self.job.features.shape, len(self.terms), findings.rows, self.counted_class
+            features.shape, features.names, terms, findings.rows, self.counted_class
         )
         return {
-            "names": self.job.features.names,
             "responses": None if self.one_response else self.y.names,
             "cov": str(kinds[0]) if (kinds == kinds[0]).all() else kinds,
             "device": self.job.scheduler.device.name,
@@ -142,22 +149,24 @@ def _read(
     covariates: Any,
     cov: str | None,
     missing_value: Any,
+    names: Any,
     device: str | None,
     n_jobs: int | None,
     progress: bool,
 ) -> _Inputs:
     check_choice("cov", cov, [None, "classical", *ROBUST_POWERS])
-    features, responses = read_features(X, "X", missing_value), read_features(y, "y")
+    y = settle(y, "y")
+    features = with_names(_in_days(read_features(X, "X", missing_value)), names)
+    responses = _in_days(read_features(y, "y"))
     given = None if covariates is None else read_features(covariates, "covariates")
     check_rows(X=features, y=responses, covariates=given)
     working = choose_device(device, features.home)
     scheduler = Scheduler(working, n_jobs, check_flag("progress", progress))
     with responses.home.activate():
         values, counted_class = _response_values(responses)
-    design, terms = _covariate_values(given, features.shape[0])
+    design, terms = covariate_values(given, features.shape[0])
     job = Job(features, values, design, scheduler, cov)
-    one_response = len(y.shape) == 1 if hasattr(y, "shape") else np.ndim(y) == 1
-    return _Inputs(job, responses, one_response, counted_class, terms)
+    return _Inputs(job, responses, count_axes(y) == 1, counted_class, terms)
 
 
 def _response_values(y: Features) -> tuple[Array, Any]:
@@ -188,13 +197,26 @@ def _response_values(y: Features) -> tuple[Array, Any]:
     return values, counted_class
 
 
-def _covariate_values(covariates: Features | None, rows: int) -> tuple[Array, list[Any]]:
+def covariate_values(covariates: Features | None, rows: int) -> tuple[Array, tuple[str, ...]]:
+    """Covariates as an (n, q) float64 array, text as dummies, and the names of its columns."""
     if covariates is None:
-        return np.empty((rows, 0)), []
-    (part,) = covariates.parts
-    values = part.read_floats(slice(None), covariates.home)
-    _check_finite(values, "covariates", covariates.name_of)
-    return values, [covariates.name_of(at) for at in range(part.width)]
+        return np.empty((rows, 0)), ()
+    matrix, layout = matrix_design(covariates, intercept=True)
+    if layout.width + 3 > rows:
+        raise too_few_rows(rows, layout.width)
+    with covariates.home.activate():
+        values = matrix.read(ALL, ALL, ALL, covariates.home)[0, ...]
+        _check_finite(values, "covariates", layout.names.__getitem__)
+    return values, layout.names
+
+
+def _in_days(features: Features) -> Features:
+    """Dates and durations count in days, as they do in `ols`."""
+    parts = (
+        part if part.dates is None else Part(as_numbers(part).part.data, part.columns)
+        for part in features.parts
+    )
+    return replace(features, parts=tuple(parts))
 
 
 def _check_finite(values: Array, argument: str, name_of: Any) -> None:

@@ -13,7 +13,6 @@ from .._backend.schedule import Scheduler
 from .._input.parts import MISSING_CODE, Part, as_floats
 from .scan_model import NullModel
 from .scan_sums import (
-    FULL_LEVERAGE,
     Cells,
     Lines,
     Sums,
@@ -29,6 +28,7 @@ from .scan_sums import (
 class DenseBlock:
     part: Part
     scheduler: Scheduler
+    large: bool  # as in `Cells`
 
     @property
     def device(self) -> Device:
@@ -51,12 +51,13 @@ class DenseBlock:
 
     def robust_sums(self, model: NullModel, lines: Lines, power: int) -> Array:
         cells = self._cells(model)
-        return robust_sums(self.part.data, cells, model.weights, lines, power, FULL_LEVERAGE)
+        return robust_sums(self.part.data, cells, model.weights, lines, power)
 
     def _cells(self, model: NullModel) -> Cells:
         xp, first = self.device.xp, int(model.rows[0])
         shift = as_floats(self.part.data[first, :], self.part.missing_value)
-        return Cells(self.part.missing_value, xp.where(xp.isfinite(shift), shift, 0.0), model.used)
+        shift = xp.where(xp.isfinite(shift), shift, 0.0)
+        return Cells(self.part.missing_value, shift, model.used, self.large)
 
 
 class SparseBlock(DenseBlock):
@@ -100,9 +101,11 @@ class SparseBlock(DenseBlock):
         pieces = []
         for tile in self.scheduler.split(width, 10 * height, cpu_bytes=64 << 20):
             values = self.part.read(tile, self.device)
-            cells = Cells(None, self.device.zeros(values.shape[1], xp.float64), model.used)
+            cells = Cells(
+                None, self.device.zeros(values.shape[1], xp.float64), model.used, self.large
+            )
             fitted = take_lines(lines, tile)
-            pieces.append(robust_sums(values, cells, model.weights, fitted, power, FULL_LEVERAGE))
+            pieces.append(robust_sums(values, cells, model.weights, fitted, power))
         return xp.concat(pieces)
 
     def _robust_sums_from_entries(self, model: NullModel, lines: Lines, power: int) -> Array:
@@ -128,14 +131,12 @@ class SparseBlock(DenseBlock):
                 at_zero += lines.y_coef[:, 0, at] * constant
             y = xp.take(model.weights[:, 1 + at], rows)
             errors = y - xp.take(at_zero, columns) - xp.take(slope, columns) * values
-            spread = row_variances(
-                errors, leverage, xp.take(variance, columns), power, FULL_LEVERAGE
-            )
+            spread = row_variances(errors, leverage, xp.take(variance, columns), power)
             # Over all rows y sums to 0 and its squares to 1.
             squares = 1 - sum_by(columns, width, y * y) + zeros * at_zero**2
             squares += 2 * at_zero * sum_by(columns, width, y)
             typical = xp.sqrt(xp.maximum(squares, 0.0) / xp.maximum(zeros, 1.0))
-            zero_spread = row_variances(typical, zero_leverage, variance, power, FULL_LEVERAGE)
+            zero_spread = row_variances(typical, zero_leverage, variance, power)
             pieces.append(sum_by(columns, width, x * x * spread) + zeros * mean**2 * zero_spread)
         return xp.stack(pieces, axis=1)
 
@@ -152,15 +153,15 @@ def split_part(part: Part, feature_bytes: float, scheduler: Scheduler) -> list[s
     return [slice(*pair) for pair in pairwise(edges)]
 
 
-def load_block(part: Part, features: slice, scheduler: Scheduler) -> DenseBlock:
+def load_block(part: Part, features: slice, scheduler: Scheduler, large: bool) -> DenseBlock:
     device = scheduler.device
     if not part.is_sparse:
         values = part.read(features, device)
-        return DenseBlock(Part(values, None, part.labels, part.missing_value), scheduler)
+        return DenseBlock(Part(values, None, part.labels, part.missing_value), scheduler, large)
     rows, columns, values = part.read_entries(features, device)
     flipped = sparse.Entries(columns, rows, as_floats(values, part.missing_value))
     shape = (features.stop - features.start, part.data.shape[0])
-    return SparseBlock(Part(sparse.from_entries(flipped, shape).T), scheduler)
+    return SparseBlock(Part(sparse.from_entries(flipped, shape).T), scheduler, large)
 
 
 def as_indicators(codes: Array) -> tuple[Array, np.ndarray]:

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import sparse
-from .._backend.devices import Array, device_of, namespace, to_host
+from .._backend.devices import Array, Namespace, device_of, namespace, to_host
+from .._backend.fusion import elementwise
+from .._backend.linalg import inverse_cholesky, matmul
 from .._backend.ops import put_block, put_columns, sort_rows
 from .scan_blocks import DenseBlock
 from .scan_model import NullModel, span_of
-from .scan_sums import FULL_LEVERAGE, Lines, Sums, row_variances
+from .scan_sums import Lines, Sums, row_variances
 
 # The power of 1 - leverage that divides each squared residual.
 ROBUST_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
@@ -37,60 +39,68 @@ def fit_block(block: DenseBlock, model: NullModel, min_count: int) -> tuple[Fits
     xp = block.device.xp
     sums = block.sums(model)
     if xp.any(sums.gaps > 0):
-        rank, size = model.rank, model.weights.shape[1]
-        gap_bytes = 48 * float(xp.max(sums.gaps)) + 40 * rank * size
+        gap_bytes = 48 * float(xp.max(sums.gaps)) + 40 * model.rank * model.weights.shape[1]
+        gap_bytes += 0 if block.part.is_sparse else 10 * len(model.rows)  # to search for them
         pieces = [
-            _from_sums(block[tile], model, Sums(*(one[tile, ...] for one in sums)), gappy=True)
-            for tile in block.scheduler.split(block.part.width, gap_bytes)
+            _from_sums(block[tile], model, Sums(*(one[tile, ...] for one in sums)))
+            for tile in block.scheduler.split(block.part.width, gap_bytes, cpu_bytes=64 << 20)
         ]
         fits = Fits(*map(xp.concat, zip(*(piece[0] for piece in pieces), strict=True)))
         doubtful = xp.concat([piece[1] for piece in pieces])
     else:
-        fits, doubtful = _from_sums(block, model, sums, gappy=False)
+        fits, doubtful = _from_sums(block, model, sums)
     if xp.any(doubtful):
         fits = _refit(block, model, fits, doubtful)
     least = max(min_count, GUARD_ROWS if model.cov == "guarded" else 1)
     return fits, _rare(block, model, sums, least) if least > 1 else None
 
 
-def _from_sums(block: DenseBlock, model: NullModel, sums: Sums, gappy: bool) -> tuple[Fits, Array]:
+def _from_sums(block: DenseBlock, model: NullModel, sums: Sums) -> tuple[Fits, Array]:
     """The fits, and a mask of those that lost too many digits."""
     xp, rank = block.device.xp, model.rank
     x_coef, xy = sums.cross[:, :rank], sums.cross[:, rank:]
-    yy: Array = 1.0
-    doubt: Array = CANCELLATION
     y_coef = whitener = None
-    if gappy and xp.any(sums.gaps > 0):
+    if xp.any(sums.gaps > 0):
         # A feature's missing rows are taken back out of the sums over all rows.
         lost, lost_squares = _lost_sums(block, model)
-        whitener = _inverse_cholesky(block.device.eye(rank) - lost[..., :rank])
-        x_white, y_white = whitener @ x_coef[..., None], -(whitener @ lost[..., rank:])
+        whitener = _whitener(block.device.eye(rank) - lost[..., :rank])
+        times = xp.multiply if rank == 1 else matmul
+        x_white, y_white = times(whitener, x_coef[..., None]), -times(whitener, lost[..., rank:])
         xx = sums.squares - xp.sum(x_white * x_white, axis=(1, 2))
         xy = xy - xp.sum(x_white * y_white, axis=1)
         yy = 1 - lost_squares - xp.sum(y_white * y_white, axis=1)
-        x_coef, y_coef = (whitener.mT @ x_white)[..., 0], whitener.mT @ y_white
+        x_coef, y_coef = times(whitener.mT, x_white)[..., 0], times(whitener.mT, y_white)
         doubt = CANCELLATION * (xp.sum(whitener * whitener, axis=(1, 2)) - (rank - 1))[:, None]
     else:
         xx = sums.squares - xp.sum(x_coef * x_coef, axis=1)
+        yy, doubt = 1.0, CANCELLATION
 
     n_obs = len(model.rows) - sums.gaps
     df = n_obs - (rank + 1)
-    xx, squares = xx[:, None], sums.squares[:, None]
+    for_features = (one[:, None] for one in (xx, sums.squares, sums.moved, df))
+    coef, stderr, correlation, doubtful = elementwise(
+        _classical, xy, yy, *for_features, doubt, model.scale
+    )
+    if model.cov in ROBUST_POWERS:
+        error = (stderr / model.scale) ** 2
+        lines = Lines(x_coef, xx, coef / model.scale, error * xx[:, None], y_coef, whitener)
+        robust = block.robust_sums(model, lines, ROBUST_POWERS[model.cov]) / xx[:, None]
+        error = _choose_error(model.cov, error, robust / xx[:, None], (n_obs / df)[:, None])
+        stderr = xp.sqrt(error) * model.scale
+    return Fits(coef, stderr, correlation, n_obs, df), doubtful
+
+
+def _classical(xp: Namespace, *arrays: Array) -> tuple[Array, Array, Array, Array]:
+    """Slope, error, correlation and doubtfulness, from the products of the two residuals."""
+    xy, yy, xx, squares, moved, df, doubt, scale = arrays
     slope = xy / xx
     rss = yy - slope * xy
-    trusted = rss > doubt + (doubt * squares) * (slope * slope)
-    trusted &= (xx > doubt * squares) & (squares > SMALLEST_SQUARES) & (df[:, None] > 0)
-    variance = rss / df[:, None]
-    error = variance / xx
-    if model.cov in ROBUST_POWERS:
-        lines = Lines(x_coef, xx[:, 0], slope, variance, y_coef, whitener)
-        robust = block.robust_sums(model, lines, ROBUST_POWERS[model.cov]) / xx / xx
-        error = _choose_error(model.cov, error, robust, (n_obs / df)[:, None])
-    correlation = xy / xp.sqrt(xx * yy)
-    correlation += 0 * model.scale  # NaN for a response that the covariates explain in full
-    fits = Fits(slope * model.scale, xp.sqrt(error) * model.scale, correlation, n_obs, df)
-    # A constant feature has only zeros in its sums, and so NaN already.
-    return fits, ~trusted & (sums.moved > 0)[:, None] & ~xp.isnan(model.scale)
+    sound = (xx > doubt * squares) & (squares > SMALLEST_SQUARES) & (df > 0)
+    trusted = sound & (rss > doubt + (doubt * squares) * (slope * slope))
+    # A constant feature is NaN already, as is a response that the covariates explain in full.
+    doubtful = ~trusted & (moved > 0) & (scale > 0)
+    correlation = xy / xp.sqrt(xx * yy) + 0 * scale
+    return slope * scale, xp.sqrt(rss / (df * xx)) * scale, correlation, doubtful
 
 
 def _choose_error(cov: str, classical: Array, robust: Array, n_over_df: Array) -> Array:
@@ -112,17 +122,12 @@ def _lost_sums(block: DenseBlock, model: NullModel) -> tuple[Array, Array]:
     return xp.stack(lost, axis=1), sparse.product(gaps, weights[:, model.rank :] ** 2, device)
 
 
-def _inverse_cholesky(gram: Array) -> Array:
+def _whitener(gram: Array) -> Array:
     """L^-1 for each L L' in a stack, with NaN or infinity where there is none."""
-    xp = namespace(gram)
-    inverse = xp.zeros_like(gram)
-    for at in range(gram.shape[-1]):
-        known = inverse[:, :at, :at]
-        row = (known @ gram[:, :at, at : at + 1]).mT
-        pivot = (gram[:, at : at + 1, at : at + 1] - row @ row.mT) ** -0.5
-        inverse[:, at : at + 1, :at] = -(row @ known) * pivot
-        inverse[:, at : at + 1, at : at + 1] = pivot
-    return inverse
+    device = device_of(gram)
+    if gram.shape[1] == 1:
+        return gram**-0.5
+    return inverse_cholesky(gram, device.full(gram.shape[:2], True, device.xp.bool)).mT
 
 
 def _refit(block: DenseBlock, model: NullModel, fits: Fits, doubtful: Array) -> Fits:
@@ -163,7 +168,7 @@ def _from_residuals(x: Array, model: NullModel, responses: Array) -> Fits:
     if model.cov in ROBUST_POWERS:
         leverage = xp.sum(span.vectors**2, axis=1, keepdims=True) + feature.unit**2
         power = ROBUST_POWERS[model.cov]
-        spread = row_variances(errors, leverage, error[..., None], power, FULL_LEVERAGE)
+        spread = row_variances(errors, leverage, error[..., None], power)
         robust = (spread @ (feature.unit**2).mT)[..., 0] + 0 * spare
         error = _choose_error(model.cov, error, robust, n_obs[:, None] / spare)
     units = y.scale * xp.take(model.scale, responses) / feature.scale

@@ -40,13 +40,10 @@ class HitList:
             log_limit = min(log_limit, float(xp.sort(log_pvalue, stable=False)[self.top - 1]))
         kept = log_pvalue <= log_limit
         feature, response, log_pvalue = feature[kept], response[kept], log_pvalue[kept]
-        tests = Tests(
-            *(one[feature, response] for one in (fits.coef, fits.stderr, tvalue)),
-            xp.exp(log_pvalue),
-            log_pvalue,
-            fits.correlation[feature, response],
-            *(xp.astype(xp.take(one, feature), xp.int64) for one in (fits.df, fits.n_obs)),
-        )
+        pairs = (fits.coef, fits.stderr, tvalue, fits.correlation)
+        coef, stderr, tvalue, correlation = (one[feature, response] for one in pairs)
+        counts = (xp.astype(xp.take(one, feature), xp.int64) for one in (fits.df, fits.n_obs))
+        tests = Tests(coef, stderr, tvalue, xp.exp(log_pvalue), log_pvalue, correlation, *counts)
         return dict(zip(FIELDS, map(to_host, (feature, response, *tests)), strict=True)), tested
 
     def add(self, features: np.ndarray, responses: np.ndarray, sifted: tuple[Hits, int]) -> None:

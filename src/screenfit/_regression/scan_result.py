@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,9 @@ from .._backend.devices import Array, device_of, to_host
 from .._backend.multiplicity import CORRECTIONS, adjust
 from .._backend.ops import stable_argsort
 from .._backend.tails import t_quantile
-from .._input.checks import check_choice, check_fraction, some
+from .._input.checks import check_choice, check_fraction
 from .._report import plots
-from .._report.display import SHOWN_ROWS, Result
+from .._report.display import SHOWN_ROWS, Result, read_only
 from .._report.tables import Table, format_cell, format_pvalues, plural
 
 COLUMNS = ("coef", "stderr", "tvalue", "pvalue", "log_pvalue", "correlation", "df_resid", "n_obs")
@@ -22,6 +23,7 @@ class ScanSetting(NamedTuple):
     """What the printed result says of the inputs."""
 
     shape: tuple[int, int]  # of X
+    names: np.ndarray | None
     n_covariates: int
     rows: np.ndarray  # for each response, the rows on which it and all covariates are present
     counted_class: Any
@@ -37,11 +39,20 @@ class _Tests(Result):
     correlation: Array
     df_resid: Array
     n_obs: Array
-    names: np.ndarray | None
     responses: np.ndarray | None
     cov: str | np.ndarray
     device: str
     _setting: ScanSetting
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        """The column names of X, on the host; "x0", "x1" and so on if it has none."""
+        return read_only(self._names_at(np.arange(self._setting.shape[1])))
+
+    def _names_at(self, features: np.ndarray) -> np.ndarray:
+        if self._setting.names is None:
+            return np.array([f"x{at}" for at in features.tolist()], dtype=object)
+        return self._setting.names[features]
 
     def conf_int(self, level: float = 0.95) -> Array:
         """Intervals for `coef` from the t distribution, along a last axis of 2."""
@@ -53,14 +64,15 @@ class _Tests(Result):
             return xp.stack([self.coef - reach, self.coef + reach], axis=-1)
 
     def _labels(self, feature: np.ndarray, response: np.ndarray | None) -> dict[str, np.ndarray]:
-        labels = {"feature": feature if self.names is None else self.names[feature]}
+        most = len(feature) >= self._setting.shape[1]
+        labels = {"feature": self.names[feature] if most else self._names_at(feature)}
         if response is not None:
             labels["response"] = response if self.responses is None else self.responses[response]
         return labels
 
     def _show(self, labels: dict[str, np.ndarray], at: np.ndarray, footer: list[str]) -> Table:
         """The tests at the flat positions `at`."""
-        (rows, width), covariates, used, counted_class = self._setting
+        (rows, width), _, covariates, used, counted_class = self._setting
         device = device_of(self.coef)
         with device.activate():
             shown = {
@@ -97,7 +109,7 @@ class ScanResult(_Tests):
     df_resid, n_obs
         The residual degrees of freedom and the rows of each fit.
     names, responses
-        The column names of X and y, or None for arrays.
+        The column names of X, and those of y if it is a frame.
     cov
         The kind of standard error; an array, one for each response, if they differ.
     """
@@ -125,23 +137,15 @@ class ScanResult(_Tests):
         """
         check_choice("kind", kind, ["manhattan", "qq"])
         log_pvalue = self.log_pvalue if self.log_pvalue.ndim == 2 else self.log_pvalue[:, None]
-        at = slice(None) if response is None else self._find(response)
-        log_pvalue = to_host(log_pvalue[:, at])
+        if response is not None:
+            at = plots.position_of("response", response, self.responses, log_pvalue.shape[1])
+            log_pvalue = log_pvalue[:, at : at + 1]
+        log_pvalue = to_host(log_pvalue)
         if kind == "qq":
             return plots.pvalue_qq(log_pvalue, **options)
         tests = int(np.count_nonzero(~np.isnan(log_pvalue)))
-        return plots.manhattan(np.fmin.reduce(log_pvalue, 1), self.names, n_tests=tests, **options)
-
-    def _find(self, response: Any) -> slice:
-        count = len(self._setting.rows)
-        names = [] if self.responses is None else self.responses.tolist()
-        at = names.index(response) if response in names else response
-        if not isinstance(at, int | np.integer) or not 0 <= at < count:
-            raise ValueError(
-                f"response must be a position below {count}"
-                f"{f' or one of {some(names)}' if names else ''}; got {response!r}."
-            )
-        return slice(int(at), int(at) + 1)
+        best = np.fmin.reduce(log_pvalue, axis=1)
+        return plots.manhattan(best, self._setting.names, n_tests=tests, **options)
 
     def _labels_at(self, at: np.ndarray) -> dict[str, np.ndarray]:
         if self.coef.ndim == 1:

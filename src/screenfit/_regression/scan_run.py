@@ -1,7 +1,8 @@
 """Runs a scan over all blocks of features and all groups of responses."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,13 @@ from .._backend.ops import put_block
 from .._backend.schedule import Scheduler
 from .._backend.tails import t_tail
 from .._input.parts import MISSING_CODE, Features, Part
+from .._report.tables import plural
 from .scan_blocks import DenseBlock, as_indicators, load_block, split_part
 from .scan_fit import Fits, InfiniteCell, fit_block
 from .scan_model import NullModel, null_models
 
-FIT_BYTES = 128  # the arrays that one fit passes through
+FIT_BYTES = 64  # of one fit's results, and again of the arrays that it passes through
+KERNEL_CELLS = 1 << 22
 COUNTS = ("df_resid", "n_obs")
 
 
@@ -43,8 +46,10 @@ class Findings:
 
     def note(self, model: NullModel) -> None:
         self.cov[model.responses], self.rows[model.responses] = model.cov, len(model.rows)
-        self.aliased |= model.aliased
-        self.unfit.extend(model.responses[np.isnan(to_host(model.scale))].tolist())
+        unfit = np.isnan(to_host(model.scale))
+        self.unfit.extend(model.responses[unfit].tolist())
+        if not unfit.all():
+            self.aliased |= model.aliased
 
 
 @dataclass(frozen=True)
@@ -75,20 +80,27 @@ class Job:
             for models in null_models(self.y, self.covariates, self.cov, device):
                 for model in models:
                     findings.note(model)
+                    if count == 1:
+                        _check_alone(model, bool(findings.unfit))
                 self._pass([model for model in models if len(model.rows)], finish, collect)
         return findings
 
     def _pass(self, models: list[NullModel], finish: Callable, collect: Callable) -> None:
-        size = sum(8 * model.rank + FIT_BYTES * (1 + len(model.responses)) for model in models)
+        if not models:
+            return
+        counts = [len(model.responses) for model in models]
+        size = FIT_BYTES * (sum(counts) + max(counts) + 2) + 16 * models[0].rank
         blocks = [
             (part, columns, positions[columns])
-            for part in (self.features.parts if models else ())
+            for part in self.features.parts
             for positions in [part.positions()]
             for columns in split_part(part, size, self.scheduler)
         ]
+        sweeps = sum(1 if one.cov == "classical" else len(one.responses) for one in models)
+        large = sweeps * math.prod(self.features.shape) >= KERNEL_CELLS
 
         def load(where: tuple[Part, slice, np.ndarray]) -> DenseBlock:
-            return load_block(where[0], where[1], self.scheduler)
+            return load_block(where[0], where[1], self.scheduler, large)
 
         def work(where: tuple[Part, slice, np.ndarray], block: DenseBlock) -> list[Any]:
             part, _, positions = where
@@ -114,7 +126,27 @@ class Job:
                 "categorical with more than two levels, so it has no single slope. Convert it to "
                 "numbers or dummies, or test it as a whole with screen(X, y, method='lr')."
             )
-        return DenseBlock(Part(values, missing_value=MISSING_CODE), self.scheduler)
+        return replace(block, part=Part(values, missing_value=MISSING_CODE))
+
+
+def _check_alone(model: NullModel, unfit: bool) -> None:
+    """Refuse a lone response that no feature could be tested against."""
+    if len(model.rows) < model.rank + 2:
+        raise too_few_rows(len(model.rows), model.covariates.shape[0])
+    if unfit:
+        explained = ", or the covariates determine it," if model.rank > 1 else ""
+        raise ValueError(
+            f"y is constant{explained} on the {len(model.rows):,} rows in use, so no feature can "
+            "explain any of it. Check y, and that it is not among the covariates."
+        )
+
+
+def too_few_rows(rows: int, terms: int) -> ValueError:
+    return ValueError(
+        f"y and the covariates are present on {plural(rows, 'row')}, but testing a feature beside "
+        f"{plural(terms, 'covariate term')} takes {terms + 3:,}. Use fewer covariates (text gives "
+        "a term for each level), or drop those that are mostly missing."
+    )
 
 
 def infinite_cell(argument: str, row: int, column: Any) -> ValueError:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from .._backend.devices import Array, namespace
 from .._backend.fusion import fusable
 from .._backend.ops import is_kind
+from .._backend.products import FULL_LEVERAGE
 
-KERNEL_CELLS = 1 << 22
 TILE_CELLS = 1 << 16
-FULL_LEVERAGE = 1e-8  # a row this close to leverage 1 has no residual to speak of
 
 
 class Cells(NamedTuple):
@@ -23,6 +22,7 @@ class Cells(NamedTuple):
     missing_value: float | None
     shift: Array  # (p,), float64: keeps an offset from swamping the spread
     used: Array  # (n,), bool
+    large: bool  # whether the whole scan repays loading a kernel, however small this block is
 
 
 class Sums(NamedTuple):
@@ -44,8 +44,8 @@ class Lines(NamedTuple):
     whitener: Array | None  # (p, rank, rank): lower triangular, makes it orthonormal again
 
 
-def _large(values: Array, *_: Any) -> bool:
-    return bool(values.shape[0] * values.shape[1] >= KERNEL_CELLS)
+def _large(_: Array, cells: Cells, *__: Any) -> bool:
+    return cells.large
 
 
 @fusable("scan", when=_large)
@@ -64,40 +64,44 @@ def column_sums(values: Array, cells: Cells, weights: Array) -> tuple[Array, ...
 
 
 @fusable("scan", when=_large)
-def robust_sums(
-    values: Array, cells: Cells, weights: Array, lines: Lines, power: int, full_leverage: float
-) -> Array:
+def robust_sums(values: Array, cells: Cells, weights: Array, lines: Lines, power: int) -> Array:
     """The sum over rows of (feature's residual)^2 * `row_variances`, of shape (p, m)."""
     xp = namespace(values)
     rank = lines.x_coef.shape[1]
-    basis, responses = weights[:, :rank].T, weights[:, rank:].T
-    leverage = xp.sum(basis * basis, axis=0)
+    basis, responses = weights[:, :rank], weights[:, rank:].T[..., None]
+    leverage, ones = xp.sum(basis * basis, axis=1, keepdims=True), xp.ones_like(weights[:, 0])
     pieces = []
     for tile in _tiles(values, responses.shape[0] + (0 if lines.whitener is None else rank)):
         x_coef, x_squares, slope, variance, y_coef, whitener = take_lines(lines, tile)
-        centred, gaps = _centre(values[:, tile], cells._replace(shift=cells.shift[tile]))
-        x = centred.T - x_coef @ basis
+        x, gaps = _centre(values[:, tile], cells._replace(shift=cells.shift[tile]))
+        x -= basis * x_coef.T if rank == 1 else basis @ x_coef.T
         if gaps is not None:
-            x = xp.where(gaps.T, 0.0, x)
-        errors = responses - slope[..., None] * x[:, None, :]
+            x = xp.where(gaps, 0.0, x)
+        errors = x * -slope.T[:, None, :]
+        errors += responses
         if y_coef is not None:
-            errors -= y_coef.mT @ basis
-            leverage = xp.sum((whitener @ basis) ** 2, axis=1)
-        x = x * x
-        total = (leverage + x / x_squares[:, None])[:, None, :]
-        spread = row_variances(errors, total, variance[..., None], power, full_leverage)
-        pieces.append((spread @ x[..., None])[..., 0])
+            errors -= basis @ xp.permute_dims(y_coef, (2, 1, 0))
+            leverage = xp.sum((basis @ xp.permute_dims(whitener, (1, 2, 0))) ** 2, axis=0)
+        x *= x
+        total = x * (1 / x_squares)
+        total += leverage
+        spread = row_variances(errors, total, variance.T[:, None, :], power)
+        spread *= x
+        pieces.append((ones @ spread).T)
     return xp.concat(pieces)
 
 
-def row_variances(
-    errors: Array, leverage: Array, variance: Array, power: int, full_leverage: float
-) -> Array:
+def row_variances(errors: Array, leverage: Array, variance: Array, power: int) -> Array:
     """Each row's own estimate of its variance, with the classical one where leverage is 1."""
-    if power == 0:
-        return errors * errors
-    room = 1 - leverage
-    return namespace(errors).where(room < full_leverage, variance, errors * errors / room**power)
+    xp, spread = namespace(errors), errors * errors
+    if power:
+        room = 1 - leverage
+        if power == 2:
+            room *= room
+        spread /= room
+        if xp.any(full := leverage > FULL_LEVERAGE):
+            return xp.where(full, variance, spread)
+    return spread
 
 
 def take_lines(lines: Lines, features: slice) -> Lines:

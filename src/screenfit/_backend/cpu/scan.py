@@ -1,11 +1,12 @@
 """A scan's passes over a dense block, which is turned into floats one cached tile at a time."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from . import summing_kernel
+from ..products import FULL_LEVERAGE
+from . import strided_rows, summing_kernel
 
 TILE_LENGTH, TILE_LINES = 512, 64  # along and across the block's contiguous axis
 ROBUST_ROWS, ROBUST_COLUMNS = 256, 64
@@ -13,48 +14,35 @@ MANY_WEIGHTS = 64  # from here, the product needs larger tiles to run at full sp
 
 
 def column_sums(values: np.ndarray, cells: Any, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    flat, step, by_rows = _flatten(values)
-    width, size = values.shape[1], weights.shape[1]
+    weights, size = np.ascontiguousarray(weights), weights.shape[1]
     lines = TILE_LINES if size < MANY_WEIGHTS else 4 * TILE_LINES
-    cross, totals = np.zeros((size, width) if by_rows else (width, size)), np.zeros((3, width))
-    loop = _sums_by_rows if by_rows else _sums_by_columns
-    loop(flat, step, *_unpack(cells), np.ascontiguousarray(weights), lines, cross, totals)
-    return cross.T if by_rows else cross, *totals
+    pieces = []
+    for features, by_rows, run in _runs(values, cells):
+        width = features.stop - features.start
+        cross, totals = np.zeros((size, width) if by_rows else (width, size)), np.zeros((3, width))
+        (_sums_by_rows if by_rows else _sums_by_columns)(*run, weights, lines, cross, totals)
+        pieces.append((cross.T if by_rows else cross, *totals))
+    return tuple(map(np.concatenate, zip(*pieces, strict=True)))
 
 
 def robust_sums(
-    values: np.ndarray,
-    cells: Any,
-    weights: np.ndarray,
-    lines: Any,
-    power: int,
-    full_leverage: float,
+    values: np.ndarray, cells: Any, weights: np.ndarray, lines: Any, power: int
 ) -> np.ndarray:
-    flat, step, by_rows = _flatten(values)
+    weights, out = np.ascontiguousarray(weights), np.zeros(lines.slope.shape)
     no_gaps = np.empty((0, 0, 0))
-    fitted = [no_gaps if one is None else np.ascontiguousarray(one) for one in lines]
-    out = np.zeros(lines.slope.shape)
-    weights = np.ascontiguousarray(weights)
-    _robust(flat, step, by_rows, *_unpack(cells), weights, *fitted, power, full_leverage, out)
+    for features, by_rows, run in _runs(values, cells):
+        fitted = (no_gaps if one is None else np.ascontiguousarray(one[features]) for one in lines)
+        _robust(by_rows, *run, weights, *fitted, power, 1 - FULL_LEVERAGE, out[features])
     return out
 
 
-def _flatten(values: np.ndarray) -> tuple[np.ndarray, int, bool]:
-    """The block's memory as one vector, the step from line to line, and whether lines are rows.
-
-    Numba vectorises only what it knows to be contiguous, which a slice of a matrix is not.
-    """
+def _runs(values: np.ndarray, cells: Any) -> Iterator[tuple[slice, bool, tuple[Any, ...]]]:
+    """Ranges of features, whether their memory runs along rows, and the kernels' arguments."""
     by_rows = abs(values.strides[1]) < abs(values.strides[0]) and values.shape[1] > 1
-    lines = values if by_rows else values.T
-    if lines.strides[1] != lines.itemsize or lines.strides[0] < 0 or not lines.flags.aligned:
-        lines = lines.copy()
-    step = lines.strides[0] // lines.itemsize
-    length = (len(lines) - 1) * step + lines.shape[1]
-    return as_strided(lines, (length,), (lines.itemsize,), writeable=False), step, by_rows
-
-
-def _unpack(cells: Any) -> tuple[float, np.ndarray, np.ndarray]:
-    return np.nan if cells.missing_value is None else float(cells.missing_value), *cells[1:]
+    missing = np.nan if cells.missing_value is None else float(cells.missing_value)
+    for first, flat, step, width in strided_rows(values if by_rows else values.T, int(by_rows)):
+        features = slice(first, first + width)
+        yield features, by_rows, (flat, step, missing, cells.shift[features], cells.used)
 
 
 @summing_kernel
@@ -78,7 +66,7 @@ def _sums_by_rows(
                     line[:] = 0.0
                     continue
                 for j in range(width):
-                    value = np.float64(source[j])
+                    value: Any = np.float64(source[j])
                     gap = (value != value) | (value == missing)
                     value = 0.0 if gap else value - origin[j]
                     line[j] = value
@@ -109,7 +97,7 @@ def _sums_by_columns(
                 source, line, origin = flat[(left + j) * step + top :], tile[j], shift[left + j]
                 squares, gaps, moved = 0.0, 0, 0
                 for i in range(height):
-                    value = np.float64(source[i])
+                    value: Any = np.float64(source[i])
                     gap = (value != value) | (value == missing)
                     value = value - origin if wanted[i] & ~gap else 0.0
                     line[i] = value
@@ -127,9 +115,9 @@ def _sums_by_columns(
 
 @summing_kernel
 def _robust(
-    flat: Any, step: int, by_rows: bool, missing: float, shift: Any, used: Any, weights: Any,
+    by_rows: bool, flat: Any, step: int, missing: float, shift: Any, used: Any, weights: Any,
     x_coef: Any, x_squares: Any, slope: Any, variance: Any, y_coef: Any, whitener: Any,
-    power: int, full_leverage: float, out: Any,
+    power: int, least_room: float, out: Any,
 ) -> None:  # fmt: skip
     (rows, size), rank = weights.shape, x_coef.shape[1]
     basis, tile = np.empty((size, ROBUST_ROWS)), np.empty((ROBUST_COLUMNS, ROBUST_ROWS + 8))
@@ -161,8 +149,8 @@ def _robust(
                     x[i] = value = value - origin - x[i] if present else 0.0
                     room = 1 - leverage[i] - value * value * inverse if power else 1.0
                     divisor = room * room if power == 2 else room
-                    factor[i] = 0.0 if room < full_leverage else value * value / divisor
-                    full += value * value if room < full_leverage else 0.0
+                    factor[i] = 0.0 if room < least_room else value * value / divisor
+                    full += value * value if room < least_room else 0.0
                 for r in range(size - rank):
                     y, beta, total = basis[rank + r], slope[j, r], 0.0
                     if len(whitener):
