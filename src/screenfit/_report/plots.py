@@ -1,13 +1,14 @@
 """Plots of plain arrays. Each draws on `ax`, or on a new figure, and returns the Axes."""
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .._backend.devices import Array, to_host
 from .._backend.ops import special
-from .._input.checks import check_count, check_fraction, import_extra
+from .._input.checks import check_count, check_fraction, import_extra, some
 from .tables import format_cell
 
 Axes: TypeAlias = Any
@@ -20,10 +21,18 @@ CHI2_MEDIAN = 0.454936423119572  # with 1 degree of freedom
 
 
 def ranked_scores(
-    scores: Array, selected: Array, names: Any = None, *, label: int = 5, ax: Axes = None
+    scores: Array,
+    ranking: Array,
+    chosen: Array,
+    names: Any = None,
+    *,
+    label: int = 5,
+    ax: Axes = None,
 ) -> Axes:
-    """Scores against rank. All three arrays are in ranked order; `selected` is a mask."""
-    scores, selected = to_host(scores), to_host(selected)
+    """Scores against rank. `ranking` and `chosen` hold positions among the scores and names."""
+    ranking, selected = to_host(ranking), np.zeros(scores.shape, bool)
+    selected[to_host(chosen)] = True
+    scores, selected = to_host(scores)[ranking], selected[ranking]
     ax = _axes(ax, "rank", "score")
     rank = np.arange(1, len(scores) + 1)
     kept = np.flatnonzero(selected)
@@ -38,7 +47,7 @@ def ranked_scores(
     ax.set_xscale("log")
     ax.margins(y=0.08)
     ax.legend(frameon=False, loc="upper right")
-    _name_points(ax, rank, scores, names, np.arange(len(scores)), label)
+    _name_points(ax, rank, scores, lambda at: _name(names, ranking[at]), rank - 1, label)
     return ax
 
 
@@ -77,7 +86,7 @@ def manhattan(
     ax.set_ylim(bottom=0)
     ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
     hits = shown[height[shown] >= threshold]
-    _name_points(ax, x, height, names, hits[np.argsort(-height[hits])], label)
+    _name_points(ax, x, height, lambda at: _name(names, at), hits[np.argsort(-height[hits])], label)
     return ax
 
 
@@ -86,8 +95,6 @@ def pvalue_qq(log_pvalue: Array, *, ax: Axes = None) -> Axes:
     height = _heights(log_pvalue).ravel()
     observed = np.sort(height[~np.isnan(height)])[::-1]
     count = len(observed)
-    if count == 0:
-        raise ValueError("There are no p-values to plot: no feature could be tested.")
     ax = _axes(ax, "expected -log10 p", "observed -log10 p", (4.2, 4))
     expected = -np.log10((np.arange(count) + 0.5) / count)
     # The k-th smallest of n uniform values follows Beta(k, n + 1 - k).
@@ -113,8 +120,8 @@ def coefficients(
     coef, (lower, upper) = to_host(coef), to_host(bounds).T
     with np.errstate(all="ignore"):
         shown = np.sort(np.argsort(-np.abs(coef) / (upper - lower), kind="stable")[:MAX_TERMS])
-    some = f" ({len(shown)} strongest of {len(coef):,} terms)" if len(shown) < len(coef) else ""
-    title = f"coefficient and {100 * level:g}% interval{some}"
+    share = f" ({len(shown)} strongest of {len(coef):,} terms)" if len(shown) < len(coef) else ""
+    title = f"coefficient and {100 * level:g}% interval{share}"
     ax = _axes(ax, title, "", (5.5, 1 + 0.26 * max(len(shown), 3)))
     coef, lower, upper, rows = coef[shown], lower[shown], upper[shown], np.arange(len(shown))
     colours = np.where((lower > 0) | (upper < 0), BLUE, GREY).tolist()
@@ -126,10 +133,12 @@ def coefficients(
     return ax
 
 
-def residuals_by_fit(fitted: Array, residuals: Array, *, ax: Axes = None) -> Axes:
+def residuals_by_fit(
+    fitted: Array, residuals: Array, *, name: str = "residual", ax: Axes = None
+) -> Axes:
     """Residuals against fitted values, with their means in ranges of equal count."""
     x, y = _complete(fitted, residuals)
-    ax = _axes(ax, "fitted value", "residual")
+    ax = _axes(ax, "fitted value", name)
     ax.axhline(0, color="black", linewidth=0.6)
     shown = _visible(x, y)
     _dots(ax, x[shown], y[shown], BLUE)
@@ -160,8 +169,20 @@ def influence(
     shown = _visible(x, y)
     _dots(ax, x[shown], y[shown], BLUE)
     ax.margins(0.08)
-    _name_points(ax, x, y, None, shown[np.argsort(-cooks[shown])], label)
+    _name_points(ax, x, y, str, shown[np.argsort(-cooks[shown])], label)
     return ax
+
+
+def position_of(argument: str, wanted: Any, labels: Any, count: int) -> int:
+    """The one of `count` fits or responses to plot, given by its label or else its position."""
+    known = [] if labels is None else list(labels)
+    at = 0 if wanted is None and count == 1 else known.index(wanted) if wanted in known else wanted
+    if not isinstance(at, int | np.integer) or not 0 <= at < count:
+        raise ValueError(
+            f"{argument} must say which of {count:,} to plot: a position"
+            f"{f', or one of {some(known)}' if known else ''}; got {wanted!r}."
+        )
+    return int(at)
 
 
 def _axes(ax: Axes, x_label: str, y_label: str, size: tuple[float, float] = (6, 3.8)) -> Axes:
@@ -181,6 +202,8 @@ def _dots(ax: Axes, x: np.ndarray, y: np.ndarray, colour: str, **options: Any) -
 def _heights(log_pvalue: Array) -> np.ndarray:
     """-log10 p. An exact fit, whose p is 0, is drawn just above the rest."""
     height = to_host(log_pvalue) / -math.log(10)
+    if np.isnan(height).all():
+        raise ValueError("There are no p-values to plot: no feature was tested.")
     if (endless := np.isinf(height)).any():
         height[endless] = 1.1 * np.max(height, where=np.isfinite(height), initial=20)
     return height
@@ -230,7 +253,7 @@ def _lay_out(
 
 
 def _name_points(
-    ax: Axes, x: np.ndarray, y: np.ndarray, names: Any, best: np.ndarray, label: int
+    ax: Axes, x: np.ndarray, y: np.ndarray, name_of: Callable, best: np.ndarray, label: int
 ) -> None:
     """Name up to `label` of the `best` points, leaving out a name that would cover another."""
     label = check_count("label", label, 0)
@@ -242,7 +265,7 @@ def _name_points(
             break
         leftward = to_axes.transform((x[at], y[at]))[0] > 0.8
         text = ax.annotate(
-            _as_text(at if names is None else names[at]),
+            _as_text(name_of(at)),
             (x[at], y[at]),
             (-4 if leftward else 4, 2),
             textcoords="offset points",
@@ -255,6 +278,10 @@ def _name_points(
             text.remove()
         else:
             taken.append(box)
+
+
+def _name(names: Any, feature: int) -> Any:
+    return f"x{feature}" if names is None else names[feature]
 
 
 def _as_text(name: Any) -> str:
