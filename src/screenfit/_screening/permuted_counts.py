@@ -37,7 +37,7 @@ def inner_counts(codes: Codes, labels: Labels, slot_totals: Array, class_totals:
     return in_c_order(stored[:-1, ...] + xp.where(at_zero, zeros, 0))
 
 
-@fusable("permutations", when=lambda cells, _, labels: cells.size * len(labels.codes) > 1 << 24)
+@fusable("permutations", when=lambda cells, _, labels: cells.size * labels.codes.shape[0] > 1 << 24)
 def count_permuted(cells: Array, values: np.ndarray, labels: Labels) -> Array:
     xp = namespace(cells)
     dtype = xp.float32 if cells.shape[0] <= EXACT_ROWS else xp.float64
