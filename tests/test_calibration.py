@@ -1,0 +1,228 @@
+"""The default p-values against enumeration, sampling and each other."""
+
+import itertools
+import math
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special, stats
+
+import screenfit as sf
+from benchmarks import thin_tables as study
+from screenfit._screening import thin
+from screenfit._screening.thin_cells import TILTS
+from screenfit._screening.thin_saddle import cumulants
+
+LEVELS = (0.05, 1e-3, 1e-5, 1e-7)
+
+
+def screen_tables(backend, tables, **options):
+    """ln p of (levels, classes, features) tables with common class totals, through `screen`."""
+    classes = tables[..., 0].sum(axis=0)
+    level = np.tile(np.arange(len(tables), dtype=np.int16), len(classes))
+    X = np.stack([np.repeat(level, table.ravel()) for table in tables.T], axis=1)
+    y = np.repeat(np.arange(len(classes)), classes)
+    result = sf.screen(backend(X), y, categorical=True, categorical_y=True, **options)
+    return backend.host(result.log_pvalue)
+
+
+def two_by_twos(n, cases, carriers):
+    """Every table for each number of carriers: that number, its probability, and the tables."""
+    total, both = np.array(
+        [(m, k) for m in carriers for k in range(max(0, m + cases - n), min(m, cases) + 1)]
+    ).T
+    tables = np.array([[both, total - both], [cases - both, n - cases - total + both]])
+    return total, stats.hypergeom.pmf(both, n, cases, total), tables
+
+
+def sizes(log_pvalue, probability, margin):
+    """True over nominal size, as (LEVELS, margins)."""
+    rejected = [probability * (log_pvalue <= np.log(level)) / level for level in LEVELS]
+    return np.array([np.bincount(margin, one) for one in rejected])
+
+
+@pytest.mark.parametrize("method", ["lr", "chi2"])
+@pytest.mark.parametrize(
+    ("n", "cases"), [(16, 8), (40, 20), (63, 3), (100, 30), (320, 160), (420, 20), (2100, 100)]
+)
+def test_two_by_two_size_is_under_twice_the_nominal(backend, method, n, cases):
+    carriers = sorted({*range(1, min(n // 2, 40) + 1), n // 7, n // 4, n // 3, n // 2})
+    margin, probability, tables = two_by_twos(n, cases, carriers)
+    found = sizes(screen_tables(backend, tables, method=method), probability, margin)
+    assert found.max() < 2
+    assert found[0].max() > 0.5
+
+
+@pytest.mark.parametrize(("method", "cases"), [("lr", 210), ("chi2", 20)])
+def test_the_textbook_tail_fails_that_test(backend, method, cases):
+    margin, probability, tables = two_by_twos(420, cases, range(1, 41))
+    log_pvalue = screen_tables(backend, tables, method=method, calibrate=False)
+    assert sizes(log_pvalue, probability, margin).max() > 5
+
+
+@pytest.mark.parametrize(
+    ("levels", "classes"),
+    [([7, 493], [25, 475]), ([12, 18], [9, 21]), ([2, 30, 468], [25, 475]), ([8, 8, 8], [12, 12])],
+)
+def test_the_smallest_thin_tables_get_the_exact_pvalue(backend, levels, classes):
+    null = study.enumerate_tables(levels, classes)
+    exact = study.exact_test(null)(null.g)
+    small = exact < 0.05
+    found = screen_tables(backend, null.tables)
+    assert small.sum() > 3
+    assert_allclose(found[small], np.log(exact[small]), rtol=1e-9)
+
+
+@pytest.mark.parametrize("classes", [[30] * 20, list(range(5, 65, 3))])
+def test_a_rare_word_gets_nearly_the_exact_pvalue(backend, classes):
+    places = list(itertools.combinations_with_replacement(range(20), 4))
+    word = np.array([np.bincount(place, minlength=20) for place in places]).T
+    ways = [math.prod(math.comb(classes[c], k) for c, k in Counter(p).items()) for p in places]
+    tables = np.stack([word, np.array(classes)[:, None] - word])
+    null = study.Weighted(tables, np.array(ways) / math.comb(sum(classes), 4))
+    exact, small = study.exact_test(null), study.exact_test(null)(null.g) < 0.05
+    found = np.exp(screen_tables(backend, tables[..., small]))
+    assert (found > 0.95 * exact(null.g[small])).all()
+    assert (found < 1.05 * exact(null.g[small] - 0.6)).all()
+
+
+def test_three_by_two_size_on_random_margins():
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        levels = np.cumprod([10 ** rng.uniform(0, 1.5), *10 ** rng.uniform(0, 1.4, 2)]).astype(int)
+        first = max(round(levels.sum() * rng.choice([0.5, 0.3, 1 / 21])), 1)
+        null = study.enumerate_tables(levels, [first, levels.sum() - first])
+        assert study.worst_size(study.log_pvalues(null.tables)[0], null.weight, 1e-7) < 2, levels
+
+
+@pytest.mark.parametrize("name", study.MARGINS)
+def test_size_and_power(name):
+    levels, classes = study.MARGINS[name]
+    rng = np.random.default_rng(0)
+    null = study.draw(levels, classes, rng, 25_000)
+    assert study.worst_size(study.log_pvalues(null.tables)[0], null.weight, 1e-5) < 2
+    ours, exact = study.powers(levels, classes, study.exact_test(null), 1e-5, rng, 2000)
+    assert ours > 0.8 * exact > 0.2
+
+
+def test_the_study_samples_the_null():
+    levels, classes = [5, 20, 35], [15, 45]
+    sampled = study.sample_tables(levels, classes, np.random.default_rng(0), 100_000)
+    g = np.array([5, 10, 20, 30])
+    exact = study.exact_test(study.enumerate_tables(levels, classes))(g)
+    assert exact[-1] < 1e-6
+    assert_allclose(study.exact_test(sampled)(g), exact, rtol=0.15)
+
+
+@pytest.mark.parametrize("levels", [[4, 90, 900], [30, 200, 700]])
+def test_cumulants_match_enumeration(levels):
+    classes = [50, sum(levels) - 50]
+    null, moderate = study.enumerate_tables(levels, classes), TILTS < 0.8
+    exact = special.logsumexp(TILTS[moderate, None] * null.g / 2, b=null.weight, axis=1)
+    found = cumulants(np.array([classes]), np.array([levels]))[0, moderate]
+    assert_allclose(found, exact, rtol=0.05, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("levels", "classes"),
+    [
+        ([5] * 1000, [2500, 2500]),
+        ([5] * 1000, [240, 4760]),
+        ([1] * 400 + [2] * 50, [250, 250]),
+        ([100, 900], [2] * 500),
+        ([3] * 80, [3] * 80),
+    ],
+    ids=["1000 levels", "1000 levels 1:20", "IDs", "500 classes", "many of both"],
+)
+def test_noise_in_huge_thin_tables(backend, levels, classes):
+    rng = np.random.default_rng(0)
+    x, y = (np.repeat(np.arange(len(one), dtype=np.int16), one) for one in (levels, classes))
+    X = rng.permuted(np.tile(x[:, None], 600), axis=0)
+    pvalue = backend.host(sf.screen(backend(X), y, categorical=True, categorical_y=True).pvalue)
+    assert (pvalue < 0.05).mean() < 0.08
+    assert pvalue.min() > 1e-5
+
+
+def test_a_small_sample_with_many_classes_finds_its_genes(backend):
+    rng = np.random.default_rng(0)
+    y = np.arange(64) % 14
+    X = rng.normal(size=(64, 3000))
+    X[:, :300] += 1.5 * rng.normal(size=(14, 300))[y]
+    selected = backend.host(sf.screen(backend(X), y, keep="fdr").selected)
+    assert (selected < 300).sum() > 200
+    assert (selected >= 300).mean() < 0.1
+
+
+def mixed_features(n_classes):
+    """Rare and common levels with missing values and some signal, for every kind of null."""
+    rng = np.random.default_rng(n_classes)
+    y = np.sort(rng.choice(n_classes, 180, p=special.softmax(np.linspace(0, 2, n_classes))))
+    rate = 10 ** rng.uniform(-2.3, 0, 150) * (1 + 2 * rng.random(150) * (y[:, None] < 1))
+    X = np.minimum(rng.poisson(rate), 5).astype(float)
+    X[:, ::10] = rng.integers(0, 40, (180, 15)) // (1 + (y[:, None] < 1))
+    X[:, ::2][rng.random((180, 75)) < 0.03] = np.nan
+    return X, y
+
+
+@pytest.mark.parametrize("n_classes", [2, 4, 20])
+def test_a_pvalue_depends_on_its_table_alone(backend, limit_work_space, monkeypatch, n_classes):
+    X, y = mixed_features(n_classes)
+
+    def log_pvalue(X, y, **options):
+        return backend.host(sf.screen(backend(X), y, categorical=True, **options).log_pvalue)
+
+    whole = log_pvalue(X, y)
+    assert_array_equal(log_pvalue(40 - X[::-1, ::-1], n_classes - 1 - y[::-1])[::-1], whole)
+    for column in np.argsort(whole)[:45:3]:
+        assert log_pvalue(X[:, [column]], y) == whole[column]
+    assert_allclose(sf.screen(X, y, categorical=True, device="cpu").log_pvalue, whole, rtol=1e-9)
+    limit_work_space(200_000)
+    monkeypatch.setattr(thin, "MEMO_BYTES", 10_000)
+    monkeypatch.setattr(thin, "BATCH_MARGINS", 3)
+    assert_array_equal(log_pvalue(X, y, n_jobs=2), whole)
+
+
+@pytest.mark.parametrize(
+    ("levels", "classes"),
+    [
+        ([400, 19_600], [400, 19_600]),
+        ([12, 988, 19_000], [1000, 19_000]),
+        ([100, 3900], [100] * 40),
+        ([10] * 100, [500, 500]),
+    ],
+)
+def test_log_pvalue_keeps_falling_to_the_most_extreme_table(backend, levels, classes):
+    x, y = (np.repeat(np.arange(len(one)), one) for one in (levels, classes))
+    rng, columns = np.random.default_rng(0), []
+    for share in (0.6, 0.4, 0.2, 0.1, 0.0):
+        moved, column = rng.random(len(x)) < share, x.copy()
+        column[moved] = rng.permutation(x[moved])
+        columns.append(column)
+    result = sf.screen(backend(np.stack(columns, 1)), y, categorical=True, categorical_y=True)
+    found = backend.host(result.log_pvalue)
+    assert (np.diff(found) < 0).all()
+    table = stats.contingency.crosstab(x, y).count
+    own = stats.random_table(levels, classes).logpmf(table)
+    assert own - 1e-6 < found[-1] < 0.75 * own
+
+
+def test_a_failed_build_reaches_every_waiting_caller(monkeypatch):
+    monkeypatch.setattr(thin, "build_nulls", lambda *_: 1 / 0)
+    nulls, totals = thin.ThinNulls(), np.array([[3], [40]])
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            nulls.log_tail(totals, totals, np.array([9.0]), np.array([1.0]))
+
+
+def test_a_small_thin_screen_loads_no_compiler():
+    code = (
+        "import sys, numpy as np, screenfit as sf\n"
+        "X = np.random.default_rng(0).poisson(np.geomspace(0.01, 1, 200), (64, 200))\n"
+        "sf.screen(X, np.arange(64) % 14, device='cpu')\n"
+        "sys.exit('numba' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
