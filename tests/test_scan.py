@@ -9,7 +9,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import screenfit as sf
-from screenfit._backend.devices import to_host
+from screenfit._backend.devices import CPU, to_host
+from screenfit._backend.schedule import Scheduler
+from screenfit._input.sources import read_features
+from screenfit._regression.scan_run import scan_features
 
 from .datasets import arabidopsis, words
 
@@ -86,7 +89,7 @@ def test_equals_a_loop(backend, kernels, cov, gaps, covariates, layout):
     X[np.flatnonzero(~np.isnan(np.c_[Y, Z]).any(axis=1))[5], 1] = 1  # leverage 1
     X[:4, 2] = 1
     data = backend.sparse(sp.csr_array(X)) if layout == "sparse" else backend(X.copy(layout))
-    options = {"covariates": backend(Z) if covariates else None, "device": backend.device}
+    options = {"covariates": backend(Z), "device": backend.device}
     assert_equals_loop(sf.scan(data, backend(Y), cov=cov, **options), X, Y, Z, cov)
 
 
@@ -400,3 +403,16 @@ def test_no_hits_and_no_rule(backend):
     assert "0 hits from 18 tests" in repr(hits)
     with pytest.raises(ValueError, match="top or max_pvalue"):
         sf.scan_hits(X, Y)
+
+
+@given(st.integers(0, 10**6), st.integers(2, 12), st.integers(4, 70))
+def test_min_count_counts_rows_off_the_commonest_value(seed, least, rows):
+    rng = np.random.default_rng(seed)
+    X = np.where(rng.random((rows, 30)) < rng.random(30) ** 2, rng.integers(0, 3, (rows, 30)), 1.0)
+    X[rng.random(X.shape) < 0.2] = np.nan
+    y = np.r_[np.nan, rng.normal(size=rows - 1)]
+    off = np.sum(~np.isnan(X[1:]), axis=0) - np.max([(X[1:] == k).sum(0) for k in range(3)], axis=0)
+    untested = np.isnan(sf.scan(X, y).pvalue)
+    for data in (X, sp.csc_array(X)):
+        tests, _ = scan_features(read_features(data), y, None, Scheduler(CPU), min_count=least)
+        np.testing.assert_array_equal(np.isnan(tests.pvalue), untested | (off < least))

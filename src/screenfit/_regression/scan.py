@@ -158,7 +158,8 @@ def _read(
     y = settle(y, "y")
     features = with_names(_in_days(read_features(X, "X", missing_value)), names)
     responses = _in_days(read_features(y, "y"))
-    given = None if covariates is None else read_features(covariates, "covariates")
+    none = covariates is None or getattr(covariates, "shape", ())[1:] == (0,)
+    given = None if none else read_features(covariates, "covariates")
     check_rows(X=features, y=responses, covariates=given)
     working = choose_device(device, features.home)
     scheduler = Scheduler(working, n_jobs, check_flag("progress", progress))
@@ -183,7 +184,8 @@ def _response_values(y: Features) -> tuple[Array, Any]:
             raise ValueError(
                 f"{'y' if y.shape[1] == 1 else f'Column {name!r} of y'} has the classes "
                 f"{some(part.labels[codes[codes >= 0]])}, but must be numeric or have two classes. "
-                "Test one class against the rest, or use screen(X, y)."
+                "Convert numbers stored as text, test one class against the rest, or use "
+                "screen(X, y)."
             )
         pieces.append(as_floats(indicators, MISSING_CODE))
         if y.shape[1] == 1 and part.data.max() >= 0:

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._backend.devices import Array, Device, device_of, namespace, to_host
 from .._backend.linalg import orthonormalize
+from .._backend.ops import special
 from .solve import LENGTH_NOISE, SPREAD_NOISE
 
 MODEL_BYTES = 32 << 20  # of the models that share one pass over X
@@ -59,7 +60,7 @@ def _centre(values: Array, present: Array) -> tuple[Array, Array, Array]:
     values = xp.where(present, values, 0.0)
     # Scaling by a power of two is exact, and keeps squares of any units in range.
     largest = xp.max(xp.abs(values), axis=-1, keepdims=True)
-    units = 2.0 ** xp.floor(xp.log2(xp.where(largest > 0, largest, 1.0)))
+    units = special("exp2", xp.floor(xp.log2(xp.where(largest > 0, largest, 1.0))))
     values /= units
     weight = xp.astype(present, xp.float64)
     mean = (values @ weight.mT) / xp.maximum(xp.sum(weight, axis=-1, keepdims=True), 1.0)

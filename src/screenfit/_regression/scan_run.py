@@ -142,6 +142,8 @@ def _check_alone(model: NullModel, unfit: bool) -> None:
 
 
 def too_few_rows(rows: int, terms: int) -> ValueError:
+    if terms == 0:
+        return ValueError(f"y is present on {plural(rows, 'row')}, but testing a slope takes 3.")
     return ValueError(
         f"y and the covariates are present on {plural(rows, 'row')}, but testing a feature beside "
         f"{plural(terms, 'covariate term')} takes {terms + 3:,}. Use fewer covariates (text gives "
