@@ -1,5 +1,7 @@
 """`screen` on a GPU, beside the same work written by hand in PyTorch."""
 
+from functools import partial
+
 import cupy
 import cupyx
 import numpy as np
@@ -28,7 +30,7 @@ def torch_g(X, labels, dtype):
     """G of each column for each row of float16 0/1 `labels`, whose last row is all ones."""
     rows, cases = X.shape[0], labels[0].sum(dtype=dtype)
     ones, twos = (
-        torch.mm(labels, (X == k).half(), out_dtype=torch.float32).to(dtype) for k in (1, 2)
+        torch.mm(labels, (k == X).half(), out_dtype=torch.float32).to(dtype) for k in (1, 2)
     )
     totals = [rows - ones[-1] - twos[-1], ones[-1], twos[-1]]
     in_cases = [cases - ones[:-1] - twos[:-1], ones[:-1], twos[:-1]]
@@ -63,10 +65,9 @@ def release():
 
 def resident():
     X, y = genotypes(50_000, 400_000)
-    theirs, peer = timed_on_gpu(lambda: torch_screen(torch.from_dlpack(X), torch.from_dlpack(y)))
-    half = X[:25_000]
-    copy, _ = timed_on_gpu(half.copy)
-    del half, _
+    theirs, peer = timed_on_gpu(partial(torch_screen, *map(torch.from_dlpack, (X, y))))
+    copy = timed_on_gpu(X[:25_000].copy)[0]
+    release()
     for order in "CF":
         X = cupy.asarray(X, order=order)
         ours, result = timed_on_gpu(lambda X=X: sf.screen(X, y))

@@ -164,7 +164,7 @@ def test_rare_noise_gives_no_bonferroni_hit(backend, method):
     rows = rng.integers(0, 5000, len(columns))
     X = sparse.csc_array((np.ones(len(rows), bool), (rows, columns)), shape=(5000, 100_000))
     result = sf.screen(X, np.arange(5000) < 100, method=method, device=backend.device)
-    assert 0.05 < np.nanmin(result.adjusted("bonferroni"))
+    assert np.nanmin(result.adjusted("bonferroni")) > 0.05
     assert np.nanmin(result.pvalue) < 0.05
 
 

@@ -181,3 +181,16 @@ def put_cells(target: Array, keys: tuple[slice | np.ndarray, ...], values: Array
         return target
 
     return native(assign, target, values)
+
+
+def any_true(mask: Array) -> bool:
+    """`xp.any`, without the microseconds that NumPy's takes to start."""
+    if type(mask) is np.ndarray:
+        return bool(np.count_nonzero(mask))
+    return bool(device_of(mask).xp.any(mask))
+
+
+def all_true(mask: Array) -> bool:
+    if type(mask) is np.ndarray:
+        return bool(np.count_nonzero(mask) == mask.size)
+    return bool(device_of(mask).xp.all(mask))

@@ -90,7 +90,7 @@ def _mark(part: Part, missing_value: Any) -> Part:
             "missing_value=0 cannot be used with sparse X, whose implicit zeros are the value 0. "
             "Store missing values as NaN, or pass X.toarray()."
         )
-    if part.data.dtype == np.dtype("float32"):
+    if str(part.data.dtype).endswith("float32"):
         missing_value = np.float32(missing_value)  # -9.9 is another number in float32
     return replace(part, missing_value=float(missing_value))
 
@@ -115,8 +115,8 @@ class Vector:
         part = self.part
         values = to_host(part.read(slice(None), CPU))[:, 0]
         present = values == values if part.labels is None else values != MISSING_CODE
-        distinct = np.unique(values[present])
-        codes = np.where(present, np.searchsorted(distinct, values), MISSING_CODE)
+        codes = np.full(len(values), MISSING_CODE)
+        distinct, codes[present] = np.unique(values[present], return_inverse=True)
         return codes, label_values(part, distinct)
 
 

@@ -1,13 +1,17 @@
 """Columns whose levels are known, which can be counted against any classes."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from .._backend.devices import Array, device_of, namespace
+from .._backend.devices import Array, Device, device_of, namespace
+from .._backend.fusion import fusable
+from .._backend.ops import sum_by
 from .._backend.sparse import Entries
 from .._input.classes import Classes
-from .counts import count_entries, count_values
+from .._input.parts import Part
+from .counts import count_entries, count_values, find_values
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class SparseCodes:
 
     def take(self, columns: Array | slice) -> "SparseCodes":
         if isinstance(columns, slice):
+            if columns == slice(0, self.width):
+                return self
             columns = device_of(self.entries.values).arange(columns.start, columns.stop)
         zero_slot = self.zero_slot
         if not isinstance(zero_slot, int):
@@ -73,3 +79,45 @@ class SparseCodes:
 
 
 Codes = DenseCodes | SparseCodes
+
+
+@dataclass(frozen=True)
+class SparseBlock:
+    """A range of a sparse part's columns, whose entries are copied out only if they are needed."""
+
+    part: Part
+    columns: slice
+    device: Device
+
+    @cached_property
+    def entries(self) -> Entries:
+        return self.part.read_entries(self.columns, self.device)
+
+
+@dataclass(frozen=True)
+class SparseGuess:
+    """A sparse block, and the values that it is thought to hold. One of them is 0."""
+
+    block: SparseBlock
+    values: np.ndarray
+
+    def count(self, classes: Classes) -> tuple[Array, Array]:
+        """Counts by slot, and how many entries of each column hold some other value."""
+        return count_stored(classes.codes, self, classes)
+
+    @cached_property
+    def codes(self) -> SparseCodes:
+        entries, columns = self.block.entries, self.block.columns
+        entries = entries._replace(values=find_values(entries.values, self.values))
+        zero_slot = int(np.flatnonzero(self.values == 0)[0])
+        return SparseCodes(entries, len(self.values), columns.stop - columns.start, zero_slot)
+
+    def take(self, columns: Array | slice) -> SparseCodes:
+        return self.codes.take(columns)
+
+
+@fusable("sparse", when=lambda _, guess, classes: guess.block.part.data.nnz > 1 << 20)
+def count_stored(class_codes: Array, guess: SparseGuess, classes: Classes) -> tuple[Array, Array]:
+    """`SparseGuess.count`. The class codes come first because they say where to count."""
+    _, columns, slots = guess.codes.entries
+    return guess.codes.count(classes), sum_by(columns[slots < 0], guess.codes.width)

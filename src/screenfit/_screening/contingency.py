@@ -5,6 +5,7 @@ on the order of levels and classes, on padding or on the device, and equal table
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from .._backend.fusion import fusable
 from .._backend.ops import special
 from .tables import Tables
 
+ALWAYS_TABULATED_ROWS = 1 << 18
 MAX_TABULATED_ROWS = 1 << 21
 G_ROUNDING_PER_ROW = 4e-15
 
@@ -32,9 +34,12 @@ class CountTerms:
     def __init__(self, rows: int, device: Device) -> None:
         self.rows = rows
         self.unit = 2.0 ** (math.ceil(math.log2(rows * math.log(rows) + 2)) - 60)
-        self.table: Array = None
-        if rows <= MAX_TABULATED_ROWS:
-            self.table = device.put(self._evaluate(np.arange(rows + 1)))
+        self.device = device
+        self.tabulated = rows <= MAX_TABULATED_ROWS
+
+    @cached_property
+    def table(self) -> Array:
+        return self.device.put(self._evaluate(np.arange(self.rows + 1)))
 
     def _evaluate(self, counts: np.ndarray) -> np.ndarray:
         counts = counts.astype(float)
@@ -43,7 +48,7 @@ class CountTerms:
 
     def sum(self, counts: Array, terms: int = 2) -> Array:
         """The first `terms` functions, each summed over the first axis of 2-D counts."""
-        if self.table is not None:
+        if self.tabulated and self.rows <= max(ALWAYS_TABULATED_ROWS, 4 * math.prod(counts.shape)):
             return lookup_sum(counts, self.table[:terms, :])
         device = device_of(counts)
         distinct, position = device.xp.unique_inverse(counts)

@@ -1,16 +1,24 @@
 """Counting as a product: counts[level, class, j] = onehot(y)[:, class] . (X[:, j] == level)."""
 
+from typing import Any
+
 import numpy as np
 
 from .._backend import sparse
-from .._backend.devices import Array, device_of
+from .._backend.devices import Array, Namespace, device_of
 from .._backend.fusion import fusable
 from .._backend.ops import in_c_order
 from .._input.classes import Classes
 
 EXACT_ROWS = 1 << 24  # float32 holds every count up to here
-PRODUCT_CELLS = 1 << 21
+PRODUCT_CELLS = 1 << 18  # so that the one-hot stays in cache
+MIN_PRODUCT_ROWS = 64
 MAX_DENSE_CLASSES = 32  # beyond this the one-hot of y is sparse
+
+
+def exact_dtype(xp: Namespace, rows: int) -> Any:
+    """The narrowest float in which a product counts this many rows exactly."""
+    return xp.float32 if rows <= EXACT_ROWS else xp.float64
 
 
 def matches(cells: Array, value: np.generic) -> Array:
@@ -24,7 +32,7 @@ def count_values(block: Array, values: np.ndarray, classes: Classes) -> Array:
     device = device_of(block)
     xp, (rows, width) = device.xp, block.shape
     counts = device.zeros((len(values), classes.count, width), xp.int32)
-    step = max(1, min(EXACT_ROWS, PRODUCT_CELLS // max(width, MAX_DENSE_CLASSES)))
+    step = min(EXACT_ROWS, max(MIN_PRODUCT_ROWS, PRODUCT_CELLS // max(width, MAX_DENSE_CLASSES)))
     for start in range(0, rows, step):
         some = slice(start, min(start + step, rows))
         by_class = _class_onehot(classes.codes[some], classes.count)
@@ -50,11 +58,12 @@ def count_entries(
     xp, (slots, width) = device.xp, shape
     kept = codes >= 0
     cell = xp.astype(codes[kept], xp.int64) * width + xp.astype(columns[kept], xp.int64)
-    ones = xp.ones_like(cell, dtype=xp.float64)
+    dtype = exact_dtype(xp, classes.rows)
+    ones = xp.ones_like(cell, dtype=dtype)
     by_level = sparse.from_entries(
         sparse.Entries(rows[kept], cell, ones), (classes.codes.shape[0], slots * width)
     )
-    by_class = _sparse_class_onehot(classes.codes, classes.count, xp.float64)
+    by_class = _sparse_class_onehot(classes.codes, classes.count, dtype)
     counts = xp.astype(sparse.product(by_class, by_level, device), xp.int32)
     return in_c_order(xp.permute_dims(xp.reshape(counts, (classes.count, slots, width)), (1, 0, 2)))
 
@@ -67,7 +76,7 @@ def _class_onehot(codes: Array, count: int) -> Array | sparse.Sparse:
     return xp.astype(device.arange(count, dtype=codes.dtype)[:, None] == codes, xp.float32)
 
 
-def _sparse_class_onehot(codes: Array, count: int, dtype: object) -> sparse.Sparse:
+def _sparse_class_onehot(codes: Array, count: int, dtype: Any) -> sparse.Sparse:
     xp = device_of(codes).xp
     (rows,) = xp.nonzero(codes >= 0)
     entries = sparse.Entries(xp.take(codes, rows), rows, xp.ones_like(rows, dtype=dtype))

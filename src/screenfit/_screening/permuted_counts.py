@@ -11,7 +11,7 @@ from .._backend.fusion import fusable
 from .._backend.ops import in_c_order
 from .coded import Codes, DenseCodes
 from .contingency import lookup_sum
-from .counts import EXACT_ROWS, matches
+from .counts import exact_dtype, matches
 from .pieces import level_counts
 from .shuffles import Labels
 from .tables import Tables
@@ -23,7 +23,7 @@ def inner_counts(codes: Codes, labels: Labels, slot_totals: Array, class_totals:
         return count_permuted(codes.cells, codes.values[:-1], labels)
     device = device_of(slot_totals)
     xp, (permutations, height) = device.xp, labels.codes.shape
-    dtype = xp.float32 if height <= EXACT_ROWS else xp.float64
+    dtype = exact_dtype(xp, height)
     rows, columns, slots = codes.entries
     cell = xp.astype(slots, xp.int64) * codes.width + xp.astype(columns, xp.int64)
     entries = sparse.Entries(cell, rows, xp.ones_like(cell, dtype=dtype))
@@ -40,7 +40,7 @@ def inner_counts(codes: Codes, labels: Labels, slot_totals: Array, class_totals:
 @fusable("permutations", when=lambda cells, _, labels: cells.size * labels.codes.shape[0] > 1 << 24)
 def count_permuted(cells: Array, values: np.ndarray, labels: Labels) -> Array:
     xp = namespace(cells)
-    dtype = xp.float32 if cells.shape[0] <= EXACT_ROWS else xp.float64
+    dtype = exact_dtype(xp, cells.shape[0])
     products = [labels.onehot(dtype) @ xp.astype(matches(cells, one), dtype) for one in values]
     shape = (len(values), labels.count - 1, labels.codes.shape[0], cells.shape[1])
     return xp.reshape(xp.astype(xp.stack(products), xp.int32), shape)

@@ -43,7 +43,7 @@ def permuted_statistics(scorer: Scorer, block: Block, data: Any, labels: Labels)
             or labels.count > MAX_PRODUCT_CLASSES
         ):
             yield from _one_by_one(scorer, columns, source, classes, own)
-        elif source.source.slots > 1:
+        elif source.counts.shape[0] > 1:
             yield from _Product(scorer, source, own).tiles()
 
 
@@ -120,7 +120,7 @@ class _Product:
         return (
             isinstance(self.scorer, TableScorer)
             and self.scorer.method != "chi2"
-            and self.scorer.calibration.terms.table is not None
+            and self.scorer.calibration.terms.tabulated
             and not (self.scorer.tabulator.reading.missing_is_level and self.piece.gaps > 1)
         )
 

@@ -1,5 +1,6 @@
 """Some columns of a block, with their levels found and counted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,17 +18,16 @@ class Piece:
     """The first `gaps` slots of the codes stand for missing values, and the rest for `levels`."""
 
     columns: np.ndarray  # positions in the part, rising
-    source: Codes
+    make_codes: Callable[[], Codes]
     gaps: int
     levels: Levels
     classes: Classes  # of the rows that the codes have
     counts: Array  # (slots, classes, columns), or None if there are too many slots
-    chosen: Array | None = None  # the columns of `source` that belong here, if not all
 
     @cached_property
     def codes(self) -> Codes:
-        """Made on demand: picking columns copies them, and most screens need only the counts."""
-        return self.source if self.chosen is None else self.source.take(self.chosen)
+        """Made on demand: that may copy the block, and most screens need only the counts."""
+        return self.make_codes()
 
     def tables(
         self, missing_is_level: bool, strata: int = 1, classes: Classes | None = None

@@ -7,31 +7,27 @@ the others are sorted to find their levels.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from .._backend.devices import Array, namespace, to_host
-from .._backend.ops import item_bytes, pick, sum_by
+from .._backend.ops import item_bytes, pick
 from .._backend.schedule import Scheduler
-from .._backend.sparse import Entries, sample_entry_columns
+from .._backend.sparse import Entries
 from .._input import levels as rule
 from .._input.classes import Classes
 from .._input.levels import FEW_LEVELS, MAX_WHOLE_LEVELS, Levels
 from .._input.ordered import OrderedColumns
 from .._input.parts import Features, Part
-from .coded import Codes, DenseCodes, SparseCodes
-from .counts import find_values
+from .blocks import CELL_BYTES, Block, split_dense, split_sparse
+from .coded import Codes, DenseCodes, SparseCodes, SparseGuess
 from .pieces import Piece
 
 # Work space in bytes, for sizing blocks.
-FEATURE_BYTES = 240  # one feature's statistics and their temporaries
-CELL_BYTES = 8
-ENTRY_BYTES = 16
 SORTED_ENTRY_BYTES = 80
 MANY_LEVEL_ROW_BYTES = 80
-SPARSE_BLOCK_BYTES = 128 << 20  # each block of a CSR matrix visits every row, so they are few
 
 
 @dataclass(frozen=True)
@@ -42,15 +38,6 @@ class Reading:
     as_levels: np.ndarray  # for each input column, whether every distinct value is a level
     whole_too: bool  # whether the same holds for columns of a few whole numbers
     missing_is_level: bool
-
-
-class Block(NamedTuple):
-    part: Part
-    columns: slice
-
-    def positions(self, columns: np.ndarray) -> np.ndarray:
-        """Where some of the part's columns are in the input."""
-        return columns if self.part.columns is None else self.part.columns[columns]
 
 
 @dataclass(frozen=True)
@@ -70,14 +57,9 @@ class Tabulator:
 
         `passes` says how many counts of a block the work is worth, which keeps blocks brief.
         """
-        blocks = [
-            Block(part, columns)
-            for part in self.features.parts
-            for columns in (self._split_sparse if part.is_sparse else self._split_dense)(
-                part, passes
-            )
-        ]
-        self.scheduler.run(work, blocks, self._load, collect)
+        parts, device = self.features.parts, self.scheduler.device
+        blocks = [Block(part, columns) for part in parts for columns in self._split(part, passes)]
+        self.scheduler.run(work, blocks, lambda block: block.load(device), collect)
 
     def pieces(self, block: Block, data: Any) -> Iterator[Piece]:
         """Every column of the block, in one piece or another."""
@@ -93,35 +75,31 @@ class Tabulator:
         part, device = block.part, self.scheduler.device
         xp = device.xp
         columns = np.arange(block.columns.start, block.columns.stop)
-        values = self._guess(
-            part, data.values if part.is_sparse else data, block.positions(columns)
-        )
+        cells = part.data.data if part.is_sparse else data
+        values = self._guess(part, cells, block.positions(columns))
         gaps = int(rule.is_missing(values, part.missing_value).sum())
         if len(values) == gaps:
             return None, columns - columns[0]
 
-        codes: Codes
+        guess: Codes | SparseGuess
         if part.is_sparse:
-            slots = find_values(data.values, values)
-            zero_slot = int(np.flatnonzero(values == 0)[0])
-            codes = SparseCodes(data._replace(values=slots), len(values), len(columns), zero_slot)
-            counts = codes.count(self.classes)
-            strays = sum_by(data.columns[slots < 0], len(columns))
+            guess = SparseGuess(data, values)
+            counts, strays = guess.count(self.classes)
         else:
-            codes = DenseCodes(data, values)
-            counts = codes.count(self.classes)
+            guess = DenseCodes(data, values)
+            counts = guess.count(self.classes)
             strays = self.classes.rows - xp.sum(counts, axis=(0, 1), dtype=xp.int32)
 
+        chosen, left = slice(0, len(columns)), columns[:0]
+        if xp.any(strays):
+            done = to_host(strays == 0)
+            if not done.any():
+                return None, columns - columns[0]
+            chosen, left = device.put(np.flatnonzero(done)), np.flatnonzero(~done)
+            columns, counts = columns[done], xp.take(counts, chosen, axis=2)
         shared = device.put(values[gaps:, None])
         levels = Levels(shared, shared, device.zeros(1, xp.bool))
-        if not xp.any(strays):
-            return Piece(columns, codes, gaps, levels, self.classes, counts), columns[:0]
-        done, left = (np.flatnonzero(side) for side in (to_host(strays == 0), to_host(strays != 0)))
-        if not len(done):
-            return None, left
-        chosen = device.put(done)
-        counts = xp.take(counts, chosen, axis=2)
-        return Piece(columns[done], codes, gaps, levels, self.classes, counts, chosen), left
+        return Piece(columns, partial(guess.take, chosen), gaps, levels, self.classes, counts), left
 
     def unguessed(
         self, block: Block, data: Any, left: np.ndarray, cell_bytes: int = 0
@@ -133,6 +111,7 @@ class Tabulator:
             return
         table_bytes = max(2 * self.reading.bins, 12) * (self.classes.count * CELL_BYTES + 100)
         if part.is_sparse:
+            data = data.entries
             row_bytes = data.values.shape[0] / width * SORTED_ENTRY_BYTES
         elif self._as_levels(part, block.positions(left + block.columns.start)).any():
             row_bytes = self.classes.rows * MANY_LEVEL_ROW_BYTES
@@ -156,34 +135,11 @@ class Tabulator:
                 values = _with_nan(values, part.missing_value)
             yield at + block.columns.start, values
 
-    def _load(self, block: Block) -> Any:
-        read = block.part.read_entries if block.part.is_sparse else block.part.read
-        return read(block.columns, self.scheduler.device)
-
-    def _split_dense(self, part: Part, passes: int) -> list[slice]:
-        rows = self.features.shape[0]
-        slots = MAX_WHOLE_LEVELS if part.labels is None else min(len(part.labels), FEW_LEVELS)
-        work = FEATURE_BYTES + (slots + 1) * self.classes.count * CELL_BYTES
-        copied = rows * part.read_bytes(self.scheduler.device)
-        return self.scheduler.split(
-            part.width, work + copied, 24 << 20, passes * rows * item_bytes(part.data)
-        )
-
-    def _split_sparse(self, part: Part, passes: int) -> list[slice]:
-        """Blocks of about equal work space, though some columns hold far more than others."""
-        matrix = part.data
-        slots = max(2, len(self._guess(part, matrix.data, part.positions())))
-        column_bytes = FEATURE_BYTES + slots * self.classes.count * CELL_BYTES
-        total = column_bytes * part.width + (ENTRY_BYTES + item_bytes(matrix.data)) * matrix.nnz
-        count = len(self.scheduler.split(total, 1, SPARSE_BLOCK_BYTES, passes))
-        if count == 1:
-            return [slice(0, part.width)]
-        sample = np.concatenate([[0], sample_entry_columns(matrix, 64 * count), [part.width]])
-        used = column_bytes * sample + np.linspace(
-            0, total - column_bytes * part.width, len(sample)
-        )
-        edges = np.unique(np.interp(np.linspace(0, total, count + 1), used, sample).round())
-        return [slice(int(start), int(stop)) for start, stop in pairwise(edges)]
+    def _split(self, part: Part, passes: int) -> list[slice]:
+        if not part.is_sparse:
+            return split_dense(part, self.classes.count, self.scheduler, passes)
+        slots = max(2, len(self._guess(part, part.data.data, part.positions())))
+        return split_sparse(part, slots * self.classes.count, self.scheduler, passes)
 
     def _as_levels(self, part: Part, positions: np.ndarray) -> np.ndarray:
         return self.reading.as_levels[positions] | (part.labels is not None or part.is_boolean)
@@ -198,6 +154,7 @@ class Tabulator:
             else np.zeros(0)
         )
         if part.is_sparse and len(values):
+            values = values.astype(np.int8) if part.is_boolean else values  # as its entries are
             values = np.union1d(values, np.zeros(1, values.dtype))
         return values[np.argsort(~rule.is_missing(values, part.missing_value), kind="stable")]
 
@@ -217,7 +174,7 @@ class Tabulator:
         values = np.arange(-gaps, count, dtype=np.int8 if count <= FEW_LEVELS else np.int32)
         codes = DenseCodes(rule.dense_codes(cells, levels), values)
         counts = codes.count(classes) if count <= FEW_LEVELS else None
-        yield Piece(columns, codes, gaps, levels, classes, counts)
+        yield Piece(columns, lambda: codes, gaps, levels, classes, counts)
 
     def _sorted_entries(
         self, block: Block, columns: np.ndarray, entries: Entries
@@ -236,7 +193,7 @@ class Tabulator:
         zero_slot = xp.count_nonzero(levels.highest[:-1, :] < 0, axis=0) + gaps
         count = levels.highest.shape[0] + gaps
         codes = SparseCodes(entries._replace(values=slots), count, width, zero_slot)
-        yield Piece(columns, codes, gaps, levels, classes, codes.count(classes))
+        yield Piece(columns, lambda: codes, gaps, levels, classes, codes.count(classes))
 
     def _many_valued_entries(
         self, block: Block, columns: np.ndarray, entries: Entries, many: np.ndarray

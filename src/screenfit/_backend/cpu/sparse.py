@@ -1,0 +1,149 @@
+"""Ranges of a sparse matrix's columns, read in place."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..sparse import Entries
+from . import kernel
+
+SEARCH_FROM = 256  # in a shorter row, a vector pass beats a search's chain of cache misses
+LOOK_AHEAD = 12
+
+
+def _emit_prefetch(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word, pointer = ir.IntType(32), cgutils.voidptr_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return types.void(types.uintp), emit
+
+
+_prefetch: Any = intrinsic(_emit_prefetch)
+
+
+@kernel
+def _fetch_span(array: Any, span: Any) -> None:
+    """Short spans lie far apart, where the processor would not think to read ahead."""
+    first, size = array.ctypes.data + np.uintp(span[0] * array.itemsize), span[1] - span[0]
+    for offset in range(0, min(size * array.itemsize + 63, 256), 64):
+        _prefetch(first + np.uintp(offset))
+
+
+def _spans(matrix: Any, columns: slice) -> np.ndarray:
+    """Where the columns' entries start and stop, for each row of CSR or each column of CSC."""
+    if matrix.format == "csc":
+        edges = matrix.indptr[columns.start : columns.stop + 1]
+        return np.column_stack([edges[:-1], edges[1:]])
+    spans = np.empty((matrix.shape[0], 2), matrix.indptr.dtype)
+    _find_spans(matrix.indptr, matrix.indices, columns.start, columns.stop, spans)
+    return spans
+
+
+@kernel
+def _find_spans(indptr: Any, indices: Any, start: int, stop: int, spans: Any) -> None:
+    start, stop = indices.dtype.type(start), indices.dtype.type(stop)
+    for row in range(len(spans)):
+        some = indices[indptr[row] : indptr[row + 1]]
+        low = high = np.int32(0)
+        if len(some) < SEARCH_FROM:
+            for at in range(len(some)):
+                low, high = np.int32(low + (some[at] < start)), np.int32(high + (some[at] < stop))
+        else:
+            for power in range(30, -1, -1):
+                step = np.int32(1 << power)
+                if step <= len(some) - low and some[low + step - 1] < start:
+                    low = np.int32(low + step)
+                if step <= len(some) - high and some[high + step - 1] < stop:
+                    high = np.int32(high + step)
+        spans[row, 0], spans[row, 1] = indptr[row] + low, indptr[row] + high
+
+
+def column_entries(matrix: Any, columns: slice) -> Any:
+    if matrix.format != "csr" or matrix.dtype.char == "g":  # Numba has no long double
+        return NotImplemented
+    spans = _spans(matrix, columns)
+    count = int(np.sum(spans[:, 1] - spans[:, 0]))
+    rows, found = np.empty(count, np.int32), np.empty(count, np.int32)
+    values = np.empty(count, matrix.data.dtype)
+    _copy_spans(spans, matrix.indices, matrix.data, columns.start, rows, found, values)
+    return Entries(rows, found, values)
+
+
+@kernel
+def _copy_spans(
+    spans: Any, indices: Any, data: Any, start: int, rows: Any, columns: Any, values: Any
+) -> None:
+    to = np.uintp(0)
+    for row in range(len(spans)):
+        ahead = spans[min(row + LOOK_AHEAD, len(spans) - 1)]
+        _fetch_span(indices, ahead)
+        _fetch_span(data, ahead)
+        for at in range(np.uintp(spans[row, 0]), np.uintp(spans[row, 1])):
+            rows[to], columns[to], values[to] = row, indices[at] - start, data[at]
+            to += np.uintp(1)
+
+
+def count_stored(class_codes: np.ndarray, guess: Any, classes: Any) -> Any:
+    matrix, columns = guess.block.part.data, guess.block.columns
+    if matrix.dtype.char == "g":
+        return NotImplemented
+    width, values = columns.stop - columns.start, guess.values.astype(matrix.dtype)
+    counts = np.zeros((len(values), classes.count, width), np.int32)
+    strays = np.zeros(width, np.int32)
+    by_row, spans = matrix.format == "csr", _spans(matrix, columns)
+    # Taking rows class by class keeps one class's counts in cache.
+    lines = classes.order if by_row else np.arange(width, dtype=np.int32)
+    stored = (lines, spans.take(lines, axis=0), matrix.indices, matrix.data, by_row, columns.start)
+    _count_spans(*stored, values, class_codes, counts, strays)
+    _add_zeros(counts, np.flatnonzero(values == 0)[0], classes.totals)
+    return counts, strays
+
+
+@kernel
+def _count_spans(
+    lines: Any,
+    spans: Any,
+    indices: Any,
+    data: Any,
+    by_row: bool,
+    start: int,
+    values: Any,
+    classes: Any,
+    counts: Any,
+    strays: Any,
+) -> None:
+    for step, line in enumerate(lines):
+        ahead = spans[min(step + LOOK_AHEAD, len(spans) - 1)]
+        _fetch_span(indices, ahead)
+        _fetch_span(data, ahead)
+        for at in range(np.uintp(spans[step, 0]), np.uintp(spans[step, 1])):
+            klass = classes[np.uintp(line if by_row else indices[at])]
+            column = np.uintp(indices[at] - start if by_row else line)
+            cell, slot = data[at], -1
+            for one in range(len(values)):
+                if cell == values[one] or (cell != cell and values[one] != values[one]):
+                    slot = one
+            if klass >= 0 and slot >= 0:
+                counts[np.uintp(slot), np.uintp(klass), column] += 1
+            elif slot < 0:
+                strays[column] += 1
+
+
+@kernel
+def _add_zeros(counts: Any, zero_slot: int, totals: Any) -> None:
+    """Every row that is in no other slot holds a zero."""
+    for klass in range(len(totals)):
+        zeros = counts[zero_slot, klass]
+        zeros[:] = totals[klass]
+        for slot in range(len(counts)):
+            if slot != zero_slot:
+                others = counts[slot, klass]
+                for j in range(len(zeros)):
+                    zeros[j] -= others[j]

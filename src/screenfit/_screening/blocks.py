@@ -1,0 +1,57 @@
+"""Cuts the columns into blocks whose tables fit the work space."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.devices import Device
+from .._backend.ops import item_bytes
+from .._backend.schedule import Scheduler
+from .._backend.sparse import sample_entry_columns
+from .._input.levels import FEW_LEVELS, MAX_WHOLE_LEVELS
+from .._input.parts import Part
+from .coded import SparseBlock
+
+FEATURE_BYTES = 240  # one feature's statistics and their temporaries
+CELL_BYTES = 8
+ENTRY_BYTES = 16
+DENSE_BLOCK_BYTES = 24 << 20
+SPARSE_BLOCK_BYTES = 128 << 20  # each block of a CSR matrix visits every row, so they are few
+
+
+class Block(NamedTuple):
+    part: Part
+    columns: slice
+
+    def positions(self, columns: np.ndarray) -> np.ndarray:
+        """Where some of the part's columns are in the input."""
+        return columns if self.part.columns is None else self.part.columns[columns]
+
+    def load(self, device: Device) -> Any:
+        if self.part.is_sparse:
+            return SparseBlock(self.part, self.columns, device)
+        return self.part.read(self.columns, device)
+
+
+def split_dense(part: Part, classes: int, scheduler: Scheduler, passes: int) -> list[slice]:
+    rows = part.data.shape[0]
+    slots = MAX_WHOLE_LEVELS if part.labels is None else min(len(part.labels), FEW_LEVELS)
+    work = FEATURE_BYTES + (slots + 1) * classes * CELL_BYTES
+    work += rows * part.read_bytes(scheduler.device)
+    scanned = passes * rows * item_bytes(part.data)
+    return scheduler.split(part.width, work, DENSE_BLOCK_BYTES, scanned)
+
+
+def split_sparse(part: Part, cells: int, scheduler: Scheduler, passes: int) -> list[slice]:
+    """Blocks of about equal work space, though some columns hold far more than others."""
+    matrix, column_bytes = part.data, FEATURE_BYTES + cells * CELL_BYTES
+    stored = (ENTRY_BYTES + item_bytes(matrix.data)) * matrix.nnz
+    total = column_bytes * part.width + stored
+    count = len(scheduler.split(total, 1, SPARSE_BLOCK_BYTES, passes))
+    if count == 1:
+        return [slice(0, part.width)]
+    sample = np.concatenate([[0], sample_entry_columns(matrix, 64 * count), [part.width]])
+    used = column_bytes * sample + np.linspace(0, stored, len(sample))
+    edges = np.unique(np.interp(np.linspace(0, total, count + 1), used, sample).round())
+    return [slice(int(start), int(stop)) for start, stop in pairwise(edges)]
