@@ -22,6 +22,22 @@ BY_FIT = {
 }
 
 
+# The correct digits that each NIST problem's coefficients must have.
+LEAST_DIGITS = {
+    "Norris": 12.5,
+    "Pontius": 12,
+    "NoInt1": 14,
+    "NoInt2": 14,
+    "Filip": 7,
+    "Longley": 12.5,
+    "Wampler1": 9,
+    "Wampler2": 12.5,
+    "Wampler3": 9,
+    "Wampler4": 7.5,
+    "Wampler5": 5.5,
+}
+
+
 def reference(X, y, weights=None, cov=None, clusters=None, intercept=True):
     """The statsmodels fit of the complete rows, with `used` saying which they are."""
     weights = np.ones(len(y)) if weights is None else weights

@@ -22,7 +22,7 @@ def test_chi2_tail_matches_mpmath_far_past_underflow(backend):
 
 
 @pytest.mark.parametrize("df", [1, 4, 58, 989, 1e6])
-def test_t_tail_matches_scipy(backend, df):
+def test_t_tail_matches_scipy(backend, kernels, df):
     t = np.array([0, 1e-6, -0.3, 1, 1.96, -7, 30, np.nan, np.inf])
     with backend.device.activate():
         pvalue, log_pvalue = map(backend.host, t_tail(backend(t), float(df)))
@@ -55,3 +55,20 @@ def test_adjustment_matches_statsmodels(backend, ours, theirs):
     pvalue = np.round(np.random.default_rng(0).random(2000) ** 6, 5)
     expected = multipletests(pvalue, method=theirs)[1]
     assert_allclose(backend.host(adjust(backend(pvalue), ours)), expected, rtol=1e-12)
+
+
+def test_t_tail_matches_mpmath_everywhere(backend, kernels):
+    t = np.array([0, 1e-9, 0.02, -0.7, 1.3, 2.5, 4, -6, 11, 38, 90, 2e3, 1e7, 1e60])[:, None]
+    df = np.array([1, 2, 2.5, 7, 15, 16, 17, 94, 989, 4988.0])
+    with mpmath.workdps(40):
+        exact = [
+            mpmath.betainc(k / 2, 0.5, 0, k / (k + mpmath.mpf(one) ** 2), regularized=True)
+            for one in t[:, 0]
+            for k in df
+        ]
+        expected = np.reshape([float(mpmath.log(one)) for one in exact], (len(t), -1))
+    with backend.device.activate():
+        pvalue, log_pvalue = map(backend.host, t_tail(backend(t + 0 * df), backend(df)))
+        assert np.isnan(backend.host(t_tail(backend([1.0, 9.0]), np.nan)[0])).all()
+    assert_allclose(log_pvalue, expected, rtol=1e-11, atol=1e-12)
+    assert_allclose(pvalue, np.exp(expected), rtol=1e-10, atol=1e-300)

@@ -5,13 +5,15 @@ failures and its stacked QR is such a loop, so off the CPU the factorisations ar
 """
 
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from .devices import CPU, Array, device_of, namespace
 from .fusion import fusable
-from .ops import native
+from .ops import all_true, native
 
 MANY = 512  # the height of a stack from which one loop beats a BLAS call for each matrix
 
@@ -33,11 +35,14 @@ def row_dots(left: Array, right: Array) -> Array:
 
 
 def diagonal(stack: Array) -> Array:
-    return stack.diagonal(0, 1, 2) if hasattr(stack, "diagonal") else _diagonal(stack)
-
-
-def _diagonal(stack: Array) -> Array:
+    if hasattr(stack, "diagonal"):  # the method starts ten times faster
+        return stack.diagonal(0, 1, 2)
     return namespace(stack).linalg.diagonal(stack)
+
+
+@cache
+def _lapack() -> Any:
+    return import_module("scipy.linalg.lapack")
 
 
 @fusable("linalg", when=_is_high)
@@ -49,6 +54,9 @@ def inverse_cholesky(gram: Array, kept: Array) -> Array:
     """
     device = device_of(gram)
     xp, size = device.xp, gram.shape[-1]
+    if device is CPU and len(gram) == 1 and all_true(kept):
+        upper, failed = _lapack().dpotrf(gram[0])
+        return np.full(gram.shape, np.nan) if failed else _lapack().dtrtri(upper)[0][None]
     both = kept[:, :, None] & kept[:, None, :]
     if device is CPU:
         with suppress(np.linalg.LinAlgError):
@@ -129,3 +137,23 @@ def orthonormalize(matrix: Array, noise: Array) -> tuple[Array, Array, Array]:
 
     sweep(0, size)
     return xp.where(kept[:, :, None], vectors[:, :, :rows], 0.0).mT, vectors[:, :, rows:].mT, kept
+
+
+def precise_dots(left: Array, right: Array) -> Array:
+    """The sum of `left * right` over the last axis, as if in twice the precision.
+
+    Dekker's splitting gives each product's rounding error. Adding and taking away a large number
+    leaves multiples of one unit, whose sum is exact (Rump, Ogita and Oishi 2008).
+    """
+    xp, products = namespace(left), left * right
+    (a, b), (c, d) = _halves(left), _halves(right)
+    errors = ((a * c - products) + a * d + b * c) + b * d
+    bound = 2.0 ** xp.ceil(xp.log2(4 * xp.sum(xp.abs(products), axis=-1, keepdims=True)))
+    coarse = (products + bound) - bound
+    return xp.sum(coarse, axis=-1) + xp.sum((products - coarse) + errors, axis=-1)
+
+
+def _halves(values: Array) -> tuple[Array, Array]:
+    spread = values * (2.0**27 + 1)
+    high = spread - (spread - values)
+    return high, values - high

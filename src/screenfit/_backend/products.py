@@ -6,7 +6,6 @@ z = s [1, x - x_origin], its response is v = s (y - y_origin), and its residual 
 for coef (stack, r, 1 + p). A row of weight 0 counts for nothing, whatever it holds.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -20,17 +19,22 @@ from .ops import sum_by
 LARGE_CELLS = 1 << 19
 FULL_LEVERAGE = 1 - 1e-9
 HIGH_LEVERAGE = 0.249
-# The most columns, with the ones and the responses, that each device's kernels take.
-KERNEL_WIDTH = {"cpu": 96, "cuda": 12}
 
 
 def _is_large(x: Array, y: Array, *_: Any) -> bool:
-    return math.prod(x.shape) + math.prod(y.shape) >= LARGE_CELLS
+    return bool(x.size + y.size >= LARGE_CELLS)
 
 
-def work_cells(device: Device, columns: int) -> int:
+def has_kernel(device: Device, terms: int, responses: int) -> bool:
+    """For more terms BLAS is faster. A GPU thread must hold all the sums in its registers."""
+    if device.kernels == "cuda":
+        return terms + responses <= 12
+    return device.kernels == "cpu" and terms <= 128
+
+
+def work_cells(device: Device, terms: int, responses: int) -> int:
     """The floats of work space that these sums take for each row."""
-    return 0 if columns <= KERNEL_WIDTH.get(device.kernels or "", 0) else 3 * columns
+    return 0 if has_kernel(device, terms, responses) else 3 * (terms + responses)
 
 
 def shifted(values: Array, weights: Array | None, origin: Array) -> Array:

@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .devices import Array, device_of, namespace, to_host
-from .ops import special
+from .devices import CPU, Array, device_of, namespace, to_host
+from .fusion import fusable
+from .ops import any_true, special
 
 UNDERFLOW = 1e-280  # below this a tail is taken in logs
 FRACTION_TERMS = 24  # so far out, continued fractions converge within a few terms
 MAX_SERIES_DF = 40
 MAX_SERIES_STATISTIC = 1e12
+LEAST_SHAPE = 8
 
 
 def chi2_log_tail(statistic: Array, df: Array) -> Array:
@@ -35,9 +37,30 @@ def chi2_log_tail(statistic: Array, df: Array) -> Array:
     return log_tail
 
 
+@fusable("tails", when=lambda tvalue, df: tvalue.size >= 1 << 14)
 def t_tail(tvalue: Array, df: Array | float) -> tuple[Array, Array]:
-    """The two-sided p-value of t and its natural log. NaN in either argument gives NaN."""
+    """The two-sided p-value of t and its natural log. NaN in either argument gives NaN.
+
+    With a = df / 2 and d = ln(1 + t^2 / df), the tail is proportional to the integral from d of
+    exp(-(a - 1/4) s) (2 sinh(s / 2))^(-1/2). The kernels expand the second factor in s, which
+    gives erfc and its recurrence, and keep exp(-(a - 1/4) d) apart. Where d > 1 or a < LEAST_SHAPE
+    they use the incomplete beta function's power series (DLMF 8.17.8 and 8.17.20).
+    """
+    if device_of(tvalue) is CPU:
+        import scipy.special
+
+        tail = 2 * scipy.special.stdtr(df, -np.abs(tvalue))
+        if not any_true(tail < UNDERFLOW):
+            return tail, np.log(tail)
     return f_tail(tvalue * tvalue, 1.0, df)
+
+
+def sinh_series(terms: int = 11) -> np.ndarray:
+    """The coefficients of (sinh(s / 2) / (s / 2))^(-1/2) in s^2, by Miller's rule for powers."""
+    base, series = [1 / (4**n * math.factorial(2 * n + 1)) for n in range(terms)], [1.0]
+    for n in range(1, terms):
+        series.append(sum((k / 2 - n) * base[k] * series[n - k] for k in range(1, n + 1)) / n)
+    return np.array(series)
 
 
 def f_tail(fvalue: Array, df_num: Array | float, df_denom: Array | float) -> tuple[Array, Array]:

@@ -129,14 +129,20 @@ def as_numbers(part: Part, columns: slice = ALL) -> Numbers:
 
 
 def code_levels(
-    codes: np.ndarray, labels: np.ndarray, name: str, levels: Sequence[Any] | None
+    codes: np.ndarray,
+    labels: np.ndarray,
+    name: str,
+    levels: Sequence[Any] | None,
+    used: np.ndarray | None,
 ) -> tuple[np.ndarray, tuple[Any, ...]]:
-    """Recode positions in `labels` as positions in `levels`: by default the labels that occur."""
+    """Recode positions in `labels` as positions in `levels`: by default the `used` rows' own."""
     occurs = np.zeros(len(labels) + 1, bool)  # the last entry takes MISSING_CODE
-    occurs[codes] = True
+    occurs[codes if used is None else codes[used]] = True
     found = np.flatnonzero(occurs[:-1])
     seen = labels[found].tolist()
     position = {level: at for at, level in enumerate(seen if levels is None else levels)}
+    if not position:
+        raise ValueError(f"{name!r} is missing in every row, so no row can be used. Drop it.")
     if unseen := [label for label in seen if label not in position]:
         raise ValueError(
             f"{name!r} holds {some(unseen)}, which the model has no coefficient for: its levels "
@@ -158,7 +164,10 @@ class Columns:
 
 
 def matrix_design(
-    features: Features, intercept: bool, known: Columns | None = None
+    features: Features,
+    intercept: bool,
+    known: Columns | None = None,
+    used: np.ndarray | None = None,
 ) -> tuple[Matrix, Layout]:
     """Numbers as they are, and text as dummies. `known` repeats an earlier design."""
     rows, width = features.shape
@@ -179,7 +188,7 @@ def matrix_design(
     found: dict[int, tuple[Any, ...]] = {}
     for start, part, run in sorted(_runs(features), key=lambda run: run[0]):
         stop = start + run.stop - run.start
-        for at in range(start, stop) if known is not None else ():
+        for at in range(start, stop):
             if known is not None and (at in known.levels) != (part.labels is not None):
                 raise TypeError(
                     f"Column {names[at]!r} held {'text' if at in known.levels else 'numbers'} in "
@@ -193,23 +202,17 @@ def matrix_design(
             columns += names[start:stop]
             continue
         name, levels = names[start], None if known is None else known.levels[start]
-        codes, levels = code_levels(part.data[:, run.start], part.labels, name, levels)
+        codes, levels = code_levels(part.data[:, run.start], part.labels, name, levels, used)
         # Without an intercept the first factor takes its place. A lone level stays, to be aliased.
         first = int((intercept or bool(found)) and len(levels) > 1)
         found[start] = levels
         pieces.append((Dummies(codes, len(levels), first),))
         terms.append(plain_term(name, len(columns), len(levels) - first))
         columns += [f"{name}[{'T.' * first}{level}]" for level in levels[first:]]
-        check_levels(name, levels)
     layout = Layout(
         len(columns), tuple(columns), tuple(terms), Columns(width, given, found, intercept)
     )
     return side_by_side(pieces, rows), layout
-
-
-def check_levels(name: str, levels: Sequence[Any]) -> None:
-    if not levels:
-        raise ValueError(f"{name!r} is missing in every row, so no row can be used. Drop it.")
 
 
 def _runs(features: Features) -> Iterator[tuple[int, Part, slice]]:

@@ -3,6 +3,7 @@
 The columns themselves are built block by block, as for a frame without a formula.
 """
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -29,7 +30,6 @@ from .design import (
     Layout,
     Term,
     as_numbers,
-    check_levels,
     code_levels,
     side_by_side,
 )
@@ -152,6 +152,13 @@ def _functions() -> Mapping[str, Any]:
     }
 
 
+@lru_cache(maxsize=1024)
+def _only_called(code: str) -> set[str]:
+    """The standard functions that `code` calls, unless it also uses their names as values."""
+    uses = re.findall(r"(?<![\w.])(\w+)\s*(\(?)", code)
+    return {name for name, _ in uses if name in _functions() and (name, "") not in uses}
+
+
 @dataclass(frozen=True)
 class _Factor:
     """An evaluated factor: numbers with their column names, or the codes of levels."""
@@ -179,8 +186,10 @@ class _Factor:
 
 
 class _Evaluator:
-    def __init__(self, recipe: Recipe, table: DataTable, names: Mapping[str, Any]) -> None:
-        self.recipe, self.table, self.columns = recipe, table, _Columns(table)
+    def __init__(
+        self, recipe: Recipe, table: DataTable, names: Mapping[str, Any], used: np.ndarray | None
+    ) -> None:
+        self.recipe, self.table, self.columns, self.used = recipe, table, _Columns(table), used
         # The caller's own `C` or `scale` is more likely a stray variable than a replacement.
         data = LayeredMapping(self.columns, name="data")
         self.scope = LayeredMapping(data, _functions(), names)
@@ -208,11 +217,11 @@ class _Evaluator:
     def _value(self, code: str, method: str) -> Any:
         if method == "lookup" and not hasattr(self.scope.get(code), "__len__"):
             raise ValueError(
-                f"The formula uses {code!r}, which is not a column of the data. The columns are "
+                f"{self.table.argument} has no column {code!r}, which the formula uses. It has "
                 f"{some(self.table.names, 10)}."
             )
         # A column named like a function, such as C, must not hide it where it is called.
-        called = {name: one for name, one in _functions().items() if f"{name}(" in code}
+        called = {name: _functions()[name] for name in _only_called(code)}
         scope = LayeredMapping(called, self.scope) if called else self.scope
         try:
             with np.errstate(all="ignore"):
@@ -231,8 +240,7 @@ class _Evaluator:
         levels = self.recipe.levels.get(code, None if marked is None else marked.levels)
         part = vector.part
         codes, labels = vector.groups() if part.labels is None else (part.data[:, 0], part.labels)
-        codes, levels = code_levels(codes, labels, code, levels)
-        check_levels(code, levels)
+        codes, levels = code_levels(codes, labels, code, levels, self.used)
         self.recipe.levels[code] = levels
         return _Factor(code, codes, levels, True, None if marked is None else marked.contrasts)
 
@@ -255,11 +263,11 @@ class _Evaluator:
 
 
 def formula_design(
-    recipe: Recipe, table: DataTable, names: Mapping[str, Any]
+    recipe: Recipe, table: DataTable, names: Mapping[str, Any], used: np.ndarray | None = None
 ) -> tuple[Matrix, Layout]:
     """The columns of one side of a formula, without its intercept."""
     recipe = deepcopy(recipe) if recipe.levels else recipe  # new data must not teach it anything
-    evaluate = _Evaluator(recipe, table, names)
+    evaluate = _Evaluator(recipe, table, names, used)
     order = {factor: at for at, factor in enumerate(dict.fromkeys(sum(recipe.terms, ())))}
     factors = [evaluate(*factor) for factor in order]
     outline = tuple(tuple(order[factor] for factor in term) for term in recipe.terms)

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from .._backend.devices import Array, Device, device_of
+from .._backend.devices import CPU, Array, Device, device_of
 from .._backend.ops import pick
 from .cells import check_real
 from .frames import as_frame
@@ -43,9 +43,11 @@ class Numbers:
 
     def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
         part, xp = self.part, device.xp
-        if len(self.shape) > 2:
+        if part.data.ndim > 2:
             return as_floats(device.put(_computable(self._cut(fits, rows, columns))), None)
         if isinstance(rows, slice) and isinstance(columns, slice):
+            if device is CPU and is_plain(part.data) and part.missing_value is None:
+                return part.data[None, rows, columns]
             return part.read_floats(columns, device, rows)[None, :, :]
         flat = rows if isinstance(rows, slice) else rows.reshape(-1)
         if part.is_sparse:
@@ -80,6 +82,11 @@ class Numbers:
             return self
         data, shape = self.part.data, (*batch, *self.shape[-2:])
         return Numbers(Part(device_of(data).xp.broadcast_to(data, shape)))
+
+
+def is_plain(data: Any) -> bool:
+    """Whether this is a NumPy array of float64, not empty, which needs no checks or conversion."""
+    return type(data) is np.ndarray and data.dtype == np.float64 and data.size > 0
 
 
 def _beside(part: Part, index: np.ndarray) -> Array:

@@ -49,12 +49,14 @@ def compare(small: OLSResult, large: OLSResult) -> FTest:
 
 
 def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
-    first, second = (
-        to_host(
-            projection.for_each_row(one._inputs(), one._estimates, projection.weighted_response)
-        )
-        for one in (small, large)
-    )
+    def in_both(function: projection.RowFunction) -> list[np.ndarray]:
+        fits = (small, large)
+        return [
+            to_host(projection.for_each_row(one._inputs(), one._estimates, function))
+            for one in fits
+        ]
+
+    first, second = in_both(projection.weight_used)
     groups = [one._inputs().groups for one in (small, large)]
     codes = [np.zeros(0) if one is None else one.codes for one in groups]
     if first.shape != second.shape or not np.array_equal(codes[0], codes[1]):
@@ -62,18 +64,17 @@ def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
             "The fits have different rows, responses or groups: their y have the shapes "
             f"{first.shape} and {second.shape}. Fit both to the same data."
         )
-    # A fit with too few rows has no values, and no test either.
-    failed = any(np.isnan(to_host(one.rss)).any() for one in (small, large))
-    both = ~np.isnan(first) & ~np.isnan(second)
-    if not np.array_equal(to_host(small.n_obs), to_host(large.n_obs)) or (
-        not failed and not np.array_equal(np.isnan(first), np.isnan(second))
-    ):
+    if not np.array_equal(first > 0, second > 0):
         raise ValueError(
             "The fits used different rows, since their columns have different missing values or "
             "weights. Drop the incomplete rows, and fit both again."
         )
-    if not np.allclose(first[both], second[both], rtol=1e-12, atol=0):
-        raise ValueError("The fits have different y or weights. Fit both to the same data.")
+    for name, (one, other) in (
+        ("weights", (first, second)),
+        ("y", in_both(projection.response_used)),
+    ):
+        if not np.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
+            raise ValueError(f"The fits have different {name}. Fit both to the same data.")
 
 
 def _check_nested(small: Problem, large: Problem) -> None:

@@ -28,15 +28,17 @@ class Robust(NamedTuple):
     rare: Array | None  # the terms that get no p-value (stack, 1 + p)
 
 
-def unshift(values: Array, origin: Array) -> Array:
-    """The intercept's entry, for coefficients (stack, r, 1 + p) of z = [1, x - origin]."""
-    return values[:, :, 0] - matmul(values[:, :, 1:], origin[:, :, None])[:, :, 0]
+def zero_row(origin: Array) -> Array:
+    """z = [1, x - origin] at x = 0, as (stack, 1, 1 + p)."""
+    device = device_of(origin)
+    row = device.full((origin.shape[0], 1, origin.shape[1] + 1), 1.0)
+    row[:, 0, 1:] = -origin
+    return row
 
 
 def outer_factor(factor: Array, origin: Array) -> Array:
     """The factor of the coefficients of [1, x] itself."""
-    first = unshift(factor.mT, origin)[:, None, :]
-    return namespace(factor).concat([first, factor[:, 1:, :]], axis=1)
+    return namespace(factor).concat([matmul(zero_row(origin), factor), factor[:, 1:, :]], axis=1)
 
 
 def robust_errors(
@@ -54,7 +56,7 @@ def robust_errors(
     if cov in LEVERAGE_POWER:
         fixed = (moments.origin, moments.y_origin, solution.coef, solution.factor)
         choice = (LEVERAGE_POWER[cov], solution.rss / df[:, None], None if full else outer)
-        cells = work_cells(rows.device, size + width)
+        cells = work_cells(rows.device, size, width)
         total, high = rows.sum(
             lambda block: sandwich_products(*block[:3], *fixed, *choice),
             cells and cells + (full * width + 1) * size,
@@ -102,7 +104,7 @@ def _cluster_sums(
                 weights, clusters, count
             )
 
-        cells = work_cells(rows.device, size + width)
+        cells = work_cells(rows.device, size, width)
         scores, weights = part.sum(table, cells and cells + 6 * min(size, width))
         scores = matmul(xp.reshape(scores, (height, width * count, size)), basis)
         scores = xp.reshape(scores, (height * width, count, size))

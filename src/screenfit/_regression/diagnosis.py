@@ -4,6 +4,7 @@ import numpy as np
 
 from .._backend.devices import Array, to_host
 from .._backend.linalg import row_dots
+from .._backend.ops import any_true
 from .._input.checks import some, warn
 from .._report.tables import plural
 from .estimates import Estimates, FitStatus
@@ -55,7 +56,7 @@ def report(estimates: Estimates) -> None:
     """Raise for a lone fit that failed. Otherwise warn once, of all that is not plain."""
     model, design, home = estimates.model, estimates.design, estimates.home
     with home.activate():
-        if not home.xp.any(design.status):
+        if not any_true(design.status):
             return
         status = to_host(estimates.by_response(design.status))
         status = np.broadcast_to(status, estimates.response.rss.shape)

@@ -36,7 +36,7 @@ class ByDesign(NamedTuple):
     n_obs: Array
     rank: Array
     df_test: Array  # NaN if there can be no test
-    log_weights: Array
+    log_weights: Array  # None without weights
     status: Array
     rare: Array | None
 
@@ -116,6 +116,8 @@ class Estimates:
         """From (fits, responses or 1, ...) to the batch axes, `lead` axes, then responses."""
         model, xp = self.model, namespace(array)
         if not model.many:
+            if not model.batch:
+                return frozen(array[0, 0, ...])
             array = array[:, 0, ...]
         else:
             array = xp.broadcast_to(array, (model.fits, model.responses.width, *array.shape[2:]))

@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.devices import Array, Device, to_host
-from .._backend.linalg import diagonal, row_dots
+from .._backend.devices import Array, to_host
+from .._backend.linalg import diagonal, matmul, row_dots
 from .._backend.ops import put_block
 from .._backend.tails import t_tail
 from .._input.stacks import Key, positions
-from .covariance import robust_errors, unshift
-from .estimates import ByDesign, ByResponse, Estimates, FitStatus
+from .covariance import robust_errors, zero_row
+from .estimates import ByDesign, ByResponse, Estimates, FitStatus, each
 from .moments import measure
 from .passes import Block, Job, RaggedResponses, Rows
 from .problem import Problem
-from .solve import count_true, solve
+from .solve import count_true, polish, solve
 from .tiles import Tile, length, plan
 
 NEARLY_DEPENDENT = 1e10  # a sum of variance inflation factors
@@ -39,80 +39,87 @@ def _fit_tiles(job: Job, pattern: np.ndarray | None, full: bool) -> Estimates:
     model, home = job.problem.model, job.problem.home
     meat_cells = 4 * (model.layout.width + 1) ** 2 * (full and model.options.cov != "classical")
     tiles = plan(job.problem, job.scheduler, pattern, meat_cells)
+    if (
+        len(tiles) == 1
+        and pattern is None
+        and job.problem.groups is None
+        and home is job.problem.device
+    ):
+        design, response = job.run_alone(tiles[0], lambda rows: _fit_tile(rows, full))
+        return Estimates(
+            model, ByDesign(*each(design, lambda one: one[:, None, ...])), response, None
+        )
     patterns = 1 if pattern is None else int(pattern.max()) + 1
-    designs = _Gathered(home, (model.fits, patterns))
-    responses = _Gathered(home, (model.fits, model.responses.width))
+    designs: list[Array] = [None] * len(ByDesign._fields)
+    responses: list[Array] = [None] * len(ByResponse._fields)
+
+    def store(
+        wholes: list[Array], count: int, down: Key, across: Key, parts: Any, lead: int
+    ) -> None:
+        for at, part in enumerate(parts):
+            if part is not None:
+                rest = part.shape[lead:]
+                part = home.xp.reshape(home.put(part), (length(down), length(across), *rest))
+                if wholes[at] is None:
+                    wholes[at] = home.zeros((model.fits, count, *rest), part.dtype)
+                wholes[at] = put_block(wholes[at], down, across, part)
 
     def collect(tile: Tile, outcome: tuple[ByDesign, ByResponse]) -> None:
-        designs.put(tile.fits, tile.patterns, outcome[0], 1)
-        responses.put(tile.fits, tile.responses, outcome[1], 2)
+        with home.activate():
+            store(designs, patterns, tile.fits, tile.patterns, outcome[0], 1)
+            store(responses, model.responses.width, tile.fits, tile.responses, outcome[1], 2)
 
     job.run(tiles, lambda rows: _fit_tile(rows, full), collect)
-    return Estimates(model, ByDesign(*designs.arrays), ByResponse(*responses.arrays), pattern)
-
-
-class _Gathered:
-    """Arrays that the tiles fill in. A lone tile's own arrays are kept, not copied."""
-
-    def __init__(self, home: Device, shape: tuple[int, int]) -> None:
-        self.home, self.shape = home, shape
-        self.arrays: list[Any] = []
-
-    def put(self, down: Key, across: Key, parts: tuple[Any, ...], lead: int) -> None:
-        home, shape = self.home, (length(down), length(across))
-        whole = shape == self.shape and isinstance(down, slice) and isinstance(across, slice)
-        self.arrays = self.arrays or [None] * len(parts)
-        for at, part in enumerate(parts):
-            if part is None:
-                continue
-            rest = part.shape[lead:]
-            part = home.xp.reshape(home.put(part), shape + rest)
-            if whole:
-                self.arrays[at] = part
-                continue
-            if self.arrays[at] is None:
-                self.arrays[at] = home.zeros(self.shape + rest, part.dtype)
-            self.arrays[at] = put_block(self.arrays[at], down, across, part)
+    return Estimates(model, ByDesign(*designs), ByResponse(*responses), pattern)
 
 
 def _fit_tile(rows: Rows, full: bool) -> tuple[ByDesign, ByResponse]:
     model, xp = rows.job.problem.model, rows.device.xp
     moments = measure(rows)
     solution = solve(rows, moments)
-    origin, factor, kept = moments.origin, solution.factor, solution.kept
-    rank = count_true(kept)
+    kept, ess, rss = solution.kept, solution.ess, solution.rss
+    terms, plain = model.layout.width + model.intercept, solution.plain and not model.clustered
+    rank = rows.device.full(kept.shape[0], float(terms)) if plain else count_true(kept)
     df = moments.n_obs - rank
-    usable = xp.where(solution.enough, 1.0, xp.full_like(df, xp.nan))[:, None]
-    df = xp.where(solution.enough & (df > 0), df, xp.nan)
+    if not plain:
+        df = xp.where((rank > 0) & (df > 0), df, xp.nan)
 
-    first = unshift(factor.mT, origin)[:, None, :]
-    unscaled = xp.concat([row_dots(first, first), solution.variance[:, 1:]], axis=1)
-    variance = (solution.rss / df[:, None])[:, :, None] * unscaled[:, None, :]
+    # The intercept is the fitted value at x = 0.
+    zero = zero_row(moments.origin)
+    coef = xp.asarray(solution.coef, copy=True)
+    coef[:, :, 0] = matmul(coef, zero.mT)[:, :, 0] + moments.y_origin
+    if solution.refined:
+        coef = polish(rows, solution.factor, coef, zero)
+    unscaled, at_zero = solution.variance, matmul(zero, solution.factor)
+    unscaled[:, :1] = row_dots(at_zero, at_zero)
+    variance = (rss / df[:, None])[:, :, None] * unscaled[:, None, :]
     meats = rare = None
     if model.options.cov != "classical":
         variance, meats, df, rare = robust_errors(rows, moments, solution, df, variance, full)
 
-    intercept = (unshift(solution.coef, origin) + moments.y_origin)[:, :, None]
-    coef = xp.concat([intercept, solution.coef[:, :, 1:]], axis=2)
-    coef = xp.where(kept[:, None, :], coef, xp.nan)
-    stderr = xp.where(kept[:, None, :], xp.sqrt(variance), xp.nan)
+    stderr, level = xp.sqrt(variance), solution.coef[:, :, 0]
+    status = xp.astype(solution.inflation > NEARLY_DEPENDENT, xp.int8)
+    if not plain:
+        coef, stderr = (xp.where(kept[:, None, :], one, xp.nan) for one in (coef, stderr))
+        status = xp.where(rank < terms, int(FitStatus.ALIASED), status)
+        status = xp.where(df > 0, status, int(FitStatus.NO_RESIDUAL_DF))
+    if solution.enough is not None:
+        status = xp.where(solution.enough, status, int(FitStatus.TOO_FEW_ROWS))
+        level, ess, rss = (
+            xp.where(solution.enough[:, None], one, xp.nan) for one in (level, ess, rss)
+        )
     tvalue = coef / stderr
     tested = tvalue if rare is None else xp.where(rare[:, None, :], xp.nan, tvalue)
+    pvalue, log_pvalue = t_tail(tested, df[:, None, None])
 
-    status = xp.astype(solution.inflation > NEARLY_DEPENDENT, xp.int8)
-    status = xp.where(rank < model.layout.width + model.intercept, int(FitStatus.ALIASED), status)
-    status = xp.where(df > 0, status, int(FitStatus.NO_RESIDUAL_DF))
-    status = xp.where(solution.enough, status, int(FitStatus.TOO_FEW_ROWS))
-    design = ByDesign(
-        origin,
-        xp.asarray(diagonal(moments.gram), copy=True),
-        factor if solution.dependence is None else factor + solution.dependence,
-        *(kept, moments.n_obs, rank, df, moments.log_weights, status, rare),
+    factor = (
+        solution.factor if solution.dependence is None else solution.factor + solution.dependence
     )
-    return design, ByResponse(
-        *(coef, stderr, tvalue, *t_tail(tested, df[:, None, None])),
-        *(moments.y_origin, solution.coef[:, :, 0] * usable, moments.cross),
-        *(solution.ess * usable, solution.rss * usable, meats),
+    design = moments.origin, diagonal(moments.gram), factor, kept, moments.n_obs, rank, df
+    tests = coef, stderr, tvalue, pvalue, log_pvalue
+    return (
+        ByDesign(*design, moments.log_weights, status, rare),
+        ByResponse(*tests, moments.y_origin, level, moments.cross, ess, rss, meats),
     )
 
 

@@ -1,29 +1,30 @@
-"""The first pass: cross-products about an origin near the means, so that few digits cancel."""
+"""The first pass: cross-products about one of the fit's own rows.
 
-import math
+That removes any large offset as the mean would, but needs no pass of its own, and it makes a
+constant column exactly 0. The intercept takes up the rest of the centring.
+"""
+
 from typing import NamedTuple
 
-from .._backend.devices import Array, device_of
-from .._backend.linalg import diagonal, matmul
+from .._backend.devices import Array, device_of, namespace
+from .._backend.linalg import diagonal
+from .._backend.ops import all_true, any_true
 from .._backend.products import cross_products, work_cells
 from .passes import Block, Rows, Sums
 
-HEAD_ROWS = 16
-# An origin is moved when the mean's distance from it makes up this share of a sum of squares.
-FAR_SHARE = 0.99
-MAX_MOVES = 3
+HEAD_ROWS = 256
 
 
 class Moments(NamedTuple):
     """Sums over the rows of z = [1, x - origin] and v = y - y_origin, for a stack of fits."""
 
-    origin: Array  # (stack, p)
+    origin: Array  # (stack, p), and 0 without an intercept
     y_origin: Array  # (stack, r)
     gram: Array  # z z' (stack, 1 + p, 1 + p)
     cross: Array  # v z' (stack, r, 1 + p)
     y_squares: Array  # (stack, r)
     n_obs: Array  # (stack,), as floats
-    log_weights: Array  # (stack,)
+    log_weights: Array = None  # their sum (stack,), if the model has weights
 
 
 class _NotFinite(Exception):
@@ -31,7 +32,6 @@ class _NotFinite(Exception):
 
 
 def measure(rows: Rows) -> Moments:
-    """A column that is constant comes out exactly 0, if the model has an intercept."""
     # Another thread may find the gaps first, so this tile may have begun before they were marked.
     marked = rows.job.has_gaps
     try:
@@ -50,56 +50,61 @@ def _out_of_range(how: str) -> ValueError:
     )
 
 
-def _measure(rows: Rows) -> Moments:
-    device, head = rows.device, rows.head(HEAD_ROWS)
-    xp, (height, _, columns) = device.xp, head.x.shape
-    if not rows.job.problem.model.intercept:
-        return _about(
-            rows, device.zeros((height, columns)), device.zeros((height, rows.tile.width))
-        )
-    moments = _about(rows, *_means(head))
-    for _ in range(MAX_MOVES):
-        gram = moments.gram
-        total = gram[:, 0, :1]
-        sums = xp.concat([gram[:, 0, 1:], moments.cross[:, :, 0]], axis=1)
-        squares = xp.concat([diagonal(gram)[:, 1:], moments.y_squares], axis=1)
-        if not xp.any(xp.abs(sums) > xp.sqrt(squares) * xp.sqrt(FAR_SHARE * total)):
-            break
-        if xp.any((squares == 0) & (sums != 0)):
+def check_underflow(moments: Moments) -> None:
+    """Tell a column whose squares vanished from one that is constant."""
+    columns = diagonal(moments.gram), moments.gram[:, 0, :]
+    for squares, sums in (columns, (moments.y_squares, moments.cross[:, :, 0])):
+        if any_true((squares < 1e-290) & (sums != 0)):
             raise _out_of_range("small")
-        step = xp.where(total > 0, sums / total, 0.0)
-        moments = _about(
-            rows, moments.origin + step[:, :columns], moments.y_origin + step[:, columns:]
-        )
-    return moments
 
 
-def _means(block: Block) -> tuple[Array, Array]:
-    device = device_of(block.x)
-    xp, (height, count, _) = device.xp, block.x.shape
-    if block.weights is None:
-        ones = xp.broadcast_to(device.full((1, 1, count), 1.0), (height, 1, count))
-        return matmul(ones, block.x)[:, 0, :] / count, matmul(ones, block.y)[:, 0, :] / count
-    zeros = (device.zeros((height, values.shape[2])) for values in block[:2])
-    gram, cross, _ = cross_products(*block[:3], *zeros)
-    total = xp.where(gram[:, 0, :1] > 0, gram[:, 0, :1], 1.0)
-    return gram[:, 0, 1:] / total, cross[:, :, 0] / total
-
-
-def _about(rows: Rows, origin: Array, y_origin: Array) -> Moments:
-    device, weighted = rows.device, rows.job.problem.model.weighted
-    xp, height = device.xp, origin.shape[0]
+def _measure(rows: Rows) -> Moments:
+    model, xp = rows.job.problem.model, rows.device.xp
+    origin, y_origin = _origins(rows)
 
     def sums(block: Block) -> Sums:
         x, y, weights, _ = block
         gram, cross, y_squares = cross_products(x, y, weights, origin, y_origin)
-        if not math.isfinite(float(xp.sum(diagonal(gram)) + xp.sum(y_squares))):
+        if not (all_true(xp.isfinite(diagonal(gram))) and all_true(xp.isfinite(y_squares))):
             raise _NotFinite
-        if weights is None or not weighted:  # the weights, if any, are 0 and 1
-            return gram, cross, y_squares, gram[:, 0, 0], device.zeros(height)
+        if weights is None or not model.weighted:  # the weights, if any, are 0 and 1
+            return gram, cross, y_squares, gram[:, 0, 0]
         used = weights > 0
         logs = xp.sum(xp.log(xp.where(used, weights, 1.0)), axis=1)
-        return gram, cross, y_squares, xp.astype(xp.count_nonzero(used, axis=1), xp.float64), logs
+        return gram, cross, y_squares, xp.sum(xp.astype(used, xp.float64), axis=1), logs
 
-    cells = work_cells(device, 1 + origin.shape[1] + y_origin.shape[1])
+    cells = work_cells(rows.device, 1 + origin.shape[1], y_origin.shape[1])
     return Moments(origin, y_origin, *rows.sum(sums, cells))
+
+
+def _origins(rows: Rows) -> Sums:
+    """The first row, or the first of the largest weight."""
+    head, model = rows.head(HEAD_ROWS), rows.job.problem.model
+    xp = rows.device.xp
+    if not model.intercept:
+        return xp.zeros_like(head.x[:, 0, :]), xp.zeros_like(head.y[:, 0, :])
+    if head.weights is None:
+        # Copies, which are small enough to stay in the cache, and do not change with the input.
+        return xp.asarray(head.x[:, 0, :], copy=True), xp.asarray(head.y[:, 0, :], copy=True)
+    found = _heaviest(head)
+    if rows.tile.rows > HEAD_ROWS and (model.weighted or not all_true(found[2] > 0)):
+        found = rows.sum(_heaviest, 0, _heavier)
+    return tuple(xp.where(found[2] > 0, values, 0.0) for values in found[:2])
+
+
+def _heaviest(block: Block) -> Sums:
+    """A row's x, y and weight."""
+    if block.weights is None:
+        return block.x[:, 0, :], block.y[:, 0, :], namespace(block.x).ones_like(block.y[:, 0, :1])
+    device = device_of(block.x)
+    fit, row = (
+        device.arange(block.x.shape[0])[:, None],
+        device.xp.argmax(block.weights, axis=1)[:, None],
+    )
+    x, y = (one[fit, row, device.arange(one.shape[2])] for one in block[:2])
+    return x, y, block.weights[fit, row]
+
+
+def _heavier(first: Sums, second: Sums) -> Sums:
+    xp, later = namespace(first[0]), second[2] > first[2]
+    return tuple(xp.where(later, other, one) for one, other in zip(first, second, strict=True))

@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from .._backend.devices import Device
+import numpy as np
+
+from .._backend.devices import Device, to_host
 from .._input.checks import check_choice, check_flag
 from .covariance import COVARIANCES
 from .diagnosis import check_size, report
+from .estimates import Estimates, FitStatus
 from .fit import fit
 from .problem import Extras, Options, Problem, array_problem, formula_problem
+from .projection import for_each_row, weight_used
 from .result import OLSResult
 
 
@@ -89,20 +94,35 @@ def ols(
             raise TypeError("A formula needs data=, a data frame, and no y: it names its response.")
         if not intercept:
             raise ValueError("A formula decides its own intercept: write 'y ~ 0 + ...' for none.")
-        problem = formula_problem(X, y if data is None else data, extras, options)
+        read = partial(formula_problem, X, y if data is None else data, extras, options)
     elif y is None or data is not None:
         raise TypeError(
             "Call ols(X, y) with arrays or frames, or ols('y ~ a + b', data=frame) with a formula; "
             f"got X of type {type(X).__name__} and {'no y' if y is None else 'data='}."
         )
     else:
-        problem = array_problem(X, y, intercept, extras, options)
-    if names is not None:
-        problem = _renamed(problem, names)
+        read = partial(array_problem, X, y, intercept, extras, options)
+    problem = read() if names is None else _renamed(read(), names)
     check_size(problem.model)
     estimates = fit(problem)
+    if (used := _rows_that_set_levels(problem, estimates)) is not None:
+        problem = read(used)
+        estimates = fit(problem)
     report(estimates)
     return OLSResult(estimates, problem, problem.device.name)
+
+
+def _rows_that_set_levels(problem: Problem, estimates: Estimates) -> np.ndarray | None:
+    """The rows used, if a level may have got its dummy only from rows that were left out."""
+    model = problem.model
+    if model.layout.grouped is None or not any(model.layout.recipe.levels.values()):
+        return None
+    if not (to_host(estimates.design.status) >= FitStatus.ALIASED).any():
+        return None
+    weights = to_host(for_each_row(problem, estimates, weight_used, by_response=False))
+    lead = model.fits if problem.groups is None else 1
+    used = np.max(weights.reshape(lead, model.rows, -1) > 0, axis=(0, 2))
+    return used if 0 < used.sum() < model.rows else None
 
 
 def _renamed(problem: Problem, names: Sequence[str]) -> Problem:

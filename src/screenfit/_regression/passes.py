@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend.devices import CPU, Array, namespace, to_host
 from .._backend.linalg import matmul
-from .._backend.ops import pick
+from .._backend.ops import any_true, pick
 from .._backend.schedule import Scheduler
 from .._input.groups import sort_rows_by
 from .._input.parts import MISSING_CODE
@@ -68,6 +68,15 @@ class Job:
                 if tile.streamed:
                     collect(tile, work(Rows(self, tile, None)))
 
+    def run_alone(self, tile: Tile, work: Callable[["Rows"], Any]) -> Any:
+        """`work` on a problem's only tile."""
+        if tile.streamed or self.problem.model.options.n_jobs is not None:
+            outcomes: list[Any] = []
+            self.run([tile], work, lambda _, outcome: outcomes.append(outcome))
+            return outcomes[0]
+        with self.problem.device.activate():  # there is nothing to schedule
+            return work(Rows(self, tile, self.read(tile, slice(0, tile.rows))))
+
     def read(self, tile: Tile, piece: slice) -> Block:
         problem, device = self.problem, self.problem.device
         xp, fits, sets = device.xp, length(tile.fits), length(tile.patterns)
@@ -95,7 +104,7 @@ class Job:
             weights = _only(weights, device.put(np.repeat(real, sets, axis=0)))
         if problem.clusters is not None:
             clusters = stacked(problem.clusters.codes)[:, :, 0]
-            if xp.any(unknown := xp.isnan(clusters)):
+            if any_true(unknown := xp.isnan(clusters)):
                 weights, clusters = _only(weights, ~unknown), xp.where(unknown, 0.0, clusters)
             clusters = xp.astype(clusters, xp.int64)
         return Block(x, y, weights, clusters)
@@ -105,17 +114,17 @@ class Job:
         xp, weights = self.problem.device.xp, block.weights
         for argument, values in (("X", block.x), ("y", block.y)):
             suspect = ~xp.isfinite(_row_sums(values))
-            if not xp.any(suspect):
+            if not any_true(suspect):
                 continue
             cells = values[suspect]
-            if xp.any(xp.isinf(cells)):
+            if any_true(xp.isinf(cells)):
                 self._refuse_infinity(argument, to_host(values), tile, piece)
             gaps = xp.isnan(cells)
             if argument == "y" and not self.patterns_known:
                 uneven = xp.any(gaps, axis=1)
                 if tile.width == self.problem.model.responses.width:
                     uneven &= ~xp.all(gaps, axis=1)
-                if xp.any(uneven if weights is None else uneven & (weights[suspect] > 0)):
+                if any_true(uneven if weights is None else uneven & (weights[suspect] > 0)):
                     raise RaggedResponses
             missing = xp.zeros_like(suspect)
             missing[suspect] = xp.any(gaps, axis=1)

@@ -16,7 +16,9 @@ from .._input.frames import as_frame
 from .._input.groups import Clusters, Groups, number_clusters, read_groups, stacked_clusters
 from .._input.parts import Part
 from .._input.sources import Vector, read_features, read_vector
-from .._input.stacks import ALL, Matrix, Numbers, count_axes, read_stack, settle
+from .._input.stacks import ALL, Matrix, Numbers, count_axes, is_plain, read_stack, settle
+
+ONE_RESPONSE = Layout(1)
 
 
 @dataclass(frozen=True)
@@ -96,26 +98,37 @@ class Extras(NamedTuple):
         return (*named, *key_names(self.by, table))
 
 
-def formula_problem(text: str, data: Any, extras: Extras, options: Options) -> Problem:
+def formula_problem(
+    text: str, data: Any, extras: Extras, options: Options, used: np.ndarray | None = None
+) -> Problem:
     from .._input import formula
 
     table, scope = DataTable(data, "data"), formula.caller_names()
     taken = extras.names(table)
     left, right = formula.parse(text, [name for name in table.names if name not in taken])
     y = Side(*formula.formula_response(left, table, scope))
-    x = Side(*formula.formula_design(right, table, scope), CPU, table.index)
+    x = Side(*formula.formula_design(right, table, scope, used), CPU, table.index)
     problem = _assemble(x, y, y.layout.width > 1, right.intercept, extras, table, options)
     return replace(problem, scope=scope)
 
 
-def array_problem(X: Any, y: Any, intercept: bool, extras: Extras, options: Options) -> Problem:
+def array_problem(
+    X: Any,
+    y: Any,
+    intercept: bool,
+    extras: Extras,
+    options: Options,
+    used: np.ndarray | None = None,
+) -> Problem:
+    if isinstance(X, Mapping):
+        X = DataTable(X, "X").select([str(name) for name in X])
     X, table = settle(X, "X"), None
     by_name = any(isinstance(one, str | list | tuple) for one in (y, *extras))
     if by_name and count_axes(X) == 2 and as_frame(X) is not None:
         table = DataTable(X, "X")
         if taken := (*extras.names(table), *([y] if isinstance(y, str) else [])):
             X = table.select([name for name in table.names if name not in taken])
-    x = read_design(X, intercept)
+    x = read_design(X, intercept, used=used)
     response, many = _read_response(look_up("y", y, table), max(count_axes(X), 2))
     return _assemble(x, response, many, intercept, extras, table, options)
 
@@ -182,12 +195,16 @@ def over(matrix: Any, batch: tuple[int, ...]) -> Any:
     return matrix.over(batch) if isinstance(matrix, Numbers) else matrix
 
 
-def read_design(X: Any, intercept: bool, known: Any = None, argument: str = "X") -> Side:
+def read_design(
+    X: Any, intercept: bool, known: Any = None, argument: str = "X", used: np.ndarray | None = None
+) -> Side:
     if count_axes(X) > 2:
         stack = read_stack(X, argument)
         return Side(stack, Layout(stack.shape[-1]), device_of(stack.part.data))
+    if is_plain(X) and X.ndim == 2 and not (known and known.levels):
+        return Side(Numbers(Part(X)), Layout(X.shape[1]))
     features = read_features(X, argument)
-    return Side(*matrix_design(features, intercept, known), features.home, features.index)
+    return Side(*matrix_design(features, intercept, known, used), features.home, features.index)
 
 
 def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
@@ -196,6 +213,8 @@ def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
     if axes > 2 or (axes == 2 and not many):
         stack = read_stack(y, "y", add_axis=not many)
         return Side(stack, Layout(stack.shape[-1])), many
+    if is_plain(y) and axes == 1:
+        return Side(Numbers(Part(y[:, None])), ONE_RESPONSE), many
     features = read_features(y, "y")
     for part in features.parts:
         if part.labels is not None:

@@ -169,10 +169,13 @@ def cooks_distance(block: Block, design: ByDesign, response: ByResponse) -> Arra
     return inner * inner * share / ((1 - share) * design.rank[:, None, None])
 
 
-def weighted_response(block: Block, design: ByDesign, response: ByResponse) -> Array:
-    """y times the root of its weight, and NaN in each row that the fit left out."""
-    xp, used = namespace(block.x), _weights(block) + 0 * residuals(block, design, response)
-    return xp.where(used > 0, block.y * xp.sqrt(used), xp.nan)
+def weight_used(block: Block, design: ByDesign, response: ByResponse) -> Array:
+    """0 in each row that the fit left out."""
+    return namespace(block.x).ones_like(block.y[:, :, :1]) * _weights(block)
+
+
+def response_used(block: Block, design: ByDesign, response: ByResponse) -> Array:
+    return namespace(block.x).where(weight_used(block, design, response) > 0, block.y, 0.0)
 
 
 def predicted(block: Block, design: ByDesign, response: ByResponse) -> Array:

@@ -39,8 +39,7 @@ def _by_term(name: str, doc: str) -> Any:
     def read(self: "OLSResult") -> Array:
         return self._estimates.terms(getattr(self._estimates.response, name))
 
-    read.__doc__ = doc
-    return on_demand(read)
+    return property(read, doc=doc)
 
 
 def _by_row(function: projection.RowFunction, doc: str, by_response: bool = True) -> Any:
@@ -165,7 +164,8 @@ class OLSResult(Result):
         """-2 ln(likelihood), plus `penalty(rows)` for each term."""
         estimates, xp = self._estimates, self._estimates.home.xp
         design = estimates.design
-        n, rank, logs = map(estimates.by_response, (design.n_obs, design.rank, design.log_weights))
+        n, rank = estimates.by_response(design.n_obs), estimates.by_response(design.rank)
+        logs = estimates.by_response(design.log_weights) if estimates.model.weighted else 0.0
         deviance = n * (xp.log(2 * math.pi * estimates.response.rss / n) + 1) - logs
         return deviance + penalty(n) * rank
 

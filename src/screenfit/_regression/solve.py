@@ -14,17 +14,20 @@ from .._backend.linalg import (
     inverse_cholesky,
     matmul,
     orthonormalize,
+    precise_dots,
     row_dots,
     triangularize,
 )
-from .._backend.ops import pick, put_cells
+from .._backend.ops import all_true, any_true, pick, put_cells
 from .._backend.products import design_rows, residual_products, shifted, work_cells
-from .moments import Moments
+from .moments import Moments, check_underflow
 from .passes import Block, Rows, Sums
 
-MAX_INFLATION = 1e4  # of the normal equations, summed over the columns
+# The sum of the variance inflation factors above which each solver moves a fit to QR.
+QR_LIMITS = {"auto": 1e4, "cholesky": 1e13, "qr": -1.0}
 MAX_AMPLIFICATION = 1e4  # of rounding errors in y'y minus the explained sum of squares
-MAX_ERROR_GROWTH = 1e9
+MAX_ERROR_GROWTH = 1e9  # inflation x amplification x rows; a pass over few rows is cheap anyway
+MAX_POLISHED_CELLS = 1 << 14
 # What rounding can leave of a dependent column, relative to its length and to its spread.
 LENGTH_NOISE = 1e-14
 SPREAD_NOISE = 1e-11
@@ -36,12 +39,14 @@ class Solution(NamedTuple):
     factor: Array  # T (stack, 1 + p, 1 + p), zero in the rows and columns that are not kept
     dependence: Array | None  # in each aliased column, the combination of columns that vanishes
     kept: Array  # (stack, 1 + p)
-    enough: Array  # whether there are as many rows as terms (stack,)
+    plain: bool  # whether it is certain that all terms are kept, with rows to spare
+    enough: Array | None  # whether there are as many rows as terms (stack,); None if all have
     variance: Array  # the diagonal of T T' (stack, 1 + p)
     inflation: Array  # the sum of the variance inflation factors (stack,)
     coef: Array  # of v on z (stack, r, 1 + p)
     ess: Array  # the explained sum of squares, without the intercept's share (stack, r)
     rss: Array  # (stack, r)
+    refined: bool  # whether rounding was large enough to call for a pass over the residuals
 
 
 def dots(left: Array, right: Array) -> Array:
@@ -57,27 +62,18 @@ def count_true(mask: Array) -> Array:
 
 
 def solve(rows: Rows, moments: Moments) -> Solution:
-    device, model = rows.device, rows.job.problem.model
-    xp, solver = device.xp, model.options.solver
+    xp, solver = rows.device.xp, rows.job.problem.model.options.solver
     squares = diagonal(moments.gram)
-    origin = xp.concat([xp.zeros_like(squares[:, :1]), moments.origin], axis=1)
-    lengths = squares + squares[:, :1] * origin * origin
-    kept = squares > 0
-    if not model.intercept:
-        kept[:, 0] = False
-    # Columns of zeros do not count, so that they can pad a stack of designs of unequal width.
-    enough = moments.n_obs >= xp.maximum(count_true(lengths > 0) - int(not model.intercept), 1.0)
-    kept &= enough[:, None]
-
+    kept, enough = _candidates(rows, moments, squares)
     factor, dependence = inverse_cholesky(moments.gram, kept), None
     effects = matmul(moments.cross, factor)
     variance = row_dots(factor, factor)
-    # The second part sends a column to QR if its spread is near the rounding of its values.
-    inflation = dots(variance, squares + 1e-22 * lengths)
-    limit = {"auto": MAX_INFLATION, "cholesky": 1e13, "qr": -1.0}[solver]
-    if not xp.all(inflation <= limit):
-        hard = np.flatnonzero(to_host(~(inflation <= limit)))
-        noise = LENGTH_NOISE * xp.sqrt(lengths) + SPREAD_NOISE * _spreads(moments.gram)
+    inflation = dots(variance, squares)
+    # A column also needs QR if its spread is near the rounding of its values.
+    offsets = dots(variance[:, 1:], (1e-11 * moments.origin) ** 2) * squares[:, 0]
+    if not all_true(easy := inflation + offsets <= QR_LIMITS[solver]):
+        hard = np.flatnonzero(to_host(~easy))
+        noise = LENGTH_NOISE * xp.sqrt(_lengths(moments)) + SPREAD_NOISE * _spreads(moments.gram)
         inputs = (pick(one, hard) for one in (moments.origin, moments.y_origin, kept, noise))
         found = _by_qr(rows.some(hard), *inputs)
         wholes = factor, xp.zeros_like(factor), kept, effects
@@ -87,14 +83,41 @@ def solve(rows: Rows, moments: Moments) -> Solution:
         variance = row_dots(factor, factor)
         inflation = dots(variance, squares)
 
-    coef = matmul(effects, factor.mT)
-    ess = row_dots(effects[:, :, 1:], effects[:, :, 1:])
+    coef, slopes = matmul(effects, factor.mT), effects[:, :, 1:]
+    ess = row_dots(slopes, slopes)
     rss = moments.y_squares - effects[:, :, 0] ** 2 - ess
     reach = matmul(xp.abs(coef), xp.sqrt(squares)[:, :, None])[:, :, 0] ** 2
-    allowed = xp.minimum(MAX_ERROR_GROWTH / (inflation * moments.n_obs), MAX_AMPLIFICATION)
-    if dependence is not None or xp.any(reach > allowed[:, None] * rss):
+    allowed = xp.minimum(MAX_ERROR_GROWTH / (inflation * (moments.n_obs + 1000)), MAX_AMPLIFICATION)
+    refined = dependence is not None or any_true(reach + 1e-280 > allowed[:, None] * rss)
+    if refined:
+        check_underflow(moments)
         coef, rss = _refine(rows, moments, factor, coef)
-    return Solution(factor, dependence, kept, enough, variance, inflation, coef, ess, rss)
+    plain = enough is None and dependence is None
+    return Solution(
+        factor, dependence, kept, plain, enough, variance, inflation, coef, ess, rss, refined
+    )
+
+
+def _candidates(rows: Rows, moments: Moments, squares: Array) -> tuple[Array, Array | None]:
+    """The columns to fit, and whether each fit has enough rows: None if there is no doubt."""
+    xp, intercept = rows.device.xp, rows.job.problem.model.intercept
+    kept, enough = squares > 1e-290, None
+    if not (all_true(kept) and all_true(moments.n_obs > squares.shape[1])):
+        check_underflow(moments)
+        # Columns of zeros do not count, so that they can pad a stack of designs of unequal width.
+        terms = count_true(_lengths(moments) > 0) - int(not intercept)
+        enough = moments.n_obs >= xp.maximum(terms, 1.0)
+        kept &= enough[:, None]
+    if not intercept:
+        kept[:, 0] = False
+    return kept, enough
+
+
+def _lengths(moments: Moments) -> Array:
+    """The squared length of each column of [1, x], to within a small factor."""
+    xp, squares = namespace(moments.gram), diagonal(moments.gram)
+    origin = xp.concat([xp.zeros_like(squares[:, :1]), moments.origin], axis=1)
+    return squares + squares[:, :1] * origin * origin
 
 
 def _spreads(gram: Array) -> Array:
@@ -133,7 +156,30 @@ def _refine(rows: Rows, moments: Moments, factor: Array, coef: Array) -> tuple[A
     xp = namespace(coef)
     cross, squares = rows.sum(
         lambda block: residual_products(*block[:3], moments.origin, moments.y_origin, coef),
-        work_cells(rows.device, coef.shape[1] + coef.shape[2]),
+        work_cells(rows.device, coef.shape[2], coef.shape[1]),
     )
     effects = matmul(cross, factor)
     return coef + matmul(effects, factor.mT), xp.maximum(squares - row_dots(effects, effects), 0.0)
+
+
+def polish(rows: Rows, factor: Array, coef: Array, zero: Array) -> Array:
+    """One more refinement of the coefficients of [1, x], with sums in twice the precision.
+
+    It is slow, so only small problems get it. They then have the digits that the data determine.
+    """
+    if rows.tile.streamed or rows.tile.rows * coef.size > MAX_POLISHED_CELLS:
+        return coef
+    xp, (x, y, weights, _) = rows.device.xp, rows.head(rows.tile.rows)
+    design = xp.concat([xp.ones_like(y[:, :, :1]), x], axis=2)
+    if weights is not None:
+        design, y = (xp.where(weights[:, :, None] > 0, one, 0.0) for one in (design, y))
+    spread = xp.broadcast_to(design[:, None, :, :], (*coef.shape[:2], *design.shape[1:]))
+    terms = xp.concat([spread, y.mT[:, :, :, None]], axis=3)
+    signed = xp.concat([-coef, xp.ones_like(coef[:, :, :1])], axis=2)
+    residuals = precise_dots(terms, signed[:, :, None, :])
+    residuals = residuals if weights is None else residuals * weights[:, None, :]
+    cross = precise_dots(spread.mT, residuals[:, :, None, :])
+    cross[:, :, 1:] += cross[:, :, :1] * zero[:, :, 1:]
+    step = matmul(matmul(cross, factor), factor.mT)
+    step[:, :, :1] = matmul(step, zero.mT)
+    return coef + step

@@ -12,10 +12,10 @@ import numpy as np
 from .._backend.devices import Array, namespace
 from .._backend.ops import pick
 from .._backend.schedule import Scheduler
-from .._input.stacks import Key
+from .._input.stacks import ALL, Key
 from .problem import Problem
 
-BLOCK_BYTES = 32 << 20
+BLOCK_BYTES = 64 << 20
 CELL_BYTES = 16  # a float, and as much again for the passes over it
 
 
@@ -77,9 +77,14 @@ def plan(
         per_response = held + CELL_BYTES * (rows + 2 * min(clusters, rows) * terms)
         for patterns, responses in _by_pattern(problem.model.responses.width, pattern):
             width = length(responses) // length(patterns)
+            count = length(whole.fits) * length(patterns)
+            if _fits_a_block(scheduler, count * (per_design + width * per_response)):
+                every = _share(responses, ALL, slice(0, width))
+                tiles.append(_narrow(whole, slice(0, length(whole.fits)), patterns, every, False))
+                continue
             # Enough responses must share a tile to pay for factoring its design.
             least = per_design + min(width, 4 * terms) * per_response
-            streamed = len(scheduler.split(2, least / 2, BLOCK_BYTES)) > 1
+            streamed = not _fits_a_block(scheduler, least)
             cost = held + 64 * CELL_BYTES if streamed else per_response
             shares = scheduler.split(width, cost, BLOCK_BYTES)
             size = per_design + length(shares[0]) * per_response
@@ -92,6 +97,10 @@ def plan(
                 for share in shares
             ]
     return tiles
+
+
+def _fits_a_block(scheduler: Scheduler, size: float) -> bool:
+    return len(scheduler.split(2, size / 2, BLOCK_BYTES)) == 1
 
 
 def _at(key: Key, piece: slice) -> Key:

@@ -1,0 +1,222 @@
+"""Formulas and data frames."""
+
+import pickle
+
+import formulaic
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+
+import screenfit as sf
+
+
+def people(rows=150, seed=0):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "a": random.gamma(3, size=rows),
+            "b": random.normal(size=rows),
+            "g": random.choice(["low", "mid", "top"], rows),
+            "h": random.choice(["x", "y"], rows),
+            "k": random.integers(1, 4, rows),
+            "w": random.uniform(1, 2, rows),
+        }
+    )
+    return frame.assign(y=np.log(frame.a) + frame.b * (frame.g == "top") + random.normal(size=rows))
+
+
+@pytest.fixture(params=["pandas", "polars", "dict"])
+def as_table(request):
+    if request.param == "pandas":
+        return lambda frame: frame
+    convert = dict if request.param == "dict" else pytest.importorskip("polars").DataFrame
+    return lambda frame: convert(frame.to_dict("list"))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y ~ log(a) + C(g) * b",
+        "np.sqrt(a) ~ 0 + g + h + I(b ** 2)",
+        "y ~ poly(a, 3) + bs(b, df=4):h + center(w)",
+        "y ~ g:h + C(k) + cr(a, df=3, constraints='center')",
+        "y ~ C(g, contr.sum) * a + C(k, Treatment(2)) + C(h, levels=['y', 'x'])",
+        "y ~ (a + b + g) ** 2 + scale(w) + {k > 1}",
+        "y ~ . - w",
+    ],
+)
+def test_formulas_equal_formulaic_and_statsmodels(backend, as_table, formula):
+    frame = people()
+    y, X = formulaic.model_matrix(formula, frame)
+    expected = sm.OLS(np.asarray(y), np.asarray(X, float)).fit()
+    fit = sf.ols(formula, data=as_table(frame), device=backend.device)
+    assert fit.names == list(X.columns)
+    assert_allclose(fit.tvalue, expected.tvalues, 1e-7)
+    # Five rows lack some levels, and have other means and knots.
+    for one in (fit, pickle.loads(pickle.dumps(fit))):
+        new = as_table(frame.iloc[4::-1, ::-1].drop(columns="y"))
+        assert_allclose(one.predict(new), expected.fittedvalues[4::-1])
+
+
+@pytest.mark.parametrize("cov", [None, "HC3"])
+def test_anova_equals_statsmodels(backend, cov):
+    formula = "y ~ g * h * b + np.log(a)"
+    fit = sf.ols(formula, data=people(), cov=cov, device=backend.device)
+    expected = sm.stats.anova_lm(smf.ols(formula, people()).fit(), typ=2, robust=cov)
+    table = fit.anova().to_frame().set_index("term")
+    expected = expected.loc[table.index]
+    assert_allclose(table[["df_num", "statistic", "pvalue"]], expected[["df", "F", "PR(>F)"]])
+    if cov is None:
+        assert_allclose(table.sum_sq, expected.sum_sq)
+
+
+def test_a_factors_name_tests_its_dummies():
+    frame = people()
+    expected = sf.compare(sf.ols("y ~ b", frame), sf.ols("y ~ b + g", frame))
+    for fit, name in (
+        (sf.ols("y ~ b + C(g, contr.sum)", frame), "g"),
+        (sf.ols("y ~ C(g) + b", frame), "C(g)"),
+        (sf.ols(frame[["b", "g"]], frame.y), "g"),
+    ):
+        assert_allclose(fit.f_test(name).pvalue, expected.pvalue)
+    assert sf.compare(sf.ols("y ~ a + I(a**2)", frame), sf.ols("y ~ poly(a, 3)", frame)).df_num == 1
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_text_columns_become_dummies(backend, as_table, intercept):
+    frame = people()
+    columns = ["a", "g", "k", "b", "h"]
+    X = as_table(frame[columns])
+    fit = sf.ols(X, frame.y.to_numpy(), intercept=intercept, device=backend.device)
+    expected = smf.ols(f"y ~ {int(intercept)} + {' + '.join(columns)}", frame).fit()
+    assert_allclose(fit.tvalue, expected.tvalues[fit.names])
+    assert_allclose(fit.predict(as_table(frame.iloc[:3, ::-1])), expected.fittedvalues[:3])
+    for new, message in (
+        (frame.assign(g="other"), "'g' holds 'other'"),
+        (frame.drop(columns="k"), "no column 'k'"),
+        (frame.assign(k="1"), "'k' held numbers"),
+    ):
+        for one in (fit, sf.ols("y ~ g + k", frame)):
+            with pytest.raises((ValueError, TypeError), match=message):
+                one.predict(as_table(new))
+
+
+def test_columns_by_name(backend, as_table):
+    frame = people(400).assign(site=np.arange(400) % 17)
+    options = {"weights": "w", "clusters": "site", "by": ["h", "k"], "device": backend.device}
+    table = as_table(frame.drop(columns="a"))
+    rows = frame[(frame.h == "y") & (frame.k == 2)]
+    clusters = {"groups": rows.site.factorize()[0]}
+    expected = smf.wls("y ~ b + g", rows, weights=rows.w).fit(
+        cov_type="cluster", cov_kwds=clusters, use_t=True
+    )
+    for fit in (sf.ols("y ~ .", data=table, **options), sf.ols(table, "y", **options)):
+        assert fit.groups[4] == ("y", 2)
+        assert_allclose(fit.pvalue[4], expected.pvalues[fit.names])
+        assert_allclose(fit.predict(as_table(frame))[rows.index], expected.fittedvalues)
+
+
+def test_several_responses():
+    frame = people().assign(z=lambda frame: frame.y.where(frame.a > 1))
+    fit = sf.ols("y + exp10(z) ~ g", data=frame)
+    assert_allclose(fit.coef[:, 1], smf.ols("I(10 ** z) ~ g", frame).fit().params)
+    assert fit.to_frame().response.unique().tolist() == ["y", "exp10(z)"]
+
+
+@pytest.mark.parametrize("dtypes", [None, "numpy_nullable", "pyarrow", "object", "category"])
+def test_frames_with_gaps_equal_clean_ones(dtypes):
+    if dtypes == "pyarrow":
+        pytest.importorskip(dtypes)
+    frame = people().assign(flag=lambda frame: frame.w > 1.5).astype({"k": float})
+    frame.loc[3, "g"] = frame.loc[5, "k"] = frame.loc[8, "y"] = None
+    frame.loc[8, "g"] = "a level that only a lost row has"
+    clean = frame.dropna()
+    if dtypes == "object":
+        frame = frame.astype(object)
+    elif dtypes == "category":
+        frame["g"] = frame.g.astype("category").cat.add_categories("unused")
+    elif dtypes:
+        frame = frame.convert_dtypes(dtype_backend=dtypes)
+    for call in (
+        lambda data: sf.ols("y ~ g * log(a) + I(k * k) + flag", data),
+        lambda data: sf.ols(data, "y"),
+    ):
+        fit, expected = call(frame), call(clean)
+        assert fit.names == expected.names and "3 left out" in repr(fit)
+        assert_allclose(fit.tvalue, expected.tvalue)
+    assert_allclose(sf.ols("y ~ scale(k)", frame).tvalue[1], sf.ols("y ~ k", frame).tvalue[1])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+def test_small_integers_do_not_wrap(dtype):
+    frame = people().assign(u=np.arange(100, 250), v=np.arange(150) % 7 * 40)
+    formula = "y ~ u:v + I(u ** 3) + I(v - u) + poly(v, 2, raw=True)"
+    narrow = frame.astype({"u": dtype, "v": dtype})
+    expected = sf.ols(formula, frame.astype({"u": float, "v": float})).coef
+    assert_allclose(sf.ols(formula, narrow).coef, expected, 1e-12)
+    assert_allclose(
+        sf.ols(formula, pytest.importorskip("polars").DataFrame(narrow.to_dict("series"))).coef,
+        expected,
+        1e-12,
+    )
+
+
+def test_names_are_never_evaluated():
+    frame = people()[["y", "a", "b", "w", "g"]]
+    expected = sf.ols("y ~ .", frame).coef
+    frame.columns = ["y", "a b", "class", "os.getcwd()", "1 / 0"]
+    for fit in (
+        sf.ols(frame, "y"),
+        sf.ols("y ~ .", frame),
+        sf.ols("y ~ I(`a b`) + Q('class') + `os.getcwd()` + C(`1 / 0`)", frame),
+    ):
+        assert_allclose(fit.coef, expected)
+        assert_allclose(fit.predict(frame), fit.fitted)
+
+
+def test_a_formula_sees_the_callers_names():
+    frame, power, extra = people().rename(columns={"a": "C", "w": "log"}), 2, np.arange(150.0)
+
+    def cube(values):
+        return values**3
+
+    fit = sf.ols("y ~ cube(b) + I(C ** power) + extra + log(b + 9) + C(k)", frame)
+    X = np.c_[cube(frame.b), frame.C**power, extra, np.log(frame.b + 9), frame.k == 2, frame.k == 3]
+    assert_allclose(fit.coef, sf.ols(X, frame.y).coef)
+    assert_allclose(fit.predict(frame), fit.fitted)
+
+
+def test_dates_count_in_days():
+    frame = people().assign(day=pd.date_range("2020-01-01", periods=150, unit="s"))
+    fit = sf.ols(frame[["day"]], frame.y)
+    assert_allclose(fit.coef[1], sf.ols(np.arange(150), frame.y).coef[1])
+    assert_allclose(fit.predict(frame.astype({"day": "M8[ns]"})), fit.fitted)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("y ~ a + (", "cannot be parsed"),
+        ("a + b", "response ~ terms"),
+        ("y ~ a | g", "response ~ terms"),
+        ("y ~ age", "data has no column 'age'"),
+        ("y ~ log(age)", "'log.age.' cannot be evaluated: NameError"),
+        ("g ~ a", "levels 'low', 'mid', 'top'"),
+        ("y ~ log(k - 1)", r"-inf in row \d+, column 'log.k - 1.'"),
+        ("y ~ 0", "no terms"),
+        ("y ~ I(a[:9])", "has 9 rows"),
+    ],
+)
+def test_bad_formulas_get_a_clear_error(formula, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        sf.ols(formula, data=people())
+
+
+def test_a_repeated_column_name_is_ambiguous_in_a_formula():
+    frame = people().rename(columns={"b": "a"})
+    with pytest.raises(ValueError, match="several columns named 'a'"):
+        sf.ols("y ~ a", frame)
+    assert sf.ols(frame[["a"]], frame.y).names == ["Intercept", "a", "a"]
