@@ -13,19 +13,23 @@ from scipy import special, stats
 
 import screenfit as sf
 from benchmarks import thin_tables as study
-from screenfit._screening import thin
+from screenfit._screening import thin_memo
 from screenfit._screening.thin_cells import TILTS
 from screenfit._screening.thin_saddle import cumulants
 
 LEVELS = (0.05, 1e-3, 1e-5, 1e-7)
 
 
-def screen_tables(backend, tables, **options):
-    """ln p of (levels, classes, features) tables with common class totals, through `screen`."""
+def as_rows(tables):
+    """X and y for (levels, classes, features) tables with common class totals."""
     classes = tables[..., 0].sum(axis=0)
-    level = np.tile(np.arange(len(tables), dtype=np.int16), len(classes))
+    level = np.tile(np.arange(len(tables), dtype=np.int8), len(classes))
     X = np.stack([np.repeat(level, table.ravel()) for table in tables.T], axis=1)
-    y = np.repeat(np.arange(len(classes)), classes)
+    return X, np.repeat(np.arange(len(classes)), classes)
+
+
+def screen_tables(backend, tables, **options):
+    X, y = as_rows(tables)
     result = sf.screen(backend(X), y, categorical=True, categorical_y=True, **options)
     return backend.host(result.log_pvalue)
 
@@ -88,6 +92,39 @@ def test_a_rare_word_gets_nearly_the_exact_pvalue(backend, classes):
     found = np.exp(screen_tables(backend, tables[..., small]))
     assert (found > 0.95 * exact(null.g[small])).all()
     assert (found < 1.05 * exact(null.g[small] - 0.6)).all()
+
+
+@pytest.mark.parametrize(
+    "margins",
+    [
+        [([8, 8], [8, 8])] * 2,
+        [([6, 6], [6, 6])] * 4,
+        [([12, 12], [12, 12]), ([60, 240], [150, 150])],
+        [([3, 297], [15, 285]), ([0, 50], [25, 25]), ([1, 20, 279], [30, 270])],
+        [([7, 7], [7, 7]), ([10, 330, 660], [500, 500])],
+    ],
+)
+def test_size_and_sharpness_within_strata(backend, margins):
+    nulls = [study.enumerate_tables(*one) for one in margins]
+    likely = [np.flatnonzero(null.weight > 1e-11) for null in nulls]
+    picks = list(zip(nulls, np.reshape(np.meshgrid(*likely), (len(nulls), -1)), strict=True))
+    weight = np.prod([null.weight[pick] for null, pick in picks], axis=0)
+    X, y = zip(*(as_rows(null.tables[..., pick]) for null, pick in picks), strict=True)
+    strata = np.repeat(np.arange(len(y)), [len(one) for one in y])
+    found = backend.host(sf.screen(backend(np.vstack(X)), np.concat(y), strata=strata).log_pvalue)
+    assert study.worst_size(found, weight, 1e-7) < 2
+    assert weight[found < np.log(1e-5)].sum() > 0.3e-5
+
+
+def test_many_tiny_strata(backend):
+    """With 150 equal strata, G depends on how many tables there are of each of three kinds."""
+    null = study.enumerate_tables([4, 4], [4, 4])
+    kinds = np.array([(a, b, 150 - a - b) for a in range(22) for b in range(40, 110, 3)])
+    weight = 3 * stats.multinomial.pmf(kinds, 150, null.weight[:3] * [2, 2, 1])
+    rows, y = as_rows(null.tables[..., :3])
+    X = np.stack([np.repeat(rows.T, kind, axis=0).ravel() for kind in kinds], axis=1)
+    result = sf.screen(backend(X), np.tile(y, 150), strata=np.arange(1200) // 8)
+    assert 0.3 < study.worst_size(backend.host(result.log_pvalue), weight, 1e-7) < 2
 
 
 def test_three_by_two_size_on_random_margins():
@@ -168,21 +205,24 @@ def mixed_features(n_classes):
     return X, y
 
 
-@pytest.mark.parametrize("n_classes", [2, 4, 20])
-def test_a_pvalue_depends_on_its_table_alone(backend, limit_work_space, monkeypatch, n_classes):
+@pytest.mark.parametrize(("n_classes", "n_strata"), [(2, 1), (4, 1), (20, 1), (2, 3)])
+def test_a_pvalue_depends_on_its_table_alone(
+    backend, limit_work_space, monkeypatch, n_classes, n_strata
+):
     X, y = mixed_features(n_classes)
+    shared = {"categorical": True, "strata": np.arange(len(y)) % n_strata}
 
     def log_pvalue(X, y, **options):
-        return backend.host(sf.screen(backend(X), y, categorical=True, **options).log_pvalue)
+        return backend.host(sf.screen(backend(X), y, **shared, **options).log_pvalue)
 
     whole = log_pvalue(X, y)
-    assert_array_equal(log_pvalue(40 - X[::-1, ::-1], n_classes - 1 - y[::-1])[::-1], whole)
+    assert_array_equal(log_pvalue(40 - X[:, ::-1], n_classes - 1 - y)[::-1], whole)
     for column in np.argsort(whole)[:45:3]:
         assert log_pvalue(X[:, [column]], y) == whole[column]
-    assert_allclose(sf.screen(X, y, categorical=True, device="cpu").log_pvalue, whole, rtol=1e-9)
+    assert_allclose(sf.screen(X, y, **shared, device="cpu").log_pvalue, whole, rtol=1e-9)
     limit_work_space(200_000)
-    monkeypatch.setattr(thin, "MEMO_BYTES", 10_000)
-    monkeypatch.setattr(thin, "BATCH_MARGINS", 3)
+    monkeypatch.setattr(thin_memo, "MEMO_BYTES", 10_000)
+    monkeypatch.setattr(thin_memo, "BATCH_MARGINS", 3)
     assert_array_equal(log_pvalue(X, y, n_jobs=2), whole)
 
 
@@ -210,12 +250,17 @@ def test_log_pvalue_keeps_falling_to_the_most_extreme_table(backend, levels, cla
     assert own - 1e-6 < found[-1] < 0.75 * own
 
 
-def test_a_failed_build_reaches_every_waiting_caller(monkeypatch):
-    monkeypatch.setattr(thin, "build_nulls", lambda *_: 1 / 0)
-    nulls, totals = thin.ThinNulls(), np.array([[3], [40]])
+def test_distinct_margins_never_share_a_fingerprint():
+    small = np.array(np.triu_indices(3000))
+    totals = np.vstack([small, 10_000 - small.sum(axis=0)])
+    assert np.diff(np.sort(thin_memo._fingerprint(totals, 0x9E3779B97F4A7C15))).all()
+
+
+def test_a_failed_build_reaches_every_waiting_caller():
+    memo, totals = thin_memo.MarginMemo(lambda _: 1 / 0), np.array([[3], [40]])
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
-            nulls.log_tail(totals, totals, np.array([9.0]), np.array([1.0]))
+            next(memo.batches(thin_memo.Margins(totals, totals, np.ones(1))))
 
 
 def test_a_small_thin_screen_loads_no_compiler():

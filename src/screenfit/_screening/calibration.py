@@ -1,7 +1,10 @@
 """P-values for G that hold on thin tables."""
 
 import math
+from functools import reduce
 from typing import NamedTuple
+
+import numpy as np
 
 from .._backend.devices import Array, Device, device_of, namespace, to_host
 from .._backend.ops import put_columns
@@ -9,12 +12,15 @@ from .._backend.tails import chi2_log_tail
 from .contingency import CountTerms
 from .null_mean import null_mean_g
 from .tables import Tables
-from .thin import ThinNulls
+from .thin import build_nulls, own_log_tail
+from .thin_memo import MarginMemo, Margins
+from .thin_strata import LEAST_TAIL, MAX_DF, MAX_G, build_spectra, summed_log_tail
 
 FLOOR = 1.5  # a smooth tail is raised to this many times the table's own probability
 THICK_COUNT = 20.0  # with this much expected in every cell, the chi-square tail is sharp
 SMALL_TABLE = 200
 MIN_EXCESS = 2.0
+STRATA_LEVEL = 0.02
 
 
 class GTest(NamedTuple):
@@ -33,7 +39,7 @@ class Calibration:
     def __init__(self, rows: int, device: Device, calibrate: bool) -> None:
         self.terms = CountTerms(rows, device)
         self.calibrate = calibrate
-        self.thin_nulls = ThinNulls()
+        self.nulls, self.spectra = MarginMemo(build_nulls), MarginMemo(build_spectra)
 
     def test(self, strata: list[Tables]) -> GTest:
         """Statistics, df and null means add up over the strata."""
@@ -45,34 +51,57 @@ class Calibration:
             log_tail = chi2_log_tail(g, tail_df)
             return GTest(g, df, xp.ones_like(g), log_tail, log_tail)
 
-        null_mean = add_up([null_mean_g(tables) for tables in strata])
-        scale = xp.maximum(null_mean / tail_df, 1.0)
+        means = [null_mean_g(tables) for tables in strata]
+        scale = xp.maximum(add_up(means) / tail_df, 1.0)
         log_tail = chi2_log_tail(g / scale, tail_df)
-        log_pvalue = xp.maximum(log_tail, log_probability + math.log(FLOOR))
-        if len(strata) == 1:
-            log_pvalue = self._sharpen(strata[0], g, null_mean, log_probability, log_pvalue)
+        log_pvalue = log_tail if len(strata) == 1 else _widened_tail(g, tail_df, scale)
+        log_pvalue = xp.maximum(log_pvalue, log_probability + math.log(FLOOR))
+        log_pvalue = self._sharpen(
+            strata, means, GTest(g, df, scale, log_tail, log_pvalue), log_probability
+        )
         return GTest(g, df, scale, log_tail, xp.minimum(log_pvalue, 0.0))
 
     def _sharpen(
-        self, tables: Tables, g: Array, null_mean: Array, log_probability: Array, log_pvalue: Array
+        self, strata: list[Tables], means: list[Array], test: GTest, log_probability: Array
     ) -> Array:
-        """Replace the p-values of the tables that need the null of their own margins."""
-        device = device_of(g)
-        xp = device.xp
-        (thin,) = xp.nonzero(needs_own_null(tables, g - null_mean))
+        """The log p-values, with those of thin tables taken from the null of their own margins."""
+        device = device_of(test.g)
+        xp, excess = device.xp, test.g - add_up(means)
+        wanted = reduce(xp.logical_or, (needs_own_null(tables, excess) for tables in strata))
+        if len(strata) > 1:  # a convolution costs more, so it is kept for where it counts
+            small = add_up([tables.n_obs for tables in strata]) <= SMALL_TABLE
+            wanted &= (test.df <= MAX_DF) & (small | (test.log_tail < math.log(STRATA_LEVEL)))
+        (thin,) = xp.nonzero(wanted)
         if thin.shape[0] == 0:
-            return log_pvalue
+            return test.log_pvalue
 
-        def of_thin(array: Array) -> Array:
-            return array if array.shape[-1] == 1 else xp.take(array, thin, axis=-1)
+        def fetch(array: Array) -> np.ndarray:
+            part = to_host(array if array.shape[-1] == 1 else xp.take(array, thin, axis=-1))
+            return np.broadcast_to(part, (*array.shape[:-1], thin.shape[0]))
 
-        facts = tables.level_totals, tables.class_totals, g, null_mean
-        found = device.put(self.thin_nulls.log_tail(*(to_host(of_thin(one)) for one in facts)))
-        own, smooth, floor = found[0, :], found[1, :] < 0, of_thin(log_probability)
-        # An exact tail holds the table already; its floor only stands in where it underflows.
-        floor = xp.where(smooth, floor + math.log(FLOOR), floor)
-        own = xp.where(xp.isnan(own), of_thin(log_pvalue), xp.maximum(own, floor))
-        return put_columns(log_pvalue, thin, own)
+        margins = [
+            Margins(fetch(tables.level_totals), fetch(tables.class_totals), fetch(mean))
+            for tables, mean in zip(strata, means, strict=True)
+        ]
+        g, smooth, floor = fetch(test.g), fetch(test.log_pvalue), fetch(log_probability)
+        if len(strata) == 1:
+            own, slope = own_log_tail(self.nulls, margins[0], g)
+            # An exact tail holds the table already; its floor only stands in where it underflows.
+            own = np.where(np.isnan(own), smooth, own)
+            floor = floor + math.log(FLOOR) * (slope < 0)
+        else:
+            own = summed_log_tail(self.spectra, margins, g)
+            own = np.where(
+                (g > MAX_G) | (own <= math.log(LEAST_TAIL)), np.minimum(own, smooth), own
+            )
+        return put_columns(test.log_pvalue, thin, device.put(np.maximum(own, floor)))
+
+
+def _widened_tail(g: Array, df: Array, scale: Array) -> Array:
+    """Tiny strata raise G's variance by more than its mean implies, and many of them add that up."""
+    xp = namespace(g)
+    scaled = g / scale
+    return chi2_log_tail(xp.minimum(scaled, df + (scaled - df) / xp.sqrt(scale)), df)
 
 
 def needs_own_null(tables: Tables, excess: Array) -> Array:

@@ -144,8 +144,9 @@ def _steps(g: np.ndarray, weight: np.ndarray, slack: float) -> np.ndarray:
     """The tail at G counts every atom down to `G - slack`, which covers what merging moved."""
     order = g.argsort()
     tail = weight.take(order[::-1]).cumsum()[::-1]
-    null = np.zeros((3, g.size))
-    null[0, 1:] = g.take(order[:-1]) + slack
-    np.log(tail / tail[0], out=null[1])
+    null = np.zeros((3, g.size + 1))
+    null[0, 1:] = g.take(order) + slack
+    np.log(tail / tail[0], out=null[1, :-1])
+    null[1, -1] = null[1, -2]
     null[1, null[1] < LOG_UNDERFLOW] = -np.inf
     return null

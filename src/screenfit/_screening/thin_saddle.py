@@ -17,13 +17,17 @@ MAX_ROWS = 64
 MAX_STEPS = 30
 CONVERGED = 1e-6  # Newton's decrement
 NORMAL_COUNT = 5  # a lone long column is taken as normal if its cells expect this much
-MIN_SHIFT = 0.25  # this and the next four set the continuity correction; see the calibration study
+PIECES = 3  # straight pieces between one tilt's G and the next
+
+# Guards against discreteness, set so that `benchmarks.thin_tables --random` finds them enough.
+MIN_SHIFT = 0.25
 SPARSE_COUNT = 0.8
+NEARLY_EQUAL = 1.15
 TINY_COLUMN = 3
 FEW_OUTSIDE = 3
 TINY_TABLE = 30
-FEW_OBSERVATIONS = 8
-PIECES = 3  # straight pieces between one tilt's G and the next
+FEW_IN_SMALL_ROWS = 8
+FEW_SHARING_COLUMNS = 11
 
 
 class Problems(NamedTuple):
@@ -212,16 +216,19 @@ def _knots(k: np.ndarray, null_mean: np.ndarray, coarse: np.ndarray) -> list[np.
 def _too_coarse(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Whether so few observations move G that its tilted distribution is far from normal."""
     sharing = np.maximum(columns[:, :-1] - 1, 0).sum(axis=1)
-    return np.minimum(rows[:, :-1].sum(axis=1), sharing) <= FEW_OBSERVATIONS
+    return (rows[:, :-1].sum(axis=1) <= FEW_IN_SMALL_ROWS) | (sharing <= FEW_SHARING_COLUMNS)
 
 
 def _continuity_correction(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Half the step that G moves in: a smooth tail shifted so far covers the atoms."""
     n, row, column = rows.sum(axis=1).astype(float), rows[:, -1], columns[:, -1]
     next_row, next_column = rows[:, -2], columns[:, -2]
+    # A dominant row hardly moves G, and across nearly equal columns nor does an observation alone.
+    even = column * np.count_nonzero(columns, axis=1) < NEARLY_EQUAL * n
+    fullest = np.where(even, next_row, row) / n * column
     steps = [
         # Few cells hold two observations, and G counts those that do.
-        (4 * np.log(2), (row / n * column < SPARSE_COUNT) | (column <= TINY_COLUMN)),
+        (4 * np.log(2), (fullest < SPARSE_COUNT) | (column <= TINY_COLUMN)),
         # Beside one long column, G counts the tiny columns' observations in rare rows.
         (
             2 * np.log(np.minimum(row / rows[:, 0], column / next_column)),
