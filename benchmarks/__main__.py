@@ -17,10 +17,12 @@ CPU_SUITES = [
     "screening",
     "scan",
     "regression",
+    "workflows",
 ]
 GPU_SUITES = [
     "gpu_screening",
     "gpu_scan",
+    "gpu_regression",
 ]
 LIBRARIES = [
     "numpy",

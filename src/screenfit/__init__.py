@@ -21,6 +21,9 @@ _HOMES = {
     "scan_hits": "_regression.scan",
     "ScanHits": "_regression.scan_result",
     "ScanResult": "_regression.scan_result",
+    "screen_and_fit": "_workflows.screen_and_fit",
+    "ScreenFitResult": "_workflows.result",
+    "Screener": "_workflows.selector",
     "selection_metrics": "_workflows.simulation",
     "simulate": "_workflows.simulation",
     "ScreenfitWarning": "_input.checks",
@@ -42,6 +45,9 @@ if TYPE_CHECKING:
     from ._screening.count_tables import count_tables as count_tables
     from ._screening.result import ScreenResult as ScreenResult
     from ._screening.screen import screen as screen
+    from ._workflows.result import ScreenFitResult as ScreenFitResult
+    from ._workflows.screen_and_fit import screen_and_fit as screen_and_fit
+    from ._workflows.selector import Screener as Screener
     from ._workflows.simulation import selection_metrics as selection_metrics
     from ._workflows.simulation import simulate as simulate
 

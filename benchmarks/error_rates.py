@@ -1,0 +1,173 @@
+"""How often screen_and_fit and max(T) report a false feature, and how often a true one.
+
+python -m benchmarks.error_rates                    # every case
+python -m benchmarks.error_rates skewed --runs 200  # one case, sooner
+"""
+
+import argparse
+from dataclasses import dataclass
+
+import numpy as np
+
+import screenfit as sf
+
+ROWS, FEATURES, ALPHA = 400, 500, 0.05
+BLOCK = 10  # correlated features come in blocks, and each true feature opens one
+ACTIVE = np.array([0, 10, 20])
+SPREADING = 499  # the feature that sets the variance of a heteroskedastic y
+CLUSTERS = np.repeat(np.arange(80), ROWS // 80)
+SPLIT_RUNS = 5  # 50 splits get one run in this many
+
+
+def genotypes(rng):
+    return rng.binomial(2, rng.uniform(0.1, 0.5, FEATURES), (ROWS, FEATURES)).astype(np.int8)
+
+
+def rare(rng):
+    """1% to 8% of the rows carry each feature, and 8% each true one."""
+    share = np.exp(rng.uniform(np.log(0.01), np.log(0.08), FEATURES))
+    share[[*ACTIVE, SPREADING]] = 0.08
+    return (rng.random((ROWS, FEATURES)) < share).astype(np.int8)
+
+
+def correlated(rng):
+    """Normal, with a correlation of 0.7 within each block."""
+    shared = np.repeat(rng.normal(size=(ROWS, FEATURES // BLOCK)), BLOCK, axis=1)
+    return np.sqrt(0.7) * shared + np.sqrt(0.3) * rng.normal(size=(ROWS, FEATURES))
+
+
+def clustered(rng):
+    """Half of each feature's variance lies between clusters."""
+    return rng.normal(size=(80, FEATURES))[CLUSTERS] + rng.normal(size=(ROWS, FEATURES))
+
+
+def by_cluster(rng):
+    """Binary and constant within clusters, carried by 10% to 50% of them."""
+    share = rng.uniform(0.1, 0.5, FEATURES)
+    share[ACTIVE] = 0.5
+    return (rng.random((80, FEATURES)) < share)[CLUSTERS].astype(np.int8)
+
+
+def normal(rng, X, signal):
+    return signal + rng.normal(size=ROWS)
+
+
+def skewed(rng, X, signal):
+    return signal + rng.lognormal(size=ROWS) / np.sqrt(np.e * (np.e - 1))
+
+
+def heteroskedastic(rng, X, signal):
+    """The standard deviation triples where one feature without an effect is at its highest."""
+    spread = 1 + 2 * (X[:, SPREADING] == X[:, SPREADING].max())
+    return signal + rng.normal(size=ROWS) * spread / np.sqrt(np.mean(spread**2))
+
+
+def binary(rng, X, signal):
+    """One row in 11 is a case: those that are highest on a logistic scale."""
+    liability = signal + rng.logistic(size=ROWS) * np.sqrt(3) / np.pi
+    return liability > np.quantile(liability, 10 / 11)
+
+
+def clustered_normal(rng, X, signal):
+    return signal + (rng.normal(size=80)[CLUSTERS] + rng.normal(size=ROWS)) / np.sqrt(2)
+
+
+def clustered_skewed(rng, X, signal):
+    return signal + skewed(rng, X, 0)[CLUSTERS] + 0.5 * rng.normal(size=ROWS)
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    features: object
+    response: object
+    effect: float  # of one standard deviation of a true feature, in those of the noise
+    missing: float = 0.0
+
+    def draw(self, seed, with_signal):
+        rng = np.random.default_rng([seed, with_signal])
+        X = self.features(rng)
+        true = X[:, ACTIVE] - X[:, ACTIVE].mean(axis=0)
+        signal = with_signal * self.effect * (true / true.std(axis=0)).sum(axis=1)
+        y = self.response(rng, X, signal)
+        if self.missing:
+            X = np.where(rng.random(X.shape) < self.missing, np.nan, X)
+        return X, y
+
+    @property
+    def clusters(self):
+        return CLUSTERS if self.features in (clustered, by_cluster) else None
+
+
+CASES = {
+    "normal": Case("Normal y", genotypes, normal, 0.45),
+    "skewed": Case("Skewed y", genotypes, skewed, 0.45),
+    "heteroskedastic": Case("Heteroskedastic y", genotypes, heteroskedastic, 0.45),
+    "binary": Case("1:10 binary y", genotypes, binary, 1.5),
+    "rare": Case("Rare features", rare, normal, 0.45),
+    "rare-skewed": Case("Rare features, skewed y", rare, skewed, 0.45),
+    "rare-heteroskedastic": Case("Rare features, heteroskedastic y", rare, heteroskedastic, 0.45),
+    "rare-binary": Case("Rare features, 1:10 binary y", rare, binary, 1.0),
+    "correlated": Case("Correlated features", correlated, normal, 0.7),
+    "missing": Case("20% of X missing", genotypes, normal, 0.55, missing=0.2),
+    "clustered": Case("Clustered features and y", clustered, clustered_normal, 0.7),
+    "by-cluster": Case("Features of whole clusters", by_cluster, clustered_normal, 1.5),
+    "by-cluster-skewed": Case("The same, skewed y", by_cluster, clustered_skewed, 1.5),
+}
+
+
+def split_hits(case, X, y, seed, splits):
+    return sf.screen_and_fit(X, y, clusters=case.clusters, splits=splits, seed=seed).significant
+
+
+def max_t_hits(case, X, y, seed):
+    hits = sf.screen(X, y, keep="fwer", strata=case.clusters, permutations=199, seed=seed).selected
+    # This tests independence, so it is right to find a feature that only spreads y.
+    return hits[hits != SPREADING] if case.response is heteroskedastic else hits
+
+
+def measure(case, find, runs):
+    """The share of runs with a false hit, without and with true features, and the power."""
+    false, found = np.zeros(2), 0
+    for seed in range(runs):
+        for with_signal in (0, 1):
+            hits = find(case, *case.draw(seed, with_signal), seed)
+            width = BLOCK if case.features is correlated else 1
+            true = np.isin(hits // width, ACTIVE // width) & bool(with_signal)
+            false[with_signal] += not true.all()
+            found += np.isin(ACTIVE, hits[true]).mean()
+    return *(false / runs), found / runs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
+    parser.add_argument("--runs", type=int, default=500)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown cases {sorted(unknown)}")
+    methods = [
+        (lambda *given: split_hits(*given, 1), arguments.runs),
+        (lambda *given: split_hits(*given, 50), -(-arguments.runs // SPLIT_RUNS)),
+        (max_t_hits, arguments.runs),
+    ]
+    print("Percentages: a false hit on noise / a false hit beside true features / power.\n")
+    print("| Case | 1 split | 50 splits | max(T) |\n|---|---|---|---|")
+    failed = False
+    for case in map(CASES.get, arguments.cases or CASES):
+        cells = []
+        for find, runs in methods:
+            if find is max_t_hits and case.features is by_cluster:
+                cells.append("does not apply")
+                continue
+            *errors, power = measure(case, find, runs)
+            wrong = max(errors) > ALPHA + 3 * np.sqrt(ALPHA * (1 - ALPHA) / runs) or power < 0.2
+            failed |= wrong
+            rates = " / ".join(f"{100 * one:.1f}" for one in errors)
+            cells.append(f"{rates} / {100 * power:.0f}" + " FAILED" * bool(wrong))
+        print(f"| {case.title} | {' | '.join(cells)} |", flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

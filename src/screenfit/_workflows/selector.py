@@ -1,0 +1,118 @@
+"""`screen` as a scikit-learn selector."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend.devices import CPU, device_of, to_host
+from .._input.checks import import_extra
+from .._input.frames import as_frame
+from .._input.subset import take_columns
+from .._screening.screen import screen
+
+try:
+    from sklearn.base import BaseEstimator
+    from sklearn.feature_selection import SelectorMixin
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError:  # `import *` and `help` fetch the class, so only making one needs the extra
+    SelectorMixin, BaseEstimator = type("SelectorMixin", (), {}), object
+
+
+class Screener(SelectorMixin, BaseEstimator):
+    """Keep the features that `screen` selects. The parameters are those of `screen`.
+
+    X may be anything that `screen` takes, with text and missing values. `transform` gives the
+    selected columns in their input order and in X's own container.
+
+    Attributes
+    ----------
+    scores_, pvalues_ : (p,) on the host
+        0 and NaN for a feature that cannot be tested.
+    result_ : ScreenResult
+        The whole result, with its ranking, table and plots.
+    n_features_in_, feature_names_in_
+        As in scikit-learn.
+    """
+
+    def __init__(
+        self,
+        keep: int | str | None = None,
+        *,
+        method: str = "lr",
+        rank_by: str | None = None,
+        calibrate: bool = True,
+        bins: int = 4,
+        categorical: Any = None,
+        categorical_y: bool | None = None,
+        missing: str = "omit",
+        missing_value: Any = None,
+        min_count: int = 1,
+        prune: float | None = None,
+        permutations: int = 0,
+        alpha: float = 0.05,
+        seed: int = 0,
+        device: str | None = None,
+        n_jobs: int | None = None,
+        progress: bool = False,
+    ) -> None:
+        import_extra("sklearn.feature_selection", "sklearn", "Screener")
+        self.keep = keep
+        self.method = method
+        self.rank_by = rank_by
+        self.calibrate = calibrate
+        self.bins = bins
+        self.categorical = categorical
+        self.categorical_y = categorical_y
+        self.missing = missing
+        self.missing_value = missing_value
+        self.min_count = min_count
+        self.prune = prune
+        self.permutations = permutations
+        self.alpha = alpha
+        self.seed = seed
+        self.device = device
+        self.n_jobs = n_jobs
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any, strata: Any = None, covariates: Any = None) -> "Screener":
+        """Screen X against y, within `strata` and after `covariates` if they are given."""
+        if y is None:
+            raise ValueError("Screener requires y to be passed, but the target y is None.")
+        X = self._validated(X, reset=True)
+        self.result_ = screen(X, y, strata=strata, covariates=covariates, **self.get_params())
+        self.scores_, self.pvalues_ = to_host(self.result_.score), to_host(self.result_.pvalue)
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """The selected columns of X, in input order."""
+        check_is_fitted(self)
+        return take_columns(self._validated(X, reset=False), self.get_support(indices=True))
+
+    def _validated(self, X: Any, reset: bool) -> Any:
+        """scikit-learn's checks of names and shape. Frames and device arrays are not converted."""
+        if device_of(X) is not CPU or as_frame(X) is not None or np.ma.isMaskedArray(X):
+            return validate_data(self, X, reset=reset, skip_check_array=True)
+        if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US":
+            X = np.array(X, dtype=object)  # NumPy would turn NaN and numbers into text
+        return validate_data(
+            self,
+            X,
+            reset=reset,
+            accept_sparse=True,
+            dtype=None,
+            ensure_all_finite=False,
+            ensure_min_samples=2 if reset else 1,
+        )
+
+    def _get_support_mask(self) -> np.ndarray:
+        check_is_fitted(self)
+        mask = np.zeros(self.n_features_in_, bool)
+        mask[to_host(self.result_.selected)] = True
+        return mask
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

@@ -1,0 +1,212 @@
+"""Fits on the rows held out, as stacks, and the test of each feature's columns as a whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.devices import Array, Device, to_host
+from .._backend.linalg import inverse_cholesky, matmul, row_dots
+from .._backend.ops import pick, sum_by
+from .._backend.schedule import Scheduler
+from .._backend.tails import f_tail
+from .._input.design import Layout
+from .._input.groups import Clusters
+from .._input.parts import Part
+from .._input.stacks import ALL, Matrix, Numbers
+from .._regression.estimates import ByDesign, ByResponse, Estimates
+from .._regression.fit import fit
+from .._regression.problem import ONE_RESPONSE, Model, Options, Problem
+from .choice import Choice
+
+CELL_BYTES = 24  # of work space, for each cell of a stack of designs
+SQUARE_BYTES = 80  # and for each cell of a terms x terms matrix
+STACK_BYTES = 16 << 20
+HELD_BYTES = 48 << 20
+ROUNDING = 1e-20  # of the variance of y: a residual variance below this is rounding error
+
+
+class Tests(NamedTuple):
+    """One entry for each selected feature, NaN if it could not be tested."""
+
+    log_pvalue: np.ndarray
+    coef: np.ndarray  # NaN too for a feature of several columns
+
+
+@dataclass(frozen=True)
+class Fitter:
+    y: np.ndarray
+    cov: str
+    scheduler: Scheduler
+    n_jobs: int | None
+
+    def problem(self, choice: Choice, layout: Layout | None = None) -> Problem:
+        """One split's fit. Its design is made once if it is small, and else for each pass."""
+        design, device = choice.design, self.scheduler.device
+        x: Matrix = design
+        if 0 < 8 * design.shape[0] * design.shape[1] <= HELD_BYTES:
+            x = Numbers(Part(design.read(ALL, ALL, ALL, device)[0, ...]))
+        return self._problem(x, self.y[choice.split.fitting], choice.units.codes, layout)
+
+    def test(self, problem: Problem, choices: Sequence[Choice]) -> tuple[Estimates, list[Tests]]:
+        estimates = fit(problem, full=True)
+        widths = [one.design.widths() for one in choices]
+        fits = np.repeat(np.arange(len(choices)), [*map(len, widths)])
+        first = 1 + choices[0].design.covariates.shape[1]
+        starts = np.concatenate([first + np.cumsum(one) - one for one in widths])
+        found = test_runs(problem, estimates, fits, starts, np.concatenate(widths))
+        return estimates, [Tests(*(one[fits == at] for one in found)) for at in range(len(widths))]
+
+    def test_together(self, choices: Sequence[Choice]) -> list[Tests]:
+        """Each split's selected features in one model. Small fits are stacked."""
+        rows, width = np.max([one.design.shape for one in choices], axis=0).tolist()
+        tests = []
+        for run in self._runs(len(choices), rows, width):
+            some = choices[run]
+            problem = self.problem(some[0]) if len(some) == 1 else self._stack(some, rows, width)
+            tests += self.test(problem, some)[1]
+        return tests
+
+    def test_alone(self, choice: Choice) -> np.ndarray:
+        """The log p-value of each selected feature, with only the covariates beside it."""
+        design, device = choice.design, self.scheduler.device
+        xp, (rows, given), widths = device.xp, design.covariates.shape, design.widths()
+        y, found = self.y[choice.split.fitting], np.full(len(widths), np.nan)
+        for width in np.unique(widths[widths > 0]).tolist():
+            alike = np.flatnonzero(widths == width)
+            for run in self._runs(len(alike), rows, given + width):
+                terms = design.terms.take(np.isin(design.terms.feature, alike[run]))
+                count = run.stop - run.start
+                x = xp.reshape(design.read_terms(terms, ALL, device), (rows, count, width))
+                shared = xp.broadcast_to(device.put(design.covariates), (count, rows, given))
+                x = xp.concat([shared, xp.permute_dims(x, (1, 0, 2))], axis=2)
+                problem = self._problem(Numbers(Part(x)), y, choice.units.codes)
+                runs = np.arange(count), np.full(count, 1 + given), np.full(count, width)
+                found[alike[run]] = test_runs(problem, fit(problem, full=True), *runs).log_pvalue
+        return found
+
+    def _runs(self, count: int, rows: int, width: int) -> list[slice]:
+        each = (CELL_BYTES * rows + SQUARE_BYTES * width) * (width + 1)
+        return self.scheduler.split(count, each, STACK_BYTES)
+
+    def _stack(self, choices: Sequence[Choice], rows: int, width: int) -> Problem:
+        """Columns of zeros and rows without a y pad the smaller designs."""
+        device = self.scheduler.device
+        x = device.zeros((len(choices), rows, max(width, 1)), device.xp.float64)
+        y, clusters = np.full(x.shape[:2], np.nan), np.zeros(x.shape[:2])
+        for at, choice in enumerate(choices):
+            height, size = choice.design.shape
+            x[at, :height, :size] = choice.design.read(ALL, ALL, ALL, device)[0, ...]
+            y[at, :height] = self.y[choice.split.fitting]
+            clusters[at, :height] = 0 if choice.units.codes is None else choice.units.codes
+        clustered = choices[0].units.codes is not None
+        return self._problem(Numbers(Part(x)), y, clusters if clustered else None)
+
+    def _problem(
+        self, x: Matrix, y: np.ndarray, codes: np.ndarray | None, layout: Layout | None = None
+    ) -> Problem:
+        device, (*batch, rows, width) = self.scheduler.device, x.shape
+        options = Options(self.cov, "auto", device, self.n_jobs, self.scheduler.progress)
+        layout, clusters = layout or Layout(width), None
+        if codes is not None:
+            clusters = Clusters(Numbers(Part(codes[..., None].astype(float))), int(codes.max()) + 1)
+        model = Model(
+            layout, True, tuple(batch), rows, ONE_RESPONSE, False, options, False, bool(clusters)
+        )
+        return Problem(model, x, Numbers(Part(y[..., None])), device, device, clusters=clusters)
+
+
+def test_runs(
+    problem: Problem, estimates: Estimates, fits: np.ndarray, starts: np.ndarray, widths: np.ndarray
+) -> Tests:
+    """F tests that runs of adjacent coefficients are 0, each run in a fit of its own choosing.
+
+    Under several covariances the smallest statistic counts, as in `OLSResult.f_test`.
+    """
+    device, cov = estimates.home, problem.model.options.cov
+    xp, (design, response) = device.xp, estimates.stacked()
+    factor, df = design.kept_factor(), design.df_test
+    coef = xp.where(design.kept, response.coef[:, 0, :], 0.0)
+    noise = response.rss[:, 0] / design.df_resid()
+    # After an exact fit, the other coefficients and their errors are both rounding errors.
+    floor = (ROUNDING * (response.ess + response.rss)[:, 0] / design.n_obs)[:, None, None] * factor
+    # Each covariance is one of these times the transpose of the factor.
+    halves = [noise[:, None, None] * factor] if cov in ("classical", "guarded") else []
+    for kind in range(0 if response.meats is None else response.meats.shape[2]):
+        halves.append(matmul(factor, response.meats[:, 0, kind, ...]))
+    if cov == "guarded" and problem.clusters is not None:
+        meat, df = _cluster_effects(problem, design, response, device)
+        halves.append(matmul(factor, meat))
+
+    found = Tests(*np.full((2, len(fits)), np.nan))
+    for width in np.unique(widths[widths > 0]).tolist():
+        alike = np.flatnonzero(widths == width)
+        at = fits[alike, None], starts[alike, None] + np.arange(width)
+        kept, estimate, right = pick(design.kept, *at), pick(coef, *at), pick(factor, *at).mT
+        count, sums, least = xp.count_nonzero(kept, axis=1), [], pick(floor, *at)
+        for half in halves:
+            root = inverse_cholesky(matmul(pick(half, *at) + least, right), kept)
+            scores = matmul(estimate[:, None, :], root)
+            sums.append(row_dots(scores, scores)[:, 0])
+        statistic = xp.min(xp.stack(sums), axis=0) / xp.astype(count, xp.float64)
+        df_test = pick(df, fits[alike])
+        valid = xp.isfinite(statistic) & (df_test >= xp.astype(count, xp.float64))
+        statistic, df_test = xp.where(valid, statistic, 1.0), xp.where(valid, df_test, 1.0)
+        log_pvalue = f_tail(statistic, xp.maximum(count, 1), df_test)[1]
+        found.log_pvalue[alike] = to_host(xp.where(valid, log_pvalue, xp.nan))
+        if width == 1:
+            found.coef[alike] = to_host(xp.where(kept, estimate, xp.nan))[:, 0]
+    return found
+
+
+def _cluster_effects(
+    problem: Problem, design: ByDesign, response: ByResponse, device: Device
+) -> tuple[Array, Array]:
+    """The meat if each cluster has a random effect (Moulton), and the df between clusters.
+
+    CR1 is too small when many terms describe whole clusters, since the fit then absorbs much of
+    the clusters' effects. This is to CR1 what classical errors are to HC3. With q the clusters'
+    sums of the orthonormal design, C = diag(sizes) - q q' is what the fit leaves of the clusters'
+    indicators, and the two variances follow from the expected sums of squares (Henderson).
+    """
+    xp = device.xp
+    sums, y_sums = _cluster_sums(problem, design.origin, response.y_origin, device)
+    sizes, q = sums[:, :, 0], matmul(sums, design.kept_factor())
+    residual_sums = y_sums - matmul(sums, response.shifted_coef().mT)[:, :, 0]
+    gram, absorbed = matmul(q.mT, q), row_dots(q, q)
+    trace = xp.sum(sizes - absorbed, axis=1)
+    squares = xp.sum(sizes * (sizes - 2 * absorbed), axis=1) + xp.sum(gram * gram, axis=(1, 2))
+    df = design.df_resid()
+    noise, spread = response.rss[:, 0] / df, squares - trace * trace / df
+    excess = xp.sum(residual_sums * residual_sums, axis=1) - noise * trace
+    between = xp.where(spread > 1e-9 * squares, xp.maximum(excess / spread, 0.0), 0.0)
+    within = xp.maximum(noise - between * trace / df, 0.0)
+    # If the fit absorbs every cluster, only contrasts within clusters can be tested.
+    absorbs_all = trace < 1e-6 * design.n_obs
+    between = xp.where(absorbs_all, 1e10 * noise, between)
+    within = xp.where(absorbs_all, noise, within)
+    df_between = xp.where(absorbs_all, xp.inf, trace * trace / squares)
+    meat = within[:, None, None] * device.eye(gram.shape[1]) + between[:, None, None] * gram
+    return meat, xp.minimum(design.df_test, df_between)
+
+
+def _cluster_sums(
+    problem: Problem, origin: Array, y_origin: Array, device: Device
+) -> tuple[Array, Array]:
+    """Each cluster's sums of [1, x - origin] and of y - y_origin, over the rows that have a y."""
+    assert problem.y is not None and problem.clusters is not None
+    xp, (height, width), count = device.xp, origin.shape, problem.clusters.count
+    total = device.zeros(height * count * (width + 2), xp.float64)
+    for rows in problem.scheduler().split(problem.model.rows, 48 * height * (width + 2)):
+        x, y, codes = (
+            one.read(ALL, rows, ALL, device)
+            for one in (problem.x, problem.y, problem.clusters.codes)
+        )
+        y = y - y_origin[:, :, None]
+        cells = xp.concat([xp.ones_like(y), x - origin[:, None, :], y], axis=2)
+        cluster = device.arange(height)[:, None, None] * count + xp.astype(codes, xp.int64)
+        index = xp.reshape(cluster * (width + 2) + device.arange(width + 2), (-1,))
+        total += sum_by(index, total.shape[0], xp.reshape(xp.where(y == y, cells, 0.0), (-1,)))
+    total = xp.reshape(total, (height, count, width + 2))
+    return total[:, :, :-1], total[:, :, -1]
