@@ -4,14 +4,16 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
+from itertools import count as count_up
 from numbers import Integral
 from typing import Any
 
-from .devices import Device
+from .devices import CPU, Device
+from .stores import Store, size
 
 PROGRESS_DELAY_SECONDS = 1.0
 WORTH_THREADS_BYTES = 16 << 20
@@ -50,10 +52,10 @@ class Scheduler:
             blocks = max(blocks, 2, int(count * scanned_bytes // INTERRUPTIBLE_BYTES))
         if blocks > 1:
             blocks = min(count, -(-blocks // self.workers) * self.workers)
-        size = -(-count // max(blocks, 1)) or 1
-        if size > 256:
-            size = -(-size // 64) * 64  # keeps vector loads aligned
-        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        step = -(-count // max(blocks, 1)) or 1
+        if step > 256:
+            step = -(-step // 64) * 64  # keeps vector loads aligned
+        return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
     def run(
         self,
@@ -83,6 +85,31 @@ class Scheduler:
                 advance()
         return results
 
+    def sweep(
+        self,
+        store: Store,
+        axis: int,
+        cut: Callable[[slice, Any], Sequence[Any]],
+        load: Callable[[Any], Any],
+        work: Callable[[Any, Any], Any],
+        collect: Callable[[Any], None],
+    ) -> None:
+        """`run` on the blocks `cut(span, cells)` of each slab, while the next slab is being read.
+
+        The outcomes go to `collect`, in order.
+        """
+        quiet = Scheduler(self.device, self.workers, progress=False)
+        with (
+            closing(store.slabs(axis)) as slabs,
+            closing(Scheduler(CPU, 1)._ahead(lambda _: next(slabs, None), count_up(), 1)) as read,
+            self._progress_bar(store.shape[axis], ("row", "column")[axis]) as advance,
+        ):
+            for span, cells in iter(read.__next__, None):
+                if cells is not None:
+                    quiet.run(work, cut(span, cells), load, lambda _, outcome: collect(outcome))
+                del cells  # before a third slab is begun
+                advance(size(span))
+
     def _outcomes(self, work: Callable, blocks: Sequence[Any], load: Callable) -> Any:
         if len(blocks) <= 1 or (self.device.threaded and self.workers == 1):
             for block in blocks:
@@ -94,7 +121,7 @@ class Scheduler:
                 for block in blocks:
                     yield work(block, next(loaded))
 
-    def _ahead(self, task: Callable, blocks: Sequence[Any], depth: int) -> Any:
+    def _ahead(self, task: Callable, blocks: Iterable[Any], depth: int) -> Any:
         """Yield `task(block)` in order, from threads that stay at most `depth` blocks ahead."""
 
         def in_context(context: Any, block: Any) -> Any:
@@ -114,16 +141,16 @@ class Scheduler:
             pool.shutdown(cancel_futures=True)
 
     @contextmanager
-    def _progress_bar(self, total: int) -> Iterator[Callable[[], Any]]:
+    def _progress_bar(self, total: int, unit: str = "block") -> Iterator[Callable[..., Any]]:
         if not (self.progress and total > 1 and _watched()):
-            yield lambda: None
+            yield lambda *_: None
             return
         from tqdm import tqdm
 
         class Bar(tqdm):
             monitor_interval = 0  # tqdm's monitor thread would outlive the call
 
-        with Bar(total=total, delay=PROGRESS_DELAY_SECONDS, leave=False, unit="block") as bar:
+        with Bar(total=total, delay=PROGRESS_DELAY_SECONDS, leave=False, unit=unit) as bar:
             yield bar.update
 
 

@@ -94,6 +94,11 @@ def take_columns(matrix: Sparse, positions: np.ndarray) -> Sparse:
     return matrix[:, device_of(matrix).put(positions)]
 
 
+def concatenate(matrices: list[Sparse], axis: int) -> Sparse:
+    module = import_module(_MODULES[device_of(matrices[0]).kernels == "cuda"])
+    return canonical((module.hstack if axis else module.vstack)(matrices))
+
+
 def from_entries(entries: Entries, shape: tuple[int, int]) -> Sparse:
     """A CSR matrix of float entries, for `product`. Entries in one cell add up."""
     device = device_of(entries.values)

@@ -8,6 +8,7 @@ import numpy as np
 from .._backend import sparse
 from .._backend.devices import CPU, Array, Device, device_of, namespace, to_host
 from .._backend.ops import is_kind, item_bytes, pick
+from .._backend.stores import Store, dense
 from .checks import some
 
 MISSING_CODE = -1
@@ -15,7 +16,7 @@ MISSING_CODE = -1
 
 @dataclass(frozen=True)
 class Part:
-    """Columns of real numbers with one dtype, dense or sparse (canonical CSR or CSC).
+    """Columns of real numbers with one dtype, dense, sparse (canonical CSR or CSC) or in a store.
 
     Text and categorical columns are held as positions in `labels`. The columns share that array,
     so one column need not use all of it. NaN is always missing, and so is `missing_value`.
@@ -36,6 +37,10 @@ class Part:
         return sparse.is_sparse(self.data)
 
     @property
+    def is_stored(self) -> bool:
+        return isinstance(self.data, Store)
+
+    @property
     def is_boolean(self) -> bool:
         return is_kind(self.data.data if self.is_sparse else self.data, "bool")
 
@@ -44,7 +49,7 @@ class Part:
 
     def read(self, columns: slice | np.ndarray, device: Device, rows: slice = slice(None)) -> Array:
         """A dense block on `device`, in its own dtype if possible. Do not write to it."""
-        if isinstance(columns, slice) or self.is_sparse:
+        if isinstance(columns, slice) or self.is_sparse or self.is_stored:
             block = self.data[rows, columns]
         else:
             block = pick(self.data, rows, columns)
@@ -85,7 +90,7 @@ def _is_computable(block: Array) -> bool:
 def _computable(block: Array) -> Array:
     """The block in a dtype that every backend and kernel takes: no mask, bool or odd float."""
     if isinstance(block, np.ma.MaskedArray):
-        block = np.ma.filled(block.astype(np.result_type(block.dtype, np.float32)), np.nan)
+        block = dense(block)
     if not _is_computable(block):
         odd_floats = {"e": np.dtype("f4"), "g": np.dtype("f8")}
         return block.astype(odd_floats.get(block.dtype.char, block.dtype.newbyteorder("=")))
@@ -121,6 +126,11 @@ class Features:
                 within = np.searchsorted(part.positions(), positions[held])
                 cells[:, held] = part.read_floats(within, CPU, rows)
         return device.put(cells)
+
+    def hold(self, positions: np.ndarray) -> None:
+        """Say that these columns will be read, so that a store fetches them in one pass."""
+        if self.parts[0].is_stored:
+            self.parts[0].data.hold(positions)
 
     def find(self, argument: str, columns: Any) -> np.ndarray:
         """The positions of columns given by name, by position or as a mask."""

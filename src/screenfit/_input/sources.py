@@ -11,10 +11,11 @@ from .._backend.devices import CPU, Array, device_of, to_host
 from .cells import array_parts, check_real
 from .frames import as_frame, frame_features
 from .parts import MISSING_CODE, Features, Part
+from .stored import is_bed, is_sliced, read_whole, stored_features
 
 
 def read_features(data: Any, argument: str = "X", missing_value: Any = None) -> Features:
-    """Read a dense or sparse matrix, a frame or nested lists. A vector is one column."""
+    """Read a dense, sparse or stored matrix, a frame or nested lists. A vector is one column."""
     features = _read(data, argument)
     if not all(features.shape):
         rows, columns = features.shape
@@ -33,6 +34,8 @@ def read_features(data: Any, argument: str = "X", missing_value: Any = None) -> 
 
 def as_array(data: Any, argument: str) -> Array:
     """A dense array on the device where `data` lives, with any number of axes."""
+    if is_sliced(data) or is_bed(data):
+        data = read_whole(data, argument)
     if device_of(data) is not CPU or isinstance(data, np.ma.MaskedArray):
         return data
     try:
@@ -55,8 +58,11 @@ def _read(data: Any, argument: str) -> Features:
         return Features((Part(matrix),), matrix.shape, home)
     if home is CPU and (frame := as_frame(data)) is not None:
         return frame_features(data, frame, argument)
+    if (stored := stored_features(data)) is not None:
+        return stored
 
     array = as_array(data, argument)
+    home = device_of(array)
     if array.ndim not in (1, 2):
         arrived = f"shape {array.shape}" if array.ndim else f"a {type(data).__name__}"
         raise ValueError(
@@ -85,6 +91,11 @@ def _mark(part: Part, missing_value: Any) -> Part:
         return replace(part, data=np.where(part.data == match[0], MISSING_CODE, part.data))
     if isinstance(missing_value, str) or part.dates or part.is_boolean or np.isnan(missing_value):
         return part
+    if part.missing_value not in (None, missing_value):
+        raise ValueError(
+            f"missing_value={missing_value!r} does not apply to a .bed file, which marks its own "
+            "missing calls. Leave it out."
+        )
     if part.is_sparse and missing_value == 0:
         raise ValueError(
             "missing_value=0 cannot be used with sparse X, whose implicit zeros are the value 0. "

@@ -53,6 +53,8 @@ class Numbers:
         if part.is_sparse:
             cells = part.data[flat if isinstance(flat, slice) else _beside(part, flat)]
             cells = cells[:, columns if isinstance(columns, slice) else _beside(part, columns)]
+        elif part.is_stored:
+            cells = part.data[flat, columns]
         elif isinstance(columns, slice):
             cells = pick(part.data[:, columns], flat)
         else:
@@ -98,8 +100,8 @@ def positions(key: Key, size: int) -> np.ndarray:
 
 
 def settle(data: Any, argument: str) -> Any:
-    """Frames, sparse matrices and arrays as they are, and anything else as an array."""
-    if hasattr(data, "ndim") or as_frame(data) is not None:
+    """Frames, sparse matrices, stores and arrays as they are, and anything else as an array."""
+    if hasattr(data, "shape") or as_frame(data) is not None:
         return data
     return as_array(data, argument)
 

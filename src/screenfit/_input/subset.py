@@ -10,6 +10,7 @@ from .._backend.ops import pick
 from .checks import some
 from .frames import as_frame, is_pandas
 from .sources import as_array
+from .stored import is_bed, stored_features
 
 
 def match_columns(
@@ -17,9 +18,10 @@ def match_columns(
 ) -> np.ndarray:
     """Where X has the columns that were at `positions` among `width` columns called `names`."""
     frame = as_frame(X) if device_of(X) is CPU else None
-    if frame is not None and names is not None and list(frame.columns) != names.tolist():
+    own = X.sid.tolist() if is_bed(X) else None if frame is None else list(frame.columns)
+    if own is not None and names is not None and own != names.tolist():
         found: dict[Any, list[int]] = {}
-        for at, name in enumerate(frame.columns):
+        for at, name in enumerate(own):
             found.setdefault(name, []).append(at)
         wanted = names[positions].tolist()
         if unclear := [name for name in wanted if len(found.get(name, ())) != 1]:
@@ -41,6 +43,13 @@ def take_columns(X: Any, positions: np.ndarray) -> Any:
     with device_of(X).activate():
         if sparse.is_sparse(X):
             return sparse.take_columns(X, positions)
+        if is_bed(X):
+            return X.read((slice(None), positions))
+        if (stored := stored_features(X)) is not None:
+            X = stored.parts[0].data
+            if stored.parts[0].is_stored:
+                return X[:, positions]
+            return take_columns(X, positions)
         frame = as_frame(X) if device_of(X) is CPU else None
         if frame is None:
             array = as_array(X, "X")

@@ -29,7 +29,8 @@ def fit(problem: Problem, full: bool = False) -> Estimates:
     full = full or count <= FEW_RESPONSES or count * model.fits * model.rows * size**2 < CHEAP_MEATS
     scheduler = problem.scheduler()
     try:
-        return _fit_tiles(Job(problem, scheduler), None, full)
+        # Looking for gaps costs less than reading a store again.
+        return _fit_tiles(Job(problem, scheduler, has_gaps=bool(problem.stored)), None, full)
     except RaggedResponses:
         job = Job(problem, scheduler, has_gaps=True, patterns_known=True)
         return _fit_tiles(job, _find_patterns(job), full)

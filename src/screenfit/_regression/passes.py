@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._backend.devices import CPU, Array, namespace, to_host
+from .._backend.devices import CPU, Array, Device, namespace, to_host
 from .._backend.linalg import matmul
 from .._backend.ops import any_true, pick
 from .._backend.schedule import Scheduler
+from .._input.design import as_numbers
 from .._input.groups import sort_rows_by
 from .._input.parts import MISSING_CODE
 from .._input.stacks import ALL, Key, Matrix, positions
@@ -37,6 +38,18 @@ class Block(NamedTuple):
 
     def rows(self, piece: slice) -> "Block":
         return Block(*(None if one is None else one[:, piece, ...] for one in self))
+
+
+class Slab(NamedTuple):
+    """The rows of a stored X from `first` on, which are now in memory."""
+
+    matrix: Matrix
+    first: int
+    shape: tuple[int, ...]  # of all of X
+
+    def read(self, fits: Key, rows: Any, columns: Key, device: Device) -> Array:
+        within = slice(rows.start - self.first, rows.stop - self.first)
+        return self.matrix.read(fits, within, columns, device)
 
 
 @dataclass
@@ -82,8 +95,10 @@ class Job:
         xp, fits, sets = device.xp, length(tile.fits), length(tile.patterns)
         rows, real = tile.locate(piece)
 
-        def stacked(matrix: Matrix, columns: Key = ALL, shared: bool = True) -> Array:
-            block = matrix.read(tile.fits, rows, columns, device)
+        def read(matrix: Matrix, columns: Key = ALL) -> Array:
+            return matrix.read(tile.fits, rows, columns, device)
+
+        def spread(block: Array, shared: bool = True) -> Array:
             if block.shape[0] == fits and sets == 1:
                 return block
             _, count, width = block.shape
@@ -94,19 +109,20 @@ class Job:
             )
             return xp.reshape(block, (tile.height, count, width))
 
-        x = stacked(problem.x)
-        y = None if problem.y is None else stacked(problem.y, tile.responses, shared=False)
+        x = spread(read(problem.x))
+        y = None if problem.y is None else spread(read(problem.y, tile.responses), shared=False)
         weights = clusters = None
         if problem.weights is not None:
-            weights = stacked(problem.weights)[:, :, 0]
-            weights = xp.where(weights > 0, weights, 0.0)
+            weights = read(problem.weights)
+            weights = spread(xp.where(weights > 0, weights, 0.0))[:, :, 0]
         if real is not None:
             weights = _only(weights, device.put(np.repeat(real, sets, axis=0)))
         if problem.clusters is not None:
-            clusters = stacked(problem.clusters.codes)[:, :, 0]
-            if any_true(unknown := xp.isnan(clusters)):
-                weights, clusters = _only(weights, ~unknown), xp.where(unknown, 0.0, clusters)
-            clusters = xp.astype(clusters, xp.int64)
+            codes = read(problem.clusters.codes)
+            if any_true(unknown := xp.isnan(codes)):
+                weights = _only(weights, spread(~unknown)[:, :, 0])
+                codes = xp.where(unknown, 0.0, codes)
+            clusters = spread(xp.astype(codes, xp.int64))[:, :, 0]
         return Block(x, y, weights, clusters)
 
     def without_gaps(self, block: Block, tile: Tile, piece: slice) -> Block:
@@ -230,9 +246,26 @@ class Rows:
         if self._held is not None:
             return hand_over(None, work(self._block(slice(0, tile.rows)), 0))
         columns = self.job.problem.model.layout.width + 2 + tile.width
-        blocks = scheduler.split(tile.rows, CELL_BYTES * tile.height * columns, BLOCK_BYTES)
-        scheduler.run(lambda piece, block: work(block, piece.start), blocks, self._block, hand_over)
-        return None
+        row_bytes, stored = CELL_BYTES * tile.height * columns, self.job.problem.stored
+        if stored is None or tile.order is not None:
+            blocks = scheduler.split(tile.rows, row_bytes, BLOCK_BYTES)
+            scheduler.run(lambda at, block: work(block, at.start), blocks, self._block, hand_over)
+            return None
+
+        def cut(span: slice, cells: Any) -> list[tuple[Rows, slice]]:
+            slab = Slab(as_numbers(replace(stored, data=cells)), span.start, stored.data.shape)
+            rows = Rows(replace(self.job, problem=replace(self.job.problem, x=slab)), tile, None)
+            pieces = scheduler.split(length(span), row_bytes, BLOCK_BYTES)
+            return [(rows, slice(span.start + one.start, span.start + one.stop)) for one in pieces]
+
+        return scheduler.sweep(
+            stored.data,
+            0,
+            cut,
+            lambda at: Rows._block(*at),
+            lambda at, block: work(block, at[1].start),
+            lambda outcomes: hand_over(None, outcomes),
+        )
 
     def some(self, chosen: np.ndarray) -> "Rows":
         """The rows of some of the stack's fits."""

@@ -72,6 +72,11 @@ class Problem:
     index: Any = None  # a pandas frame's row labels
     scope: Mapping[str, Any] | None = None  # what a formula could see
 
+    @property
+    def stored(self) -> Part | None:
+        """X, if it is read from a store."""
+        return self.x.part if isinstance(self.x, Numbers) and self.x.part.is_stored else None
+
     def scheduler(self) -> Scheduler:
         options = self.model.options
         return Scheduler(self.device, options.n_jobs, options.progress)
@@ -223,7 +228,7 @@ def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
                 "Convert it; for two classes, compare it with one of them, as in y == 'case'."
             )
     matrix, layout = matrix_design(features, True)
-    if not isinstance(matrix, Numbers):  # blocks of responses are cut from one array
+    if not isinstance(matrix, Numbers) or matrix.part.is_stored:  # blocks are cut from one array
         matrix = Numbers(Part(matrix.read(ALL, ALL, ALL, CPU)[0]))
     return Side(matrix, layout, features.home, features.index), many
 

@@ -12,6 +12,7 @@ from .._backend.ops import put_block
 from .._backend.schedule import Scheduler
 from .._backend.tails import t_tail
 from .._input.parts import MISSING_CODE, Features, Part
+from .._input.stored import run_columns
 from .._report.tables import plural
 from .scan_blocks import DenseBlock, as_indicators, load_block, split_part
 from .scan_fit import Fits, InfiniteCell, fit_block
@@ -90,33 +91,31 @@ class Job:
             return
         counts = [len(model.responses) for model in models]
         size = FIT_BYTES * (sum(counts) + max(counts) + 2) + 16 * models[0].rank
-        blocks = [
-            (part, columns, positions[columns])
-            for part in self.features.parts
-            for positions in [part.positions()]
-            for columns in split_part(part, size, self.scheduler)
-        ]
         sweeps = sum(1 if one.cov == "classical" else len(one.responses) for one in models)
         large = sweeps * math.prod(self.features.shape) >= KERNEL_CELLS
+
+        def cut(part: Part) -> list[tuple[Part, slice, np.ndarray]]:
+            positions = part.positions()
+            return [(part, one, positions[one]) for one in split_part(part, size, self.scheduler)]
 
         def load(where: tuple[Part, slice, np.ndarray]) -> DenseBlock:
             return load_block(where[0], where[1], self.scheduler, large)
 
-        def work(where: tuple[Part, slice, np.ndarray], block: DenseBlock) -> list[Any]:
+        def work(where: tuple[Part, slice, np.ndarray], block: DenseBlock) -> tuple[Any, Any]:
             part, _, positions = where
             if part.labels is not None:
                 block = self._indicators(block, positions)
             try:
-                return [finish(*fit_block(block, model, self.min_count)) for model in models]
+                return positions, [finish(*fit_block(block, one, self.min_count)) for one in models]
             except InfiniteCell as cell:
                 row, column = cell.args
                 raise infinite_cell("X", row, self.features.name_of(positions[column])) from None
 
-        def gather(where: tuple[Part, slice, np.ndarray], outcomes: list[Any]) -> None:
-            for model, outcome in zip(models, outcomes, strict=True):
-                collect(where[2], model.responses, outcome)
+        def gather(found: tuple[np.ndarray, list[Any]]) -> None:
+            for model, outcome in zip(models, found[1], strict=True):
+                collect(found[0], model.responses, outcome)
 
-        self.scheduler.run(work, blocks, load, gather)
+        run_columns(self.features, self.scheduler, cut, load, work, gather)
 
     def _indicators(self, block: DenseBlock, positions: np.ndarray) -> DenseBlock:
         values, crowded = as_indicators(block.part.data)

@@ -69,6 +69,7 @@ def plan(
     """Tiles that cover the problem. `pattern` numbers the responses by the rows that they lack."""
     terms = problem.model.layout.width + 1
     clusters = 0 if problem.clusters is None else problem.clusters.count
+    swept = problem.stored is not None and problem.groups is None
     tiles = []
     for whole in _by_size(problem):
         rows = whole.rows
@@ -78,13 +79,13 @@ def plan(
         for patterns, responses in _by_pattern(problem.model.responses.width, pattern):
             width = length(responses) // length(patterns)
             count = length(whole.fits) * length(patterns)
-            if _fits_a_block(scheduler, count * (per_design + width * per_response)):
+            if not swept and _fits_a_block(scheduler, count * (per_design + width * per_response)):
                 every = _share(responses, ALL, slice(0, width))
                 tiles.append(_narrow(whole, slice(0, length(whole.fits)), patterns, every, False))
                 continue
             # Enough responses must share a tile to pay for factoring its design.
             least = per_design + min(width, 4 * terms) * per_response
-            streamed = not _fits_a_block(scheduler, least)
+            streamed = swept or not _fits_a_block(scheduler, least)
             cost = held + 64 * CELL_BYTES if streamed else per_response
             shares = scheduler.split(width, cost, BLOCK_BYTES)
             size = per_design + length(shares[0]) * per_response

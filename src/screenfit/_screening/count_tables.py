@@ -134,14 +134,22 @@ def count_tables(
     found: list[_Cells] = []
     binned = np.zeros(features.shape[1], bool)
 
-    def work(block: Block, data: Any) -> list[_Cells]:
-        outcomes = []
-        for piece in tabulator.pieces(block, data):
-            binned[block.positions(piece.columns)] = to_host(piece.levels.binned)
-            outcomes.append(_occurring_cells(block, piece, reading.missing_is_level))
-        return outcomes
+    def work(block: Block, data: Any) -> list[tuple[np.ndarray, np.ndarray, _Cells]]:
+        return [
+            (
+                block.positions(piece.columns),
+                to_host(piece.levels.binned),
+                _occurring_cells(block, piece, reading.missing_is_level),
+            )
+            for piece in tabulator.pieces(block, data)
+        ]
 
-    tabulator.run(work, lambda _, outcomes: found.extend(outcomes))
+    def collect(outcomes: list[tuple[np.ndarray, np.ndarray, _Cells]]) -> None:
+        for positions, cut, cells in outcomes:
+            binned[positions] = cut
+            found.append(cells)
+
+    tabulator.run(work, collect)
     starts = np.cumsum([0, *(len(cells.labels) for cells in found[:-1])])
     found = [
         cells._replace(level=cells.level + start)

@@ -90,7 +90,7 @@ def permute_classes(
                 for columns, rows, statistics in permuted_statistics(scorer, block, data, labels)
             ]
 
-        def collect(_: Block, outcomes: list[tuple[slice, Array, Array, Array]]) -> None:
+        def collect(outcomes: list[tuple[slice, Array, Array, Array]]) -> None:
             for outcome in outcomes:
                 total.add(*outcome)
 

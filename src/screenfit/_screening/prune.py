@@ -38,7 +38,8 @@ class Pruner:
         self.features, self.used, self.scheduler = features, used, scheduler
         self.unordered = np.zeros(features.shape[1], bool)
         for part in features.parts:
-            self.unordered[part.positions()] = part.labels is not None
+            if part.labels is not None:
+                self.unordered[part.positions()] = True
         self.unordered &= n_levels > 2
 
     def walk(
@@ -49,6 +50,7 @@ class Pruner:
         batches: list[tuple[_Columns, list[int]]] = []
         selected: list[int] = []
         size = min(BATCH, 2 * most + 8)
+        self.features.hold(candidates[: max(size, most + most // 4)])
         for start in range(0, len(candidates), size):
             batch = self._read(candidates[start : start + size])
             closest, stand_in = (

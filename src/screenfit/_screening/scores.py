@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array
+from .._backend.devices import Array, Device
 from .._backend.ops import put_columns
 from .tabulate import Block, Tabulator
 
@@ -41,29 +41,44 @@ class Findings(NamedTuple):
     notes: tuple[str, ...]  # how the input was read
 
 
+class AllScores:
+    """Joins the scores of blocks, in input order."""
+
+    def __init__(self, width: int, device: Device) -> None:
+        self.width, self.device = width, device
+        self._whole: list[Array] = []
+
+    def add(self, positions: np.ndarray, scores: Scores) -> None:
+        device, whole = self.device, self._whole
+        if not whole:
+            whole.extend(
+                device.xp.empty(self.width, dtype=one.dtype, device=device.handle) for one in scores
+            )
+        first, last = int(positions[0]), int(positions[-1])
+        if last - first + 1 == len(positions):
+            for target, values in zip(whole, scores, strict=True):
+                target[first : last + 1] = values
+        else:
+            index = device.put(positions)
+            whole[:] = (put_columns(a, index, b) for a, b in zip(whole, scores, strict=True))
+
+    def finish(self) -> Scores:
+        return Scores(*self._whole)
+
+
 ScoreBlock = Callable[[Block, Any], Iterable[tuple[np.ndarray, Scores]]]
 
 
 def score_blocks(tabulator: Tabulator, score: ScoreBlock) -> Scores:
     """Join what `score(block, data)` yields: the part's columns, and their scores."""
-    device, width = tabulator.scheduler.device, tabulator.features.shape[1]
-    xp = device.xp
-    whole: list[Array] = []
+    whole = AllScores(tabulator.features.shape[1], tabulator.scheduler.device)
 
-    def collect(block: Block, outcomes: list[tuple[np.ndarray, Scores]]) -> None:
-        for columns, scores in outcomes:
-            if not whole:
-                whole.extend(
-                    xp.empty(width, dtype=one.dtype, device=device.handle) for one in scores
-                )
-            positions = block.positions(columns)
-            first, last = int(positions[0]), int(positions[-1])
-            if last - first + 1 == len(positions):
-                for target, values in zip(whole, scores, strict=True):
-                    target[first : last + 1] = values
-            else:
-                index = device.put(positions)
-                whole[:] = (put_columns(a, index, b) for a, b in zip(whole, scores, strict=True))
+    def work(block: Block, data: Any) -> list[tuple[np.ndarray, Scores]]:
+        return [(block.positions(columns), scores) for columns, scores in score(block, data)]
 
-    tabulator.run(lambda block, data: list(score(block, data)), collect)
-    return Scores(*whole)
+    def collect(outcomes: list[tuple[np.ndarray, Scores]]) -> None:
+        for outcome in outcomes:
+            whole.add(*outcome)
+
+    tabulator.run(work, collect)
+    return whole.finish()

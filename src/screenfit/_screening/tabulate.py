@@ -21,6 +21,7 @@ from .._input.classes import Classes
 from .._input.levels import FEW_LEVELS, MAX_WHOLE_LEVELS, Levels
 from .._input.ordered import OrderedColumns
 from .._input.parts import Features, Part
+from .._input.stored import run_columns
 from .blocks import CELL_BYTES, Block, split_dense, split_sparse
 from .coded import Codes, DenseCodes, SparseCodes, SparseGuess
 from .pieces import Piece
@@ -50,16 +51,19 @@ class Tabulator:
     def run(
         self,
         work: Callable[[Block, Any], Any],
-        collect: Callable[[Block, Any], None],
+        collect: Callable[[Any], None],
         passes: int = 1,
     ) -> None:
         """Call `work(block, data)` for every block, and hand what it returns to `collect`.
 
         `passes` says how many counts of a block the work is worth, which keeps blocks brief.
         """
-        parts, device = self.features.parts, self.scheduler.device
-        blocks = [Block(part, columns) for part in parts for columns in self._split(part, passes)]
-        self.scheduler.run(work, blocks, lambda block: block.load(device), collect)
+        device = self.scheduler.device
+
+        def cut(part: Part) -> list[Block]:
+            return [Block(part, columns) for columns in self._split(part, passes)]
+
+        run_columns(self.features, self.scheduler, cut, lambda one: one.load(device), work, collect)
 
     def pieces(self, block: Block, data: Any) -> Iterator[Piece]:
         """Every column of the block, in one piece or another."""

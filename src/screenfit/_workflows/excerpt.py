@@ -28,6 +28,7 @@ class Excerpt:
 
     def narrowed(self, positions: np.ndarray) -> "Excerpt":
         """These columns alone, as a copy if that is small or sparse: they will be read often."""
+        self.features.hold(self.locate(positions))
         dense = [part for part in self.features.parts if not part.is_sparse]
         cell_bytes = max((item_bytes(part.data) for part in dense), default=0)
         if not 0 < len(positions) * len(self.rows) * max(cell_bytes, 1e-9) <= COPY_BYTES:

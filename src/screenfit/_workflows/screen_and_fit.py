@@ -159,7 +159,7 @@ class _Run:
             screened, shortlists = self._screen(splits[0], splits[1:], depth)
             chooser = self._chooser(screened.found)
             pool = Excerpt(features, np.arange(features.shape[0]))
-            if shortlists and any(part.is_sparse for part in features.parts):
+            if shortlists and any(part.is_sparse or part.is_stored for part in features.parts):
                 pool = pool.narrowed(np.concatenate([screened.admitted[:depth], *shortlists]))
             lists = [screened.admitted, *shortlists]
             if not verdicts:

@@ -4,10 +4,9 @@ Levels and cuts come from all rows of X, which says nothing of y. The rows held 
 under a class of their own, whose tables are thrown away, so their y never enters this module.
 """
 
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +24,7 @@ from .._screening.null_mean import null_mean_g
 from .._screening.permuted_counts import count_permuted
 from .._screening.pieces import Piece
 from .._screening.prepare import Target
-from .._screening.scores import Findings, Scores, score_blocks
+from .._screening.scores import AllScores, Findings
 from .._screening.shuffles import Labels
 from .._screening.tables import Tables
 from .._screening.tabulate import Block, Reading, Tabulator
@@ -62,13 +61,23 @@ class SplitScreener:
             tabulator, self.options.method, calibration, self.options.min_count, strata + 1
         )
         lists = Shortlists(scorer, [study.target(one)[0] for one in others or ()], depth)
+        whole = AllScores(self.features.shape[1], device)
 
-        def score(block: Block, data: Any) -> Iterator[tuple[np.ndarray, Scores]]:
-            for piece in tabulator.pieces(block, data):
-                lists.add(piece, block.positions(piece.columns))
-                yield piece.columns, scorer.score(piece, scorer.tables(piece)[:-1])
+        def work(block: Block, data: Any) -> list[Any]:
+            return [
+                (at, scorer.score(piece, scorer.tables(piece)[:-1]), [*lists.offers(piece, at)])
+                for piece in tabulator.pieces(block, data)
+                for at in [block.positions(piece.columns)]
+            ]
 
-        scores = blank_untestable(score_blocks(tabulator, score))
+        def collect(outcomes: list[Any]) -> None:
+            for positions, scores, offers in outcomes:
+                whole.add(positions, scores)
+                for offer in offers:
+                    lists.add(offer)
+
+        tabulator.run(work, collect)
+        scores = blank_untestable(whole.finish())
         notes = (target.response.describe(), *([note] if note else []))
         used = target.response.codes != MISSING_CODE
         return Findings(scores, None, used, target.response.labels, notes), lists.best()
@@ -103,11 +112,20 @@ class _Layout:
     labels: Labels
 
 
+class _Offer(NamedTuple):
+    """The best features of a piece, for some of the splits."""
+
+    numbers: np.ndarray  # of those splits
+    split: np.ndarray  # for each feature, a position in `numbers`
+    keys: np.ndarray
+    positions: np.ndarray
+
+
 class Shortlists:
-    """The best features of each split so far. Several threads may add pieces, in any order."""
+    """The best features of each split so far. Workers make offers, and the caller adds them."""
 
     def __init__(self, scorer: TableScorer, targets: list[Target], depth: int) -> None:
-        self.scorer, self.depth, self.lock = scorer, depth, threading.Lock()
+        self.scorer, self.depth = scorer, depth
         self.keys = [np.zeros(0) for _ in targets]
         self.positions = [np.zeros(0, np.int64) for _ in targets]
         if not targets:
@@ -135,14 +153,14 @@ class Shortlists:
     def best(self) -> list[np.ndarray]:
         return self.positions
 
-    def add(self, piece: Piece, positions: np.ndarray) -> None:
+    def offers(self, piece: Piece, positions: np.ndarray) -> Iterator[_Offer]:
         if not self.keys or piece.codes.slots - piece.gaps < 2:
             return
         layout, codes = self.layouts[len(piece.classes.on_host)], piece.codes
         count = self.size * self.strata
         if piece.counts is None or count > MAX_PRODUCT_CLASSES or not isinstance(codes, DenseCodes):
             for number, classes in enumerate(layout.classes):
-                self._offer(
+                yield self._offer(
                     np.array([number]), piece.tables(False, self.strata, classes), positions
                 )
             return
@@ -161,9 +179,9 @@ class Shortlists:
                 last = classes.totals[:, None] - xp.sum(part, axis=0, dtype=part.dtype)
                 counts = xp.concat([part, last[None, ...]])
                 tables = replace(piece, counts=counts, classes=classes).tables(False, self.strata)
-                self._offer(numbers, tables, positions[run])
+                yield self._offer(numbers, tables, positions[run])
 
-    def _offer(self, numbers: np.ndarray, strata: list[Tables], positions: np.ndarray) -> None:
+    def _offer(self, numbers: np.ndarray, strata: list[Tables], positions: np.ndarray) -> _Offer:
         """`strata` holds the tables of each of the splits, one split's after another's."""
         xp = self.device.xp
         keys = xp.reshape(self._log_tails(strata), (len(numbers), len(positions)))
@@ -171,13 +189,15 @@ class Shortlists:
         rows, columns = true_cells((keys <= bound[:, None]) & (keys < xp.inf))
         found = to_host(xp.take(xp.reshape(keys, (-1,)), rows * len(positions) + columns))
         rows, columns = to_host(rows), to_host(columns)
-        with self.lock:
-            for at, number in enumerate(numbers):
-                own = rows == at
-                key = np.concatenate([self.keys[number], found[own]])
-                position = np.concatenate([self.positions[number], positions[columns[own]]])
-                order = np.lexsort((position, key))[: self.depth]
-                self.keys[number], self.positions[number] = key[order], position[order]
+        return _Offer(numbers, rows, found, positions[columns])
+
+    def add(self, offer: _Offer) -> None:
+        for at, number in enumerate(offer.numbers):
+            own = offer.split == at
+            key = np.concatenate([self.keys[number], offer.keys[own]])
+            position = np.concatenate([self.positions[number], offer.positions[own]])
+            order = np.lexsort((position, key))[: self.depth]
+            self.keys[number], self.positions[number] = key[order], position[order]
 
     def _log_tails(self, strata: list[Tables]) -> Array:
         """What ranks the features, without the work of their p-values."""
