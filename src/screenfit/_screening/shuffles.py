@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from .._backend.devices import Array, Device, device_of, to_host
-from .._backend.fusion import elementwise
 from .._backend.ops import argsort_rows, put_columns
 from .._input.ordered import gather
 
@@ -31,7 +30,7 @@ class Shuffler:
         xp, bits = device.xp, max(1, int(self.strata[-1]).bit_length())
         number = device.arange(numbers.start, numbers.stop, dtype=xp.uint64)[:, None]
         counter = number * count + device.arange(count, dtype=xp.uint64)
-        keys = elementwise(_split_mix, counter + self.origin, *map(device.put, _SPLIT_MIX))
+        keys = _split_mix(counter + self.origin)
         keys = keys >> bits | device.put(self.strata << np.uint64(64 - bits))
         shuffled = gather(device.put(values[self.rows]), argsort_rows(keys))
         if count == self.height and self.strata[-1] == 0:
@@ -40,14 +39,11 @@ class Shuffler:
         return put_columns(whole, device.put(self.rows), shuffled)
 
 
-_SPLIT_MIX = np.array([[0x9E3779B97F4A7C15], [0xBF58476D1CE4E5B9], [0x94D049BB133111EB]], np.uint64)
-
-
-def _split_mix(_: Any, counter: Array, step: Array, first: Array, second: Array) -> Array:
+def _split_mix(counter: Array) -> Array:
     """SplitMix64 (Steele, Lea and Flood 2014), at any point of its sequence."""
-    state = counter * step
-    state = (state ^ (state >> 30)) * first
-    state = (state ^ (state >> 27)) * second
+    state = counter * 0x9E3779B97F4A7C15
+    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
+    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
     return state ^ (state >> 31)
 
 

@@ -1,5 +1,6 @@
 """Permuted counts by population count: rows are bits, and a product is popcount(a & b)."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,16 @@ def _pack(flags: np.ndarray) -> np.ndarray:
     return padded.view(np.uint64)
 
 
+def _aligned_words(*shape: int) -> np.ndarray:
+    """Zeros that start a cache line. Vector loads that straddle two lines take twice as long."""
+    words = np.zeros(math.prod(shape) + 7, np.uint64)
+    return words[-words.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
+
+
 def count_permuted(cells: np.ndarray, values: np.ndarray, labels: Any) -> np.ndarray:
     by_class = labels.form("bits", lambda: _pack(labels.onehot(np.bool_)))
     width = cells.shape[1]
-    by_level = np.zeros((len(values), -(-width // TILE), by_class.shape[1], TILE), np.uint64)
+    by_level = _aligned_words(len(values), -(-width // TILE), by_class.shape[1], TILE)
     for first, flat, stride, length in strided_rows(cells):
         _pack_columns(flat, stride, len(cells), values.astype(cells.dtype), by_level, first, length)
     counts = np.empty((len(values), len(by_class), width), np.int32)
@@ -64,21 +71,16 @@ def _count_bits(by_level: Any, by_class: Any, counts: Any) -> None:
         for tile in range(by_level.shape[1]):
             bits = by_level[slot, tile].reshape(-1)
             for row in range(len(by_class)):
-                totals[:] = 0
-                for word in range(0, by_class.shape[1], UNROLL):
-                    a, b, c, d, e, f, g, h = by_class[row, word : word + UNROLL]
-                    some = bits[word * TILE :]
+                labels = by_class[row]
+                for j in range(TILE):
+                    totals[j] = 0
+                for word in range(0, len(labels), UNROLL):
                     for j in range(TILE):
-                        totals[j] += (
-                            _popcount(some[j] & a)
-                            + _popcount(some[j + TILE] & b)
-                            + _popcount(some[j + 2 * TILE] & c)
-                            + _popcount(some[j + 3 * TILE] & d)
-                            + _popcount(some[j + 4 * TILE] & e)
-                            + _popcount(some[j + 5 * TILE] & f)
-                            + _popcount(some[j + 6 * TILE] & g)
-                            + _popcount(some[j + 7 * TILE] & h)
-                        )
+                        total = totals[j]
+                        for step in range(UNROLL):
+                            cells = bits[np.uintp((word + step) * TILE + j)]
+                            total += _popcount(cells & labels[np.uintp(word + step)])
+                        totals[j] = total
                 found = counts[slot, row, tile * TILE : (tile + 1) * TILE]
                 for j in range(len(found)):
                     found[j] = totals[j]
