@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from .._backend.devices import Array, Device
-from .checks import some
-from .levels import MAX_WHOLE_LEVELS, dense_codes, read_levels
+from .checks import some, warn
+from .levels import MAX_WHOLE_LEVELS, dense_codes, many_numbers, read_levels, reads_as_number
 from .ordered import OrderedColumns
 from .parts import MISSING_CODE
 from .sources import Vector
@@ -36,6 +36,15 @@ def read_response(y: Vector, bins: int, categorical: bool | None) -> Response:
         raise ValueError(
             f"categorical_y=False asks to cut y into intervals, but y holds {some(labels)}. "
             "Leave categorical_y out, or convert y to numbers."
+        )
+    if (
+        categorical is None
+        and len(labels) > MAX_WHOLE_LEVELS
+        and many_numbers(reads_as_number(labels))
+    ):
+        warn(
+            f"y holds numbers stored as text ({some(labels, 3)}), and each distinct string is read "
+            "as a class. Convert y to numbers if it is a measurement, or pass categorical_y=True."
         )
     if numeric and categorical is None:
         categorical = y.part.dates is None and _look_like_classes(labels, int(np.sum(codes >= 0)))

@@ -54,6 +54,19 @@ def is_missing(values: np.ndarray, missing_value: float | None) -> np.ndarray:
     return (values != values) | (values.astype(float) == missing_value)
 
 
+def reads_as_number(labels: np.ndarray) -> np.ndarray:
+    import pandas as pd
+
+    if not isinstance(labels[0], str):
+        return np.zeros(len(labels), bool)
+    return ~np.isnan(pd.to_numeric(labels.astype(object), errors="coerce").astype(float))
+
+
+def many_numbers(numeric: np.ndarray) -> bool:
+    """Given which of a column's strings read as numbers, whether it may hold measurements."""
+    return bool(numeric.sum() > max(MAX_WHOLE_LEVELS, 0.8 * len(numeric)))
+
+
 def read_levels(ordered: OrderedColumns, bins: int, as_levels: Array, whole_too: bool) -> Levels:
     """Apply the rule.
 

@@ -9,7 +9,7 @@ from .._backend.devices import choose_device
 from .._backend.schedule import Scheduler
 from .._input.checks import check_choice, check_count, check_flag, some, warn
 from .._input.classes import Classes, Response
-from .._input.levels import MAX_WHOLE_LEVELS
+from .._input.levels import MAX_WHOLE_LEVELS, many_numbers, reads_as_number
 from .._input.parts import MISSING_CODE, Features
 from .._input.sources import Vector
 from .tabulate import Reading, Tabulator
@@ -64,13 +64,12 @@ def _warn_of_numbers_as_text(features: Features, as_levels: np.ndarray) -> None:
     for part in features.parts:
         if part.labels is None or len(part.labels) <= MAX_WHOLE_LEVELS:
             continue
-        numeric = np.append(reads_as_number(part.labels), False)  # the last is for MISSING_CODE
+        numeric = reads_as_number(part.labels)
         if numeric.sum() <= MAX_WHOLE_LEVELS:
             continue
         for position, codes in zip(part.positions(), part.data.T, strict=True):
             used = np.unique(codes[codes != MISSING_CODE])
-            count = numeric[used].sum()
-            if not as_levels[position] and count > max(MAX_WHOLE_LEVELS, 0.8 * len(used)):
+            if not as_levels[position] and many_numbers(numeric[used]):
                 found.append(features.name_of(position))
     if found:
         warn(
@@ -78,14 +77,6 @@ def _warn_of_numbers_as_text(features: Features, as_levels: np.ndarray) -> None:
             "is read as a level. If they are measurements, convert them to numbers; if they are "
             "codes, list them in categorical=."
         )
-
-
-def reads_as_number(labels: np.ndarray) -> np.ndarray:
-    import pandas as pd
-
-    if not isinstance(labels[0], str):
-        return np.zeros(len(labels), bool)
-    return ~np.isnan(pd.to_numeric(labels.astype(object), errors="coerce").astype(float))
 
 
 @dataclass(frozen=True)
