@@ -1,6 +1,7 @@
 """P-values for G that hold on thin tables."""
 
 import math
+import threading
 from functools import reduce
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ THICK_COUNT = 20.0  # with this much expected in every cell, the chi-square tail
 SMALL_TABLE = 200
 MIN_EXCESS = 2.0
 STRATA_LEVEL = 0.02
+MAX_THREADS = 3  # on thin tables at once, since each may need some 50 MB
 
 
 class GTest(NamedTuple):
@@ -40,6 +42,7 @@ class Calibration:
         self.terms = CountTerms(rows, device)
         self.calibrate = calibrate
         self.nulls, self.spectra = MarginMemo(build_nulls), MarginMemo(build_spectra)
+        self.turn = threading.Semaphore(MAX_THREADS)
 
     def test(self, strata: list[Tables]) -> GTest:
         """Statistics, df and null means add up over the strata."""
@@ -85,20 +88,21 @@ class Calibration:
         ]
         g, smooth, floor = fetch(test.g), fetch(test.log_pvalue), fetch(log_probability)
         if len(strata) == 1:
-            own, slope = own_log_tail(self.nulls, margins[0], g)
+            with self.turn:
+                own, slope = own_log_tail(self.nulls, margins[0], g)
             # An exact tail holds the table already; its floor only stands in where it underflows.
             own = np.where(np.isnan(own), smooth, own)
             floor = floor + math.log(FLOOR) * (slope < 0)
         else:
-            own = summed_log_tail(self.spectra, margins, g)
-            own = np.where(
-                (g > MAX_G) | (own <= math.log(LEAST_TAIL)), np.minimum(own, smooth), own
-            )
+            with self.turn:
+                own = summed_log_tail(self.spectra, margins, g)
+            off_the_grid = (g > MAX_G) | (own <= math.log(LEAST_TAIL))
+            own = np.where(off_the_grid, np.minimum(own, smooth), own)
         return put_columns(test.log_pvalue, thin, device.put(np.maximum(own, floor)))
 
 
 def _widened_tail(g: Array, df: Array, scale: Array) -> Array:
-    """Tiny strata raise G's variance by more than its mean implies, and many of them add that up."""
+    """Tiny strata raise the variance of G by more than its mean implies, and that adds up."""
     xp = namespace(g)
     scaled = g / scale
     return chi2_log_tail(xp.minimum(scaled, df + (scaled - df) / xp.sqrt(scale)), df)
