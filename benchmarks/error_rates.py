@@ -14,7 +14,7 @@ import screenfit as sf
 ROWS, FEATURES, ALPHA = 400, 500, 0.05
 BLOCK = 10  # correlated features come in blocks, and each true feature opens one
 ACTIVE = np.array([0, 10, 20])
-SPREADING = 499  # the feature that sets the variance of a heteroskedastic y
+SPREADING = np.arange(495, 500)  # the features that set the variance of a heteroskedastic y
 CLUSTERS = np.repeat(np.arange(80), ROWS // 80)
 SPLIT_RUNS = 5  # 50 splits get one run in this many
 
@@ -26,7 +26,7 @@ def genotypes(rng):
 def rare(rng):
     """1% to 8% of the rows carry each feature, and 8% each true one."""
     share = np.exp(rng.uniform(np.log(0.01), np.log(0.08), FEATURES))
-    share[[*ACTIVE, SPREADING]] = 0.08
+    share[ACTIVE], share[SPREADING] = 0.08, 0.04
     return (rng.random((ROWS, FEATURES)) < share).astype(np.int8)
 
 
@@ -57,8 +57,8 @@ def skewed(rng, X, signal):
 
 
 def heteroskedastic(rng, X, signal):
-    """The standard deviation triples where one feature without an effect is at its highest."""
-    spread = 1 + 2 * (X[:, SPREADING] == X[:, SPREADING].max())
+    """The standard deviation is 4 times larger where a spreading feature is at its highest."""
+    spread = 1 + 3 * (X[:, SPREADING] == X[:, SPREADING].max(axis=0)).any(axis=1)
     return signal + rng.normal(size=ROWS) * spread / np.sqrt(np.mean(spread**2))
 
 
@@ -123,7 +123,7 @@ def split_hits(case, X, y, seed, splits):
 def max_t_hits(case, X, y, seed):
     hits = sf.screen(X, y, keep="fwer", strata=case.clusters, permutations=199, seed=seed).selected
     # This tests independence, so it is right to find a feature that only spreads y.
-    return hits[hits != SPREADING] if case.response is heteroskedastic else hits
+    return np.setdiff1d(hits, SPREADING) if case.response is heteroskedastic else hits
 
 
 def measure(case, find, runs):

@@ -20,7 +20,7 @@ from .._regression.scan import _in_days
 from .._report.tables import plural
 from .._screening import selection
 from .._screening.methods import METHODS, Options
-from .._screening.prepare import make_reading, make_scheduler
+from .._screening.prepare import RESULT_BYTES, check_feature_room, make_reading, make_scheduler
 from .._screening.result import ScreenResult, Setting
 from .._screening.scores import Findings
 from .aggregate import Verdict, combine, proxies
@@ -33,6 +33,9 @@ from .splits import Split, read_study
 from .terms import Kinds
 
 MAX_SPLITS = 10_000
+TOO_WIDE = (
+    "Use screen(X, y, top=...) on half of the rows, and ols on its columns in the other half."
+)
 ROUND_SPLITS = 64  # the most that share one pass over X
 ROW_BYTES = 64  # of work space, for each row of each of those splits
 
@@ -110,8 +113,9 @@ def screen_and_fit(
     given = None if covariates is None else read_features(covariates, "covariates")
     groups = None if clusters is None else read_vector(clusters, "clusters")
     check_rows(X=features, y=response, covariates=given, clusters=groups)
-    reading = make_reading(features, bins, categorical, "omit")
     scheduler = make_scheduler(features, device, n_jobs, progress)
+    check_feature_room(features, scheduler, 2 * RESULT_BYTES, TOO_WIDE)
+    reading = make_reading(features, bins, categorical, "omit")
     with scheduler.device.activate():
         study = read_study(response, given, groups, reading.bins, categorical_y)
         screener = SplitScreener(features, study, reading, options, scheduler)

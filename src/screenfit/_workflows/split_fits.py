@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, Device, to_host
+from .._backend.devices import Array, Device, namespace, to_host
 from .._backend.linalg import inverse_cholesky, matmul, row_dots
 from .._backend.ops import pick, sum_by
 from .._backend.schedule import Scheduler
@@ -34,6 +34,15 @@ class Tests(NamedTuple):
     coef: np.ndarray  # NaN too for a feature of several columns
 
 
+class Runs(NamedTuple):
+    """For each feature to test, where its coefficients are in a stack of fits."""
+
+    fits: np.ndarray
+    starts: np.ndarray
+    widths: np.ndarray
+    robust_df: np.ndarray
+
+
 @dataclass(frozen=True)
 class Fitter:
     y: np.ndarray
@@ -55,7 +64,8 @@ class Fitter:
         fits = np.repeat(np.arange(len(choices)), [*map(len, widths)])
         first = 1 + choices[0].design.covariates.shape[1]
         starts = np.concatenate([first + np.cumsum(one) - one for one in widths])
-        found = test_runs(problem, estimates, fits, starts, np.concatenate(widths))
+        df = np.concatenate([one.design.robust_df() for one in choices])
+        found = test_runs(problem, estimates, Runs(fits, starts, np.concatenate(widths), df))
         return estimates, [Tests(*(one[fits == at] for one in found)) for at in range(len(widths))]
 
     def test_together(self, choices: Sequence[Choice]) -> list[Tests]:
@@ -82,8 +92,9 @@ class Fitter:
                 shared = xp.broadcast_to(device.put(design.covariates), (count, rows, given))
                 x = xp.concat([shared, xp.permute_dims(x, (1, 0, 2))], axis=2)
                 problem = self._problem(Numbers(Part(x)), y, choice.units.codes)
-                runs = np.arange(count), np.full(count, 1 + given), np.full(count, width)
-                found[alike[run]] = test_runs(problem, fit(problem, full=True), *runs).log_pvalue
+                starts, df = np.full(count, 1 + given), design.robust_df()[alike[run]]
+                runs = Runs(np.arange(count), starts, np.full(count, width), df)
+                found[alike[run]] = test_runs(problem, fit(problem, full=True), runs).log_pvalue
         return found
 
     def _runs(self, count: int, rows: int, width: int) -> list[slice]:
@@ -117,13 +128,12 @@ class Fitter:
         return Problem(model, x, Numbers(Part(y[..., None])), device, device, clusters=clusters)
 
 
-def test_runs(
-    problem: Problem, estimates: Estimates, fits: np.ndarray, starts: np.ndarray, widths: np.ndarray
-) -> Tests:
-    """F tests that runs of adjacent coefficients are 0, each run in a fit of its own choosing.
+def test_runs(problem: Problem, estimates: Estimates, runs: Runs) -> Tests:
+    """F tests that runs of adjacent coefficients are 0.
 
     Under several covariances the smallest statistic counts, as in `OLSResult.f_test`.
     """
+    fits, starts, widths, robust_df = runs
     device, cov = estimates.home, problem.model.options.cov
     xp, (design, response) = device.xp, estimates.stacked()
     factor, df = design.kept_factor(), design.df_test
@@ -139,25 +149,37 @@ def test_runs(
         meat, df = _cluster_effects(problem, design, response, device)
         halves.append(matmul(factor, meat))
 
-    found = Tests(*np.full((2, len(fits)), np.nan))
+    found, inflation = Tests(*np.full((2, len(fits)), np.nan)), design.n_obs / design.df_resid()
     for width in np.unique(widths[widths > 0]).tolist():
         alike = np.flatnonzero(widths == width)
         at = fits[alike, None], starts[alike, None] + np.arange(width)
         kept, estimate, right = pick(design.kept, *at), pick(coef, *at), pick(factor, *at).mT
-        count, sums, least = xp.count_nonzero(kept, axis=1), [], pick(floor, *at)
+        count = xp.astype(xp.count_nonzero(kept, axis=1), xp.float64)
+        statistics, least = [], pick(floor, *at)
         for half in halves:
             root = inverse_cholesky(matmul(pick(half, *at) + least, right), kept)
             scores = matmul(estimate[:, None, :], root)
-            sums.append(row_dots(scores, scores)[:, 0])
-        statistic = xp.min(xp.stack(sums), axis=0) / xp.astype(count, xp.float64)
-        df_test = pick(df, fits[alike])
-        valid = xp.isfinite(statistic) & (df_test >= xp.astype(count, xp.float64))
-        statistic, df_test = xp.where(valid, statistic, 1.0), xp.where(valid, df_test, 1.0)
-        log_pvalue = f_tail(statistic, xp.maximum(count, 1), df_test)[1]
-        found.log_pvalue[alike] = to_host(xp.where(valid, log_pvalue, xp.nan))
+            statistics.append(row_dots(scores, scores)[:, 0] / count)
+        log_pvalue = _log_tail(xp.min(xp.stack(statistics), axis=0), count, pick(df, fits[alike]))
+        if cov == "guarded":
+            # Welch's allowance, in Hotelling's form, for a variance that rests on few rows. It
+            # stands in for what HC3 adds to the variance for the model's size, so that is undone.
+            own = device.put(robust_df[alike])
+            robust = xp.min(xp.stack(statistics[1:]), axis=0) * pick(inflation, fits[alike])
+            welch = _log_tail(robust * (own - count + 1) / own, count, own - count + 1)
+            log_pvalue = xp.maximum(log_pvalue, welch)
+        found.log_pvalue[alike] = to_host(log_pvalue)
         if width == 1:
             found.coef[alike] = to_host(xp.where(kept, estimate, xp.nan))[:, 0]
     return found
+
+
+def _log_tail(statistic: Array, df_num: Array, df: Array) -> Array:
+    """NaN where the covariance is singular, or has fewer df than there are columns."""
+    xp = namespace(statistic)
+    valid = xp.isfinite(statistic) & (df >= df_num)
+    log_tail = f_tail(*(xp.where(valid, one, 1.0) for one in (statistic, df_num, df)))[1]
+    return xp.where(valid, log_tail, xp.nan)
 
 
 def _cluster_effects(

@@ -19,7 +19,7 @@ from .._input.parts import MISSING_CODE, Features, Part
 from .._screening.calibration import Calibration, add_up
 from .._screening.categorical import TableScorer, varies_enough
 from .._screening.coded import DenseCodes
-from .._screening.methods import Options, blank_untestable, score_features
+from .._screening.methods import Options, score_features
 from .._screening.null_mean import null_mean_g
 from .._screening.permuted_counts import count_permuted
 from .._screening.pieces import Piece
@@ -77,7 +77,7 @@ class SplitScreener:
                     lists.add(offer)
 
         tabulator.run(work, collect)
-        scores = blank_untestable(whole.finish())
+        scores = whole.finish()
         notes = (target.response.describe(), *([note] if note else []))
         used = target.response.codes != MISSING_CODE
         return Findings(scores, None, used, target.response.labels, notes), lists.best()
