@@ -9,10 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import screenfit as sf
-from screenfit._backend.devices import CPU, to_host
-from screenfit._backend.schedule import Scheduler
-from screenfit._input.sources import read_features
-from screenfit._regression.scan_run import scan_features
+from screenfit._backend.devices import to_host
 
 from .datasets import arabidopsis, words
 
@@ -414,5 +411,5 @@ def test_min_count_counts_rows_off_the_commonest_value(seed, least, rows):
     off = np.sum(~np.isnan(X[1:]), axis=0) - np.max([(X[1:] == k).sum(0) for k in range(3)], axis=0)
     untested = np.isnan(sf.scan(X, y).pvalue)
     for data in (X, sp.csc_array(X)):
-        tests, _ = scan_features(read_features(data), y, None, Scheduler(CPU), min_count=least)
+        tests = sf.screen(data, y, method="correlation", min_count=least)
         np.testing.assert_array_equal(np.isnan(tests.pvalue), untested | (off < least))

@@ -14,6 +14,7 @@ _HOMES = {
     "OLSResult": "_regression.result",
     "Prediction": "_regression.predict",
     "screen": "_screening.screen",
+    "ScreenHits": "_screening.hits",
     "ScreenResult": "_screening.result",
     "count_tables": "_screening.count_tables",
     "CountTables": "_screening.count_tables",
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from ._regression.scan_result import ScanResult as ScanResult
     from ._screening.count_tables import CountTables as CountTables
     from ._screening.count_tables import count_tables as count_tables
+    from ._screening.hits import ScreenHits as ScreenHits
     from ._screening.result import ScreenResult as ScreenResult
     from ._screening.screen import screen as screen
     from ._workflows.result import ScreenFitResult as ScreenFitResult

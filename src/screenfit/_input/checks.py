@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from .._backend.devices import Device, memory_bytes
+
 _PACKAGE_FOLDER = str(Path(__file__).parent.parent) + os.sep
 
 
@@ -64,3 +66,12 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module.partition('.')[0]}. Install screenfit with its "
             f"{extra!r} extra: pip install '.[{extra}]' in a copy of its repository."
         ) from error
+
+
+def check_room(what: str, needed: float, device: Device, remedy: str) -> None:
+    """Refuse, before any work, what takes more bytes than the device has."""
+    if needed > (available := memory_bytes(device)):
+        raise MemoryError(
+            f"{what} would take {needed / 1e9:,.1f} GB, and {device.name} has "
+            f"{available / 1e9:,.1f} GB. {remedy}"
+        )

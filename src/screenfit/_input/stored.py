@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from .._backend import sparse
-from .._backend.devices import CPU, device_of, memory_bytes
+from .._backend.devices import CPU, device_of
 from .._backend.schedule import Scheduler
 from .._backend.stores import BedStore, Store
+from .checks import check_room
 from .frames import as_frame
 from .parts import Features, Part
 
@@ -57,12 +58,13 @@ def _near(part: Part) -> Part:
 def read_whole(data: Any, argument: str) -> Any:
     """All of a store, in memory."""
     dtype = np.dtype(np.float32 if is_bed(data) else data.dtype)
-    if (needed := math.prod(data.shape) * dtype.itemsize) > memory_bytes(CPU):
-        raise MemoryError(
-            f"{argument} ({type(data).__name__}, shape {tuple(data.shape)}, dtype {dtype}) would "
-            f"take {needed / 1e9:,.1f} GB of memory. Only an X of numbers with two axes is read in "
-            "pieces: store text as integer codes, and fit a stack or many responses in portions."
-        )
+    check_room(
+        f"{argument} ({type(data).__name__}, shape {tuple(data.shape)}, dtype {dtype})",
+        math.prod(data.shape) * dtype.itemsize,
+        CPU,
+        "Only an X of numbers with two axes is read in pieces: store text as integer codes, and "
+        "fit a stack or many responses in portions.",
+    )
     return data.read() if is_bed(data) else data[(slice(None),) * len(data.shape)]
 
 

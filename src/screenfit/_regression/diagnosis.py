@@ -2,20 +2,21 @@
 
 import numpy as np
 
-from .._backend.devices import Array, to_host
+from .._backend.devices import Array, Device, to_host
 from .._backend.linalg import row_dots
 from .._backend.ops import any_true
-from .._input.checks import some, warn
+from .._input.checks import check_room, some, warn
 from .._report.tables import plural
 from .estimates import Estimates, FitStatus
 from .fit import NEARLY_DEPENDENT
 from .problem import Model
 
 MAX_TERMS = 20_000  # each terms x terms matrix then takes 3.2 GB
-MAX_COEFFICIENTS = 2_000_000_000  # which take 100 GB with their tests
+COEFFICIENT_BYTES = 50  # with its tests
+ALWAYS_FITS_BYTES = 1 << 26
 
 
-def check_size(model: Model) -> None:
+def check_size(model: Model, home: Device) -> None:
     terms = model.layout.width + model.intercept
     if terms > model.rows and not model.batch:
         raise _too_few_rows(model, model.rows)
@@ -24,11 +25,14 @@ def check_size(model: Model) -> None:
             f"The model has {terms:,} terms, and ols takes at most {MAX_TERMS:,}.{_widest(model)} "
             "Use screen_and_fit to choose among them, or scan to test one at a time."
         )
-    if model.fits * terms * max(model.responses.width, terms // 6) > MAX_COEFFICIENTS:
-        raise MemoryError(
+    needed = COEFFICIENT_BYTES * model.fits * terms * max(model.responses.width, terms // 6)
+    if needed > ALWAYS_FITS_BYTES:  # small fits spare themselves the question
+        check_room(
             f"{plural(model.fits, 'design')} of {plural(terms, 'term')}, each with "
-            f"{plural(model.responses.width, 'response')}, would need over 100 GB of results. Fit "
-            "them in portions, or use scan_hits to test single columns and keep only the hits."
+            f"{plural(model.responses.width, 'response')},",
+            needed,
+            home,
+            "Fit them in portions, or use scan_hits to test single columns and keep only the hits.",
         )
 
 

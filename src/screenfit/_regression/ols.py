@@ -103,7 +103,7 @@ def ols(
     else:
         read = partial(array_problem, X, y, intercept, extras, options)
     problem = read() if names is None else _renamed(read(), names)
-    check_size(problem.model)
+    check_size(problem.model, problem.home)
     estimates = fit(problem)
     if (used := _rows_that_set_levels(problem, estimates)) is not None:
         problem = read(used)

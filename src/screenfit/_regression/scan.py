@@ -6,10 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, choose_device, device_of, memory_bytes, to_host
+from .._backend.devices import Array, choose_device, device_of, to_host
 from .._backend.schedule import Scheduler
 from .._input.align import check_rows
-from .._input.checks import check_choice, check_count, check_flag, check_fraction, some, warn
+from .._input.checks import (
+    check_choice,
+    check_count,
+    check_flag,
+    check_fraction,
+    check_room,
+    some,
+    warn,
+)
 from .._input.design import as_numbers, matrix_design
 from .._input.parts import MISSING_CODE, Features, Part, as_floats
 from .._input.sources import read_features, with_names
@@ -64,13 +72,12 @@ def scan(
     """
     inputs = _read(X, y, covariates, cov, missing_value, names, device, n_jobs, progress)
     home, width, count = inputs.job.features.home, inputs.job.features.shape[1], inputs.y.shape[1]
-    needed, available = 8 * len(Tests._fields) * width * count, memory_bytes(home)
-    if needed > available:
-        raise MemoryError(
-            f"The results for {width:,} features and {plural(count, 'response')} would take "
-            f"{needed / 1e9:,.1f} GB, and {home.name} has {available / 1e9:,.1f} GB. Use "
-            "scan_hits(X, y, top=...) or scan_hits(X, y, max_pvalue=...) to keep only the hits."
-        )
+    check_room(
+        f"The results for {width:,} features and {plural(count, 'response')}",
+        8 * len(Tests._fields) * width * count,
+        home,
+        "Use scan_hits(X, y, top=...) or scan_hits(X, y, max_pvalue=...) to keep only the hits.",
+    )
     tests, findings = run_all(inputs.job, home)
     if inputs.one_response:
         tests = Tests(*(one[:, 0] for one in tests))

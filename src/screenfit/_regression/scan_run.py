@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, Device, device_of, namespace, to_host
+from .._backend.devices import Array, Device, namespace, to_host
 from .._backend.ops import put_block
 from .._backend.schedule import Scheduler
 from .._backend.tails import t_tail
@@ -164,7 +164,7 @@ def t_values(fits: Fits, rare: Array | None) -> tuple[Array, Array]:
     return fits.coef / fits.stderr, xp.where(testable, fits.df, xp.nan)[:, None]
 
 
-def _all_tests(fits: Fits, rare: Array | None) -> Tests:
+def all_tests(fits: Fits, rare: Array | None) -> Tests:
     xp = namespace(fits.df)
     tvalue, df = t_values(fits, rare)
     counts = (xp.astype(one, xp.int64)[:, None] for one in (xp.maximum(fits.df, 0.0), fits.n_obs))
@@ -184,7 +184,7 @@ def run_all(job: Job, home: Device) -> tuple[Tests, Findings]:
             for at, values in enumerate(tests):
                 whole[at] = put_block(whole[at], rows, columns, home.put(values))
 
-    findings = job.run(_all_tests, collect)
+    findings = job.run(all_tests, collect)
     if len(empty := np.flatnonzero(findings.rows == 0)):
         blank = [np.full((1, 1), np.nan)] * 6 + [np.zeros((1, 1), np.int64)] * 2
         collect(np.arange(shape[0]), empty, blank)
@@ -194,23 +194,3 @@ def run_all(job: Job, home: Device) -> tuple[Tests, Findings]:
 def _as_index(rising: np.ndarray, device: Device) -> slice | Array:
     first, last = int(rising[0]), int(rising[-1])
     return slice(first, last + 1) if last - first + 1 == len(rising) else device.put(rising)
-
-
-def scan_features(
-    features: Features,
-    y: Array,
-    covariates: Array | None,
-    scheduler: Scheduler,
-    cov: str | None = None,
-    min_count: int = 1,
-) -> tuple[Tests, Findings]:
-    """Test each feature against one response, giving (p,) arrays on the scheduler's device.
-
-    y (n,) and covariates (n, q, without a constant) are float64, finite or NaN, on any device.
-    A feature with fewer than `min_count` rows off its commonest value gets no p-value.
-    """
-    if covariates is None:
-        covariates = device_of(y).zeros((y.shape[0], 0), y.dtype)
-    job = Job(features, y[:, None], covariates, scheduler, cov, min_count)
-    tests, findings = run_all(job, scheduler.device)
-    return Tests(*(one[:, 0] for one in tests)), findings

@@ -7,15 +7,17 @@ import numpy as np
 
 from .._backend.devices import CPU, Array, Device, to_host
 from .._input.align import check_rows
-from .._input.checks import check_flag
+from .._input.checks import check_flag, check_room
 from .._input.classes import interval_labels, read_response
 from .._input.parts import Features, Part
-from .._input.sources import label_values, read_features, read_vector
+from .._input.sources import label_values, read_features, read_vector, with_names
 from .._report.display import SHOWN_ROWS, Result
 from .._report.tables import Table, plural
 from .pieces import Piece
-from .prepare import make_reading, make_scheduler, make_target, with_names
+from .prepare import make_reading, make_scheduler, make_target
 from .tabulate import Block
+
+CELL_BYTES = 96  # at the peak; a feature has at least one cell for each class
 
 
 class _Cells(NamedTuple):
@@ -126,10 +128,16 @@ def count_tables(
     """Count each column's levels against the classes of y. The arguments are those of `screen`."""
     features, vector = with_names(read_features(X, "X", missing_value), names), read_vector(y, "y")
     check_rows(X=features, y=vector)
-    reading = make_reading(features, bins, categorical, missing)
     scheduler = make_scheduler(features, device, n_jobs, progress)
     as_classes = None if categorical_y is None else check_flag("categorical_y", categorical_y)
     response = read_response(vector, bins, as_classes)
+    check_room(
+        f"The tables of {features.shape[1]:,} features",
+        CELL_BYTES * len(response.labels) * features.shape[1],
+        CPU,
+        "Find the features of interest with screen(X, y, top=...), and count only their columns.",
+    )
+    reading = make_reading(features, bins, categorical, missing)
     tabulator = make_target(response, None).tabulator(features, reading, scheduler)
     found: list[_Cells] = []
     binned = np.zeros(features.shape[1], bool)

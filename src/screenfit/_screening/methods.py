@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, namespace, to_host
+from .._backend.devices import Array, to_host
 from .._backend.schedule import Scheduler
 from .._input.checks import some
 from .._input.classes import read_response
@@ -22,7 +22,7 @@ from .correlation import CorrelationScorer
 from .kolmogorov import MAX_CLASSES, GapScorer
 from .permutation import permute_classes, permute_response
 from .prepare import make_target
-from .scores import NO_CLASS, Findings, Scores, score_blocks
+from .scores import AllScores, Findings, Keeper, score_blocks
 from .tabulate import Reading
 
 
@@ -49,6 +49,11 @@ class Options:
     permutations: int
     seed: int
 
+    @property
+    def one_pass(self) -> bool:
+        """Whether a feature is done with once its block is, so that its scores may be dropped."""
+        return not (self.permutations or (self.method == "correlation" and self.min_count > 1))
+
 
 def score_features(
     features: Features,
@@ -58,12 +63,15 @@ def score_features(
     reading: Reading,
     options: Options,
     scheduler: Scheduler,
+    keeper: Keeper | None = None,
 ) -> Findings:
+    """`keeper` takes the scores of the blocks. One that drops some needs `options.one_pass`."""
+    keeper = keeper or AllScores(features.shape[1], scheduler.device)
     if options.method in ("kolmogorov", "correlation"):
         _check_ordered(features, reading, options.method)
     design = None if covariates is None else covariate_values(covariates, features.shape[0])[0]
     if options.method == "correlation":
-        return _score_correlations(features, y, strata, design, options, scheduler)
+        return _score_correlations(features, y, strata, design, options, scheduler, keeper)
 
     response, notes = read_response(y, reading.bins, options.categorical_y), []
     if design is not None:
@@ -95,7 +103,7 @@ def score_features(
         )
     if strata is not None:
         notes.append(f"tested within {target.n_strata:,} strata")
-    scores = blank_untestable(score_blocks(tabulator, scorer))
+    scores = score_blocks(tabulator, scorer, keeper)
     shuffled = None
     if options.permutations:
         size = len(response.labels)
@@ -110,6 +118,7 @@ def _score_correlations(
     design: Array | None,
     options: Options,
     scheduler: Scheduler,
+    keeper: Keeper,
 ) -> Findings:
     codes, labels = y.groups()
     if len(labels) > 2 and (y.part.labels is not None or options.categorical_y):
@@ -131,7 +140,7 @@ def _score_correlations(
         notes.append(f"tested within {len(names):,} strata")
 
     scorer = CorrelationScorer(features, values, design, scheduler)
-    scores = blank_untestable(scorer.scores(options.calibrate, options.min_count, len(labels) == 2))
+    scores = scorer.scores(options.calibrate, options.min_count, len(labels) == 2, keeper)
     shuffled = None
     if options.permutations:
         residuals = values if design is None else _residuals(values, design)
@@ -139,15 +148,6 @@ def _score_correlations(
             scorer, scores, residuals, groups, options.permutations, options.seed
         )
     return Findings(scores, shuffled, ~np.isnan(values), labels[:2], tuple(notes))
-
-
-def blank_untestable(scores: Scores) -> Scores:
-    xp = namespace(scores.score)
-    return scores._replace(
-        score=xp.where(scores.testable, scores.score, 0.0),
-        log_pvalue=xp.where(scores.testable, scores.log_pvalue, xp.nan),
-        enriched=xp.where(scores.testable, scores.enriched, NO_CLASS),
-    )
 
 
 def _numbers(y: Vector) -> np.ndarray:

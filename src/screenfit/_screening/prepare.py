@@ -1,13 +1,13 @@
 """Reads and checks what `screen` and `count_tables` have in common."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._backend.devices import choose_device
 from .._backend.schedule import Scheduler
-from .._input.checks import check_choice, check_count, check_flag, some, warn
+from .._input.checks import check_choice, check_count, check_flag, check_room, some, warn
 from .._input.classes import Classes, Response
 from .._input.levels import MAX_WHOLE_LEVELS, many_numbers, reads_as_number
 from .._input.parts import MISSING_CODE, Features
@@ -16,20 +16,7 @@ from .tabulate import Reading, Tabulator
 
 MAX_ROWS = 2**31 - 1
 MAX_BINS = 256
-
-
-def with_names(features: Features, names: Any) -> Features:
-    if names is None:
-        return features
-    count = len(names) if hasattr(names, "__len__") and not isinstance(names, str) else None
-    if count != features.shape[1]:
-        arrived = repr(names) if count is None else f"{count:,} names"
-        raise ValueError(
-            f"names must list one name for each of the {features.shape[1]:,} columns of X; got "
-            f"{arrived}."
-        )
-    listed = names.tolist() if isinstance(names, np.ndarray) else names
-    return replace(features, names=np.fromiter(listed, object, count))
+RESULT_BYTES = 128  # for each feature of a screen, at the peak
 
 
 def make_scheduler(features: Features, device: Any, n_jobs: Any, progress: Any) -> Scheduler:
@@ -39,6 +26,13 @@ def make_scheduler(features: Features, device: Any, n_jobs: Any, progress: Any) 
             "Screen a sample of the rows."
         )
     return Scheduler(choose_device(device, features.home), n_jobs, check_flag("progress", progress))
+
+
+def check_feature_room(features: Features, scheduler: Scheduler, each: int, remedy: str) -> None:
+    """Refuse results of `each` bytes for a feature, if they cannot be held."""
+    width = features.shape[1]
+    for device in {features.home, scheduler.device}:
+        check_room(f"The results for {width:,} features", each * width, device, remedy)
 
 
 def make_reading(features: Features, bins: Any, categorical: Any, missing: Any) -> Reading:

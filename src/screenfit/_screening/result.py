@@ -27,6 +27,7 @@ class Setting(NamedTuple):
     notes: tuple[str, ...]
     class_labels: np.ndarray
     names: np.ndarray | None
+    cut: int | None = None  # the columns cut into intervals, if the result lacks some columns
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -192,7 +193,7 @@ class ScreenResult(Result):
             "; ".join(setting.notes),
         ]
         if self.method not in ("kolmogorov", "correlation"):
-            header[1] += f"; {plural(cut, 'column')} cut into intervals"
+            header[1] += f"; {plural(setting.cut or cut, 'column')} cut into intervals"
         if lost := setting.rows - setting.rows_used:
             header.append(f"{plural(lost, 'row')} left out for a missing y, stratum or covariate")
         footer = []

@@ -1,11 +1,11 @@
 """What every method finds for each feature, and how the blocks' findings are joined."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._backend.devices import Array, Device
+from .._backend.devices import Array, Device, namespace
 from .._backend.ops import put_columns
 from .tabulate import Block, Tabulator
 
@@ -33,12 +33,42 @@ class PermutationTests(NamedTuple):
     max_t: Array
 
 
+class Kept(NamedTuple):
+    """The best features of a screen that dropped the others."""
+
+    positions: np.ndarray  # best first
+    adjusted: dict[str, Array]  # their p-values under each correction, for all features
+    passing: dict[str, int]  # how many of all features pass each correction
+    tested: int
+    cut: int  # how many of all features were cut into intervals
+
+
 class Findings(NamedTuple):
     scores: Scores
     shuffled: PermutationTests | None
     used: np.ndarray  # a mask of the rows
     class_labels: np.ndarray
     notes: tuple[str, ...]  # how the input was read
+    kept: Kept | None = None  # if there is one, the arrays have only those features
+
+
+def blank_untestable(scores: Scores) -> Scores:
+    xp = namespace(scores.score)
+    return scores._replace(
+        score=xp.where(scores.testable, scores.score, 0.0),
+        log_pvalue=xp.where(scores.testable, scores.log_pvalue, xp.nan),
+        enriched=xp.where(scores.testable, scores.enriched, NO_CLASS),
+    )
+
+
+class Keeper(Protocol):
+    """Takes the scores of blocks: `add(positions, sift(scores))`. Workers call only `sift`."""
+
+    sift: Any
+
+    def add(self, positions: np.ndarray, sifted: Any, /) -> None: ...
+
+    def finish(self) -> Scores: ...
 
 
 class AllScores:
@@ -46,6 +76,7 @@ class AllScores:
 
     def __init__(self, width: int, device: Device) -> None:
         self.width, self.device = width, device
+        self.sift = Scores._make
         self._whole: list[Array] = []
 
     def add(self, positions: np.ndarray, scores: Scores) -> None:
@@ -63,22 +94,22 @@ class AllScores:
             whole[:] = (put_columns(a, index, b) for a, b in zip(whole, scores, strict=True))
 
     def finish(self) -> Scores:
-        return Scores(*self._whole)
+        return blank_untestable(Scores(*self._whole))
 
 
 ScoreBlock = Callable[[Block, Any], Iterable[tuple[np.ndarray, Scores]]]
 
 
-def score_blocks(tabulator: Tabulator, score: ScoreBlock) -> Scores:
+def score_blocks(tabulator: Tabulator, score: ScoreBlock, keeper: Keeper) -> Scores:
     """Join what `score(block, data)` yields: the part's columns, and their scores."""
-    whole = AllScores(tabulator.features.shape[1], tabulator.scheduler.device)
+    sift = keeper.sift
 
-    def work(block: Block, data: Any) -> list[tuple[np.ndarray, Scores]]:
-        return [(block.positions(columns), scores) for columns, scores in score(block, data)]
+    def work(block: Block, data: Any) -> list[tuple[np.ndarray, Any]]:
+        return [(block.positions(columns), sift(scores)) for columns, scores in score(block, data)]
 
-    def collect(outcomes: list[tuple[np.ndarray, Scores]]) -> None:
+    def collect(outcomes: list[tuple[np.ndarray, Any]]) -> None:
         for outcome in outcomes:
-            whole.add(*outcome)
+            keeper.add(*outcome)
 
     tabulator.run(work, collect)
-    return whole.finish()
+    return keeper.finish()

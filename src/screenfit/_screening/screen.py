@@ -1,18 +1,24 @@
 """Scores every feature against y, ranks them and keeps the best."""
 
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from .._backend.devices import Array, to_host
+from .._backend.devices import CPU, Array, to_host
+from .._backend.schedule import Scheduler
 from .._input.align import check_rows
-from .._input.checks import check_choice, check_count, check_flag, check_fraction
-from .._input.sources import read_features, read_vector
+from .._input.checks import check_choice, check_count, check_flag, check_fraction, check_room, warn
+from .._input.parts import Features
+from .._input.sources import read_features, read_vector, with_names
 from . import selection
+from .best import BestScores
+from .hits import ScreenHits
 from .methods import METHODS, Options, score_features
-from .prepare import make_reading, make_scheduler, with_names
-from .prune import Pruner
+from .prepare import RESULT_BYTES, check_feature_room, make_reading, make_scheduler
+from .prune import NO_PROXY, Pruner
 from .result import ScreenResult, Setting
+from .scores import Findings, Kept
 
 
 def screen(
@@ -21,6 +27,7 @@ def screen(
     *,
     method: str = "lr",
     keep: int | str | None = None,
+    top: int | None = None,
     rank_by: str | None = None,
     calibrate: bool = True,
     bins: int = 4,
@@ -39,7 +46,7 @@ def screen(
     device: str | None = None,
     n_jobs: int | None = None,
     progress: bool = True,
-) -> ScreenResult:
+) -> ScreenResult | ScreenHits:
     """Test each column of X for independence of y, rank the columns and keep the best.
 
     Text, booleans, categoricals and whole numbers with at most 10 distinct values are read as
@@ -56,6 +63,9 @@ def screen(
     keep : int, "fdr", "fwer" or "ratio", optional
         The most features to keep, by default floor(n / ln n); those that pass Benjamini-Hochberg
         or Holm (max(T), with `permutations`) at `alpha`; or those above the steepest drop in score.
+    top : int, optional
+        Return only this many of the best features, when there are too many to hold results for.
+        Ranks and corrections still count them all, and `keep` chooses among those returned.
     rank_by : {"tail", "score"}, optional
         "tail" lets features with different numbers of levels compete fairly. It is the default
         for "lr" and "chi2".
@@ -86,7 +96,7 @@ def screen(
 
     Returns
     -------
-    ScreenResult
+    ScreenResult, or ScreenHits with `top`
         A feature that cannot be tested (constant, all missing or under `min_count`) has score 0
         and a NaN p-value. It ranks last, is never selected and does not count in `adjusted`.
     """
@@ -105,6 +115,7 @@ def screen(
     )
     if method == "kolmogorov":
         _check_needs_no_pvalues(keep, rank_by, permutations)
+    top = None if top is None else _check_top(top, keep)
     if keep == "fwer" and permutations and 1 / (1 + permutations) > alpha:
         raise ValueError(
             f"With permutations={permutations} no p-value can reach alpha={alpha}, so keep='fwer' "
@@ -116,22 +127,31 @@ def screen(
     groups = None if strata is None else read_vector(strata, "strata")
     given = None if covariates is None else read_features(covariates, "covariates")
     check_rows(X=features, y=response, strata=groups, covariates=given)
-    reading = make_reading(features, bins, categorical, missing)
     scheduler = make_scheduler(features, device, n_jobs, progress)
+    _check_size(features, scheduler, top, options)
+    reading = make_reading(features, bins, categorical, missing)
     rank_by = rank_by or METHODS[method].rank_by
 
     with scheduler.device.activate():
-        found = score_features(features, response, groups, given, reading, options, scheduler)
+        inputs = (features, response, groups, given, reading, options, scheduler)
+        if top is None:
+            found = score_features(*inputs)
+        else:
+            best = BestScores(features.shape[1], scheduler.device, top, rank_by)
+            if options.one_pass:
+                found = score_features(*inputs, best)
+            else:
+                found = best.narrow(score_features(*inputs))
+            found = found._replace(kept=best.kept(alpha))
         scores, rows = found.scores, int(found.used.sum())
         ranking = selection.rank(scores, rank_by)
         admitted, most = selection.candidates(found, ranking, keep, rows, alpha)
         selected: Array = admitted[: min(most, admitted.shape[0])]
         proxy = None
         if prune is not None:
-            pruner = Pruner(features, found.used, to_host(scores.n_levels), scheduler)
-            selected, proxy = pruner.walk(to_host(admitted), most, prune)
+            selected, proxy = _prune(features, found, to_host(admitted), most, prune, scheduler)
         setting = Setting(features.shape[0], rows, found.notes, found.class_labels, features.names)
-        return ScreenResult.assemble(
+        result = ScreenResult.assemble(
             features.home,
             found,
             ranking,
@@ -141,6 +161,74 @@ def screen(
             rank_by=rank_by,
             device=scheduler.device.name,
             _setting=setting,
+        )
+        if found.kept is None:
+            return result
+        _warn_of_dropped(found, found.kept, keep, admitted.shape[0], selected.shape[0], most)
+        return ScreenHits.assemble(features.home, result, found.kept, features.shape[1])
+
+
+def _prune(
+    features: Features,
+    found: Findings,
+    admitted: np.ndarray,
+    most: int,
+    limit: float,
+    scheduler: Scheduler,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The features selected and the proxies, all numbered as in `found`."""
+    n_levels = to_host(found.scores.n_levels)
+    if found.kept is None:
+        return Pruner(features, found.used, n_levels, scheduler).walk(admitted, most, limit)
+    positions, levels = found.kept.positions, np.zeros(features.shape[1], np.int32)
+    levels[positions] = n_levels
+    pruner = Pruner(features, found.used, levels, scheduler)
+    selected, proxy = pruner.walk(positions[admitted], most, limit)
+    entry = {at: number for number, at in enumerate(positions.tolist())} | {NO_PROXY: NO_PROXY}
+    renumber = np.vectorize(entry.get, [np.int64])
+    return renumber(selected), renumber(proxy[positions])
+
+
+def _check_top(top: Any, keep: Any) -> int:
+    top = check_count("top", top, 1)
+    if keep == "ratio" or (isinstance(keep, Integral) and keep > top):
+        raise ValueError(
+            f"keep={keep!r} needs more than the best top={top:,} features. Keep at most that many, "
+            "use keep='fdr', or leave top out."
+        )
+    return top
+
+
+def _check_size(
+    features: Features, scheduler: Scheduler, top: int | None, options: Options
+) -> None:
+    width = features.shape[1]
+    if top is not None and options.one_pass:
+        what = f"The p-values of {width:,} features, with the results of the best {top:,},"
+        needed = 8 * width + 3 * RESULT_BYTES * min(top, width)
+        check_room(what, needed, CPU, "Lower top, or screen the columns in portions.")
+        return
+    remedy = "Pass top=100_000, say, to keep only the best."
+    if not options.one_pass:
+        remedy += " That saves memory only without permutations and, for correlations, min_count."
+    check_feature_room(features, scheduler, RESULT_BYTES, remedy)
+
+
+def _warn_of_dropped(
+    found: Findings, kept: Kept, keep: Any, admitted: int, selected: int, most: int
+) -> None:
+    """`keep` could choose only among the best, and the user should know if it wanted more."""
+    top = len(kept.positions)
+    if keep == "fwer" and found.shuffled is not None:
+        short = admitted == top < kept.tested
+    elif isinstance(keep, str):
+        short = admitted < kept.passing[selection.RULE_CORRECTIONS[keep]]
+    else:
+        short = selected < most <= top < kept.tested  # pruning ran out of features
+    if short:
+        warn(
+            f"keep={keep!r} reaches past the best top={top:,} features, so the {selected:,} "
+            "selected may not be all that it would select. Raise top."
         )
 
 

@@ -10,6 +10,7 @@ from .._backend.ops import stable_argsort
 from .scores import Findings, Scores
 
 RULES = ("fdr", "fwer", "ratio")
+RULE_CORRECTIONS = {"fdr": "bh", "fwer": "holm"}
 
 
 def check_keep(keep: Any) -> None:
@@ -27,9 +28,21 @@ def default_size(rows: int) -> int:
 
 def rank(scores: Scores, by: str) -> Array:
     """Best first, ties by index, and what cannot be tested last."""
+    return stable_argsort(rank_key(scores, by))
+
+
+def rank_key(scores: Scores, by: str) -> Array:
     xp = namespace(scores.score)
-    key = scores.log_tail if by == "tail" else -scores.score
-    return stable_argsort(xp.where(scores.testable, key, xp.inf))
+    return xp.where(scores.testable, scores.log_tail if by == "tail" else -scores.score, xp.inf)
+
+
+def tested_pvalues(found: Findings) -> Array:
+    """The p-values that the corrections adjust."""
+    xp = namespace(found.scores.score)
+    pvalue = xp.exp(found.scores.log_pvalue)
+    if found.shuffled is not None and xp.all(xp.isnan(pvalue)):  # the Kolmogorov filter
+        return found.shuffled.pvalue
+    return pvalue
 
 
 def candidates(
@@ -38,13 +51,12 @@ def candidates(
     """The features that the rule admits, best first, and the most of them to keep."""
     xp, scores = namespace(ranking), found.scores
     if keep in ("fdr", "fwer"):
-        pvalue = xp.exp(scores.log_pvalue)
-        if found.shuffled is not None and xp.all(xp.isnan(pvalue)):  # the Kolmogorov filter
-            pvalue = found.shuffled.pvalue
         if found.shuffled is not None and keep == "fwer":
             adjusted = found.shuffled.max_t
+        elif found.kept is not None:
+            adjusted = found.kept.adjusted[RULE_CORRECTIONS[keep]]
         else:
-            adjusted = adjust(pvalue, "bh" if keep == "fdr" else "holm")
+            adjusted = adjust(tested_pvalues(found), RULE_CORRECTIONS[keep])
         return ranking[xp.take(adjusted <= alpha, ranking)], ranking.shape[0]
     testable = ranking[: int(xp.count_nonzero(scores.testable))]
     if keep == "ratio":

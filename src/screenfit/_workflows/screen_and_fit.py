@@ -33,11 +33,10 @@ from .splits import Split, read_study
 from .terms import Kinds
 
 MAX_SPLITS = 10_000
-TOO_WIDE = (
-    "Use screen(X, y, top=...) on half of the rows, and ols on its columns in the other half."
-)
 ROUND_SPLITS = 64  # the most that share one pass over X
 ROW_BYTES = 64  # of work space, for each row of each of those splits
+SPLIT_CELL_BYTES = 16  # and for each cell of the shortlisted columns of a split being fitted
+SPLIT_BYTES = 96 << 20  # beyond this, a split works in blocks
 
 
 def screen_and_fit(
@@ -114,7 +113,8 @@ def screen_and_fit(
     groups = None if clusters is None else read_vector(clusters, "clusters")
     check_rows(X=features, y=response, covariates=given, clusters=groups)
     scheduler = make_scheduler(features, device, n_jobs, progress)
-    check_feature_room(features, scheduler, 2 * RESULT_BYTES, TOO_WIDE)
+    remedy = "Use screen(X, y, top=...) on half of the rows, and ols on the other half."
+    check_feature_room(features, scheduler, 2 * RESULT_BYTES, remedy)
     reading = make_reading(features, bins, categorical, "omit")
     with scheduler.device.activate():
         study = read_study(response, given, groups, reading.bins, categorical_y)
@@ -205,7 +205,7 @@ class _Run:
     def _rounds(self, count: int, seed: int) -> Iterator[list[Split]]:
         """The splits, in sets that are screened together."""
         study, size = self.screener.study, 1
-        if self.screener.options.method == "lr" and not isinstance(self.keep, str):
+        if self.screener.options.method in TABLE_METHODS and not isinstance(self.keep, str):
             room = self.screener.scheduler.device.work_bytes() // (2 * ROW_BYTES * len(study.y))
             size = min(ROUND_SPLITS, max(room, 1))
         for first in range(0, count, size):
@@ -269,8 +269,13 @@ class _Run:
             return [*map(_verdict, choices, fitter.test_together(choices))]
 
         size = min(depth, self.screener.features.shape[1])
-        runs = scheduler.split(len(splits), 4 * len(self.fitter.y) * size, 16 << 20)
-        return [verdict for some in scheduler.run(work, runs, id) for verdict in some]
+        cells = len(self.fitter.y) * size
+        room = scheduler.device.work_bytes() // min(SPLIT_CELL_BYTES * cells, SPLIT_BYTES)
+        side_by_side = Scheduler(
+            scheduler.device, min(scheduler.workers, max(room, 1)), scheduler.progress
+        )
+        runs = side_by_side.split(len(splits), 4 * cells, 16 << 20)
+        return [verdict for some in side_by_side.run(work, runs, id) for verdict in some]
 
     def _first_fit(self, choice: Choice) -> tuple[OLSResult, Tests]:
         features, study = self.screener.features, self.screener.study

@@ -45,7 +45,7 @@ class SplitScreener:
     def screen(
         self, split: Split, others: list[Split] | None = None, depth: int = 0
     ) -> tuple[Findings, list[np.ndarray]]:
-        """All scores of one split, and by LR-SIS the best `depth` features of each other."""
+        """All scores of one split, and the best `depth` features of each of the others."""
         study, device = self.study, self.scheduler.device
         if self.options.method not in TABLE_METHODS:
             return self._screen_values(split), []
@@ -131,6 +131,8 @@ class Shortlists:
         if not targets:
             return
         self.device = device = scorer.tabulator.scheduler.device
+        plain = Calibration(scorer.tabulator.classes.rows, device, False)
+        self.textbook = replace(scorer, calibration=plain)
         self.size = max(len(one.response.labels) for one in targets)
         self.strata = max(one.n_strata for one in targets)
         count = self.size * self.strata
@@ -160,14 +162,12 @@ class Shortlists:
         count = self.size * self.strata
         if piece.counts is None or count > MAX_PRODUCT_CLASSES or not isinstance(codes, DenseCodes):
             for number, classes in enumerate(layout.classes):
-                yield self._offer(
-                    np.array([number]), piece.tables(False, self.strata, classes), positions
-                )
+                keys = self._keys(piece, piece.tables(False, self.strata, classes))
+                yield self._offer(np.array([number]), keys, positions)
             return
         xp, scheduler = self.device.xp, self.scorer.tabulator.scheduler
-        column_bytes = len(self.keys) * (100 + 12 * codes.slots * count) + len(
-            piece.classes.on_host
-        )
+        table_bytes = 100 + 12 * codes.slots * count
+        column_bytes = len(self.keys) * table_bytes + len(piece.classes.on_host)
         for run in scheduler.split(codes.width, column_bytes):
             inner = count_permuted(codes.take(run).cells, codes.values[:-1], layout.labels)
             for numbers in self.alike:
@@ -179,12 +179,12 @@ class Shortlists:
                 last = classes.totals[:, None] - xp.sum(part, axis=0, dtype=part.dtype)
                 counts = xp.concat([part, last[None, ...]])
                 tables = replace(piece, counts=counts, classes=classes).tables(False, self.strata)
-                yield self._offer(numbers, tables, positions[run])
+                yield self._offer(numbers, self._keys(piece, tables), positions[run])
 
-    def _offer(self, numbers: np.ndarray, strata: list[Tables], positions: np.ndarray) -> _Offer:
-        """`strata` holds the tables of each of the splits, one split's after another's."""
+    def _offer(self, numbers: np.ndarray, keys: Array, positions: np.ndarray) -> _Offer:
+        """`keys` holds those of each of the splits, one split's after another's."""
         xp = self.device.xp
-        keys = xp.reshape(self._log_tails(strata), (len(numbers), len(positions)))
+        keys = xp.reshape(keys, (len(numbers), len(positions)))
         bound = sort_rows(keys)[:, min(self.depth, len(positions)) - 1]
         rows, columns = true_cells((keys <= bound[:, None]) & (keys < xp.inf))
         found = to_host(xp.take(xp.reshape(keys, (-1,)), rows * len(positions) + columns))
@@ -199,9 +199,14 @@ class Shortlists:
             order = np.lexsort((position, key))[: self.depth]
             self.keys[number], self.positions[number] = key[order], position[order]
 
-    def _log_tails(self, strata: list[Tables]) -> Array:
-        """What ranks the features, without the work of their p-values."""
-        xp, terms = self.device.xp, self.scorer.calibration.terms
+    def _keys(self, piece: Piece, strata: list[Tables]) -> Array:
+        """What ranks the features, without the work of their calibrated p-values."""
+        xp, method = self.device.xp, self.scorer.method
+        if method != "lr":  # these rank by what needs no calibration
+            scores = self.textbook.score(piece, strata)
+            key = -scores.score if method == "ig" else scores.log_tail
+            return xp.where(scores.testable, key, xp.inf)
+        terms = self.scorer.calibration.terms
         g = add_up([terms.likelihood(tables).g for tables in strata])
         df = add_up([tables.df for tables in strata])
         tail_df = xp.astype(xp.maximum(df, 1), xp.float64)
