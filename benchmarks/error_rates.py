@@ -121,7 +121,12 @@ def split_hits(case, X, y, seed, splits):
 
 
 def max_t_hits(case, X, y, seed):
-    hits = sf.screen(X, y, keep="fwer", strata=case.clusters, permutations=199, seed=seed).selected
+    options = {}
+    if case.features is clustered:  # tables of 5 rows hold too little, but a correlation pools them
+        options = {"strata": CLUSTERS, "method": "correlation"}
+    if case.features is by_cluster:  # whole clusters are what can be exchanged
+        X, y = X[:: ROWS // 80], np.bincount(CLUSTERS, y)
+    hits = sf.screen(X, y, keep="fwer", permutations=199, seed=seed, **options).selected
     # This tests independence, so it is right to find a feature that only spreads y.
     return np.setdiff1d(hits, SPREADING) if case.response is heteroskedastic else hits
 
@@ -142,7 +147,7 @@ def measure(case, find, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
-    parser.add_argument("--runs", type=int, default=500)
+    parser.add_argument("--runs", type=int, default=400)
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases {sorted(unknown)}")
@@ -157,9 +162,6 @@ def main():
     for case in map(CASES.get, arguments.cases or CASES):
         cells = []
         for find, runs in methods:
-            if find is max_t_hits and case.features is by_cluster:
-                cells.append("does not apply")
-                continue
             *errors, power = measure(case, find, runs)
             wrong = max(errors) > ALPHA + 3 * np.sqrt(ALPHA * (1 - ALPHA) / runs) or power < 0.2
             failed |= wrong

@@ -155,6 +155,8 @@ def awkward_inputs():
         "levels": (np.column_stack([X[:, :9], rng.integers(0, 40, 161)]), y, {"categorical": True}),
         "sparse": (scipy.sparse.csr_matrix(X * (X > 1)), gappy, {"keep": 5}),
         "copies": (np.repeat(X[:, :6], 40, axis=1), y, {"keep": 4}),
+        "chi2": (mixed, y, {"keep": 5, "method": "chi2"}),
+        "ig": (mixed, y, {"keep": 5, "method": "ig"}),
         "rule": (X, y, {"keep": "fdr", "alpha": 0.2}),
     }
 
@@ -431,6 +433,15 @@ def test_rows_with_gaps_beside_x_are_left_out():
     rest = sf.screen_and_fit(X[12:], y[12:], covariates=z[12:], clusters=clusters[12:], splits=3)
     np.testing.assert_allclose(result.log_pvalue, rest.log_pvalue)
     assert "12 rows left out" in repr(result)
+
+
+def test_the_fit_predicts_from_terms_matched_by_name():
+    frame = pd.DataFrame(np.random.default_rng(15).normal(size=(200, 3)), columns=list("abc"))
+    result = sf.screen_and_fit(frame, 3 * frame.c + frame.b + np.sin(np.arange(200)))
+    assert result.fit.names == ["Intercept", "c", "b", "a"]
+    np.testing.assert_allclose(
+        result.fit.predict(frame.iloc[result.fitting_rows]), result.fit.fitted
+    )
 
 
 def test_two_text_classes_count_as_0_and_1():

@@ -12,7 +12,7 @@ import numpy as np
 from .._backend.devices import CPU, Array, Device
 from .._backend.ops import pick, sort_rows
 from .._backend.schedule import Scheduler
-from .._input.design import Layout, plain_term
+from .._input.design import Columns, Layout, plain_term
 from .._input.groups import sort_rows_by
 from .._input.parts import Features, Part
 from .._input.sources import label_values
@@ -260,7 +260,8 @@ class HeldOutDesign:
             )
             for low, high in zip(lows, highs, strict=True):
                 names.append(f"{name}[T.{low}]" if low == high else f"{name}[T.{low} to {high}]")
-        return Layout(len(names), tuple(names), tuple(grouped))
+        recipe = Columns(len(names), tuple(names), {}, True)  # `predict` then matches by name
+        return Layout(len(names), tuple(names), tuple(grouped), recipe)
 
 
 def _labels(part: Part, values: np.ndarray) -> list[object]:
