@@ -43,6 +43,10 @@ class Calibration:
         self.calibrate = calibrate
         self.nulls, self.spectra = MarginMemo(build_nulls), MarginMemo(build_spectra)
         self.turn = threading.Semaphore(MAX_THREADS)
+        self._arguments = rows, device, calibrate
+
+    def __reduce__(self) -> tuple[type, tuple[int, Device, bool]]:
+        return Calibration, self._arguments  # another process starts its own memos and locks
 
     def test(self, strata: list[Tables]) -> GTest:
         """Statistics, df and null means add up over the strata."""
