@@ -142,6 +142,20 @@ def test_responses_with_the_same_gaps_share_a_factor(backend, limit_work_space, 
     assert_allclose(np.nansum(backend.host(fit.leverage), axis=0), 4)
 
 
+@pytest.mark.parametrize("setting", ["HC3", "weighted clusters"])
+@pytest.mark.parametrize(("columns", "responses"), [(7, 1), (8, 9), (23, 2), (3, 37)])
+def test_wide_designs_and_many_responses(
+    backend, kernels, monkeypatch, setting, columns, responses
+):
+    monkeypatch.setattr("screenfit._regression.fit.CHEAP_MEATS", 0)
+    X, y, settings = sample((), 301, columns, (responses,), **SETTINGS[setting])
+    expected = reference(X, y[:, -1], **settings)
+    for order in "CF":
+        inputs = (backend(np.asarray(one, order=order)) for one in (X, y))
+        fit = sf.ols(*inputs, **on(backend, settings))
+        assert_allclose(backend.host(fit.tvalue)[:, -1], expected.tvalues)
+
+
 @pytest.mark.parametrize("solver", ["cholesky", "qr"])
 @pytest.mark.parametrize(
     "shape", [{"rows": 700}, {"batch": (3,), "responses": (6,)}], ids=["tall", "stack"]

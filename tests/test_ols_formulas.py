@@ -220,3 +220,15 @@ def test_a_repeated_column_name_is_ambiguous_in_a_formula():
     with pytest.raises(ValueError, match="several columns named 'a'"):
         sf.ols("y ~ a", frame)
     assert sf.ols(frame[["a"]], frame.y).names == ["Intercept", "a", "a"]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [[7, -3, 0], [10**15, 5, 6], [0.5, np.nan, 2.0], ["b", None, "a"], [True, False, True]],
+)
+def test_any_labels_make_groups(backend, kernels, labels):
+    frame = people().assign(by=labels * 50)
+    fit = sf.ols("y ~ a + b", frame, by="by", device=backend.device)
+    expected = frame.groupby("by").apply(lambda rows: smf.ols("y ~ a + b", rows).fit().params)
+    assert fit.groups.tolist() == expected.index.tolist()
+    assert_allclose(fit.coef, expected)

@@ -15,7 +15,7 @@ from .devices import CPU, Array, device_of, namespace
 from .fusion import fusable
 from .ops import all_true, native
 
-MANY = 512  # the height of a stack from which one loop beats a BLAS call for each matrix
+MANY = 1024  # the height of a stack from which one loop beats a BLAS call for each matrix
 
 
 def _is_high(stack: Array, *_: Any) -> bool:

@@ -29,7 +29,7 @@ def has_kernel(device: Device, terms: int, responses: int) -> bool:
     """For more terms BLAS is faster. A GPU thread must hold all the sums in its registers."""
     if device.kernels == "cuda":
         return terms + responses <= 12
-    return device.kernels == "cpu" and terms <= 128
+    return device.kernels == "cpu" and terms <= 320
 
 
 def work_cells(device: Device, terms: int, responses: int) -> int:
@@ -66,7 +66,7 @@ def design_and_residuals(
     return design, residuals
 
 
-def _column_squares(values: Array) -> Array:
+def column_squares(values: Array) -> Array:
     if isinstance(values, np.ndarray):
         return np.einsum("bij,bij->bj", values, values)
     return namespace(values).sum(values * values, axis=1)
@@ -78,7 +78,7 @@ def cross_products(
 ) -> tuple[Array, Array, Array]:
     """The sums of z z' (stack, 1 + p, 1 + p), v z' (stack, r, 1 + p) and v^2 (stack, r)."""
     design, responses = design_rows(x, weights, x_origin), shifted(y, weights, y_origin)
-    return design.mT @ design, (design.mT @ responses).mT, _column_squares(responses)
+    return design.mT @ design, (design.mT @ responses).mT, column_squares(responses)
 
 
 @fusable("products", when=_is_large)
@@ -87,7 +87,7 @@ def residual_products(
 ) -> tuple[Array, Array]:
     """The sums of e z' (stack, r, 1 + p) and e^2 (stack, r)."""
     design, residuals = design_and_residuals(x, y, weights, x_origin, y_origin, coef)
-    return (design.mT @ residuals).mT, _column_squares(residuals)
+    return (design.mT @ residuals).mT, column_squares(residuals)
 
 
 @fusable("products", when=_is_large)
@@ -134,13 +134,13 @@ def cluster_products(
     coef: Array,
     clusters: Array,
     count: int,
-) -> Array:
-    """The sum of e z' (stack, r, count, 1 + p) in each of the clusters (stack, rows)."""
-    xp = namespace(x)
+) -> tuple[Array, Array]:
+    """The sums of e z' (stack, count, r, 1 + p) and of weights in the clusters (stack, rows)."""
     design, residuals = design_and_residuals(x, y, weights, x_origin, y_origin, coef)
+    totals = cluster_weights(weights, clusters, count)
     if residuals.shape[2] <= design.shape[2]:
-        return xp.permute_dims(_sum_in_clusters(residuals, design, clusters, count), (0, 2, 1, 3))
-    return xp.permute_dims(_sum_in_clusters(design, residuals, clusters, count), (0, 3, 1, 2))
+        return _sum_in_clusters(residuals, design, clusters, count), totals
+    return _sum_in_clusters(design, residuals, clusters, count).mT, totals
 
 
 def _sum_in_clusters(narrow: Array, wide: Array, clusters: Array, count: int) -> Array:

@@ -37,7 +37,7 @@ def chi2_log_tail(statistic: Array, df: Array) -> Array:
     return log_tail
 
 
-@fusable("tails", when=lambda tvalue, df: tvalue.size >= 1 << 14)
+@fusable("tails", when=lambda tvalue, df: tvalue.size >= 1 << 13)
 def t_tail(tvalue: Array, df: Array | float) -> tuple[Array, Array]:
     """The two-sided p-value of t and its natural log. NaN in either argument gives NaN.
 

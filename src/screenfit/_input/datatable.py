@@ -14,6 +14,14 @@ from .parts import Part
 from .sources import Vector, label_values, read_vector
 
 
+def any_vector(values: Any, argument: str) -> Vector:
+    """`read_vector`, with a short way for a pandas series of plain numbers."""
+    plain = is_pandas(values) and values.ndim == 1 and isinstance(values.dtype, np.dtype)
+    if plain and values.dtype.kind in "biuf" and len(values):
+        return Vector(Part(values.to_numpy()[:, None]), values.index)
+    return read_vector(values, argument)
+
+
 class DataTable:
     def __init__(self, data: Any, argument: str) -> None:
         frame: Any = data if isinstance(data, Mapping) else as_frame(data)
@@ -51,12 +59,8 @@ class DataTable:
 
     def vector(self, name: str) -> Vector:
         if name not in self._vectors:
-            column = self.column(name)
-            plain = is_pandas(column) and isinstance(column.dtype, np.dtype)
-            if plain and column.dtype.kind in "biuf" and len(column):  # far quicker than a frame
-                self._vectors[name] = Vector(Part(column.to_numpy()[:, None]), column.index)
-            else:
-                self._vectors[name] = read_vector(column, f"Column {name!r} of {self.argument}")
+            label = f"Column {name!r} of {self.argument}"
+            self._vectors[name] = any_vector(self.column(name), label)
         return self._vectors[name]
 
     def series(self, name: str) -> Any:

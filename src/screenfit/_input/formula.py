@@ -5,7 +5,7 @@ The columns themselves are built block by block, as for a frame without a formul
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, wraps
@@ -24,7 +24,7 @@ from formulaic.utils.stateful_transforms import stateful_eval
 from .._backend.devices import CPU
 from .cells import array_parts
 from .checks import some
-from .datatable import DataTable
+from .datatable import DataTable, any_vector
 from .design import (
     Dummies,
     Layout,
@@ -33,8 +33,9 @@ from .design import (
     code_levels,
     side_by_side,
 )
+from .groups import code_labels
 from .parts import Part
-from .sources import Vector, read_vector
+from .sources import Vector
 from .stacks import ALL, Matrix
 
 
@@ -97,34 +98,31 @@ def _factors(term: Any) -> tuple[tuple[str, str], ...]:
     return () if factors == (("1", "literal"),) else factors
 
 
-class _Columns(Mapping[str, Any]):
-    """A table's columns as a formula sees them: whole numbers are floats, which cannot wrap."""
+class _Columns(dict[str, Any]):
+    """A table's columns, read on first use. Whole numbers become floats, which cannot wrap."""
 
     def __init__(self, table: DataTable) -> None:
         self._table = table
-        self.exact: dict[int, tuple[Any, Any]] = {}
+        self._names: dict[int, str] = {}
 
-    def __getitem__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> Any:
         if name not in self._table:
             raise KeyError(name)
-        column = self._table.series(name)
-        if column.dtype.kind not in "iuf" and column.dtype != object:
-            return column
         part = self._table.vector(name).part
-        if part.labels is not None or part.dates is not None:
-            return column
-        floats = pd.Series(part.read_floats(ALL, CPU)[:, 0], copy=False)
-        self.exact[id(floats)] = floats, column
-        return floats
+        if part.labels is not None or part.dates is not None or part.is_boolean:
+            self[name] = self._table.series(name)
+        else:
+            self[name] = pd.Series(part.read_floats(ALL, CPU)[:, 0], copy=False)
+        self._names[id(self[name])] = name
+        return self[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._table
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._table.names)
-
-    def __len__(self) -> int:
-        return len(self._table.names)
+    def vector(self, values: Any, code: str) -> Vector:
+        """The values. If they are a column, it is read in its own type, to label its levels."""
+        name = self._names.get(id(values))
+        return any_vector(values, code) if name is None else self._table.vector(name)
 
 
 def _skipping_gaps(transform: Any) -> Any:
@@ -199,8 +197,7 @@ class _Evaluator:
             return self._read(code, self.table.vector(code))
         value = self._value(code, method)
         if isinstance(value, _Categorical):
-            values = self.columns.exact.get(id(value.values), (None, value.values))[1]
-            return self._read(code, read_vector(values, code), value)
+            return self._read(code, self.columns.vector(value.values, code), value)
         metadata = getattr(value, "__formulaic_metadata__", None)
         value = getattr(value, "__wrapped__", value)
         fields = getattr(metadata, "column_names", None) or getattr(value, "columns", None)
@@ -209,7 +206,7 @@ class _Evaluator:
             value = np.array([np.asarray(value[key], np.float64) for key in fields]).T
         if np.ndim(value) != 2:
             column = np.full(self.table.rows, value) if np.ndim(value) == 0 else value
-            return self._read(code, read_vector(column, code))
+            return self._read(code, any_vector(column, code))
         (part,) = array_parts(np.asarray(value, np.float64), None, lambda _: code)
         fields = range(part.width) if fields is None else fields
         return self._numbers(code, part, tuple(f"{code}[{one}]" for one in fields))
@@ -239,7 +236,9 @@ class _Evaluator:
         self._check(code, vector.part, categorical=True)
         levels = self.recipe.levels.get(code, None if marked is None else marked.levels)
         part = vector.part
-        codes, labels = vector.groups() if part.labels is None else (part.data[:, 0], part.labels)
+        codes, labels = (
+            code_labels(vector) if part.labels is None else (part.data[:, 0], part.labels)
+        )
         codes, levels = code_levels(codes, labels, code, levels, self.used)
         self.recipe.levels[code] = levels
         return _Factor(code, codes, levels, True, None if marked is None else marked.contrasts)

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from .._backend.devices import CPU, Array, Device, device_of
+from .._backend.grouping import take_rows
 from .._backend.ops import pick
 from .cells import check_real
 from .frames import as_frame
@@ -56,7 +57,7 @@ class Numbers:
         elif part.is_stored:
             cells = part.data[flat, columns]
         elif isinstance(columns, slice):
-            cells = pick(part.data[:, columns], flat)
+            cells = take_rows(part.data[:, columns], flat)
         else:
             cells = pick(part.data, flat if isinstance(flat, slice) else flat[:, None], columns)
         block = replace(part, data=cells).read_floats(ALL, device)

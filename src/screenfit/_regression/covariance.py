@@ -11,7 +11,7 @@ import numpy as np
 from .._backend.devices import Array, device_of, namespace, to_host
 from .._backend.linalg import matmul, row_dots
 from .._backend.ops import put_cells
-from .._backend.products import cluster_products, cluster_weights, sandwich_products, work_cells
+from .._backend.products import cluster_products, column_squares, sandwich_products, work_cells
 from .moments import Moments
 from .passes import Block, Rows, Sums
 from .solve import Solution, count_true
@@ -98,17 +98,20 @@ def _cluster_sums(
         def table(block: Block, first: int = first, count: int = count) -> Sums:
             x, y, weights, clusters = block
             assert clusters is not None
-            clusters = clusters - first
-            fixed = (moments.origin, moments.y_origin, solution.coef, clusters, count)
-            return cluster_products(x, y, weights, *fixed), cluster_weights(
-                weights, clusters, count
+            fixed = (moments.origin, moments.y_origin, solution.coef)
+            return cluster_products(
+                x, y, weights, *fixed, clusters - first if first else clusters, count
             )
 
         cells = work_cells(rows.device, size, width)
         scores, weights = part.sum(table, cells and cells + 6 * min(size, width))
-        scores = matmul(xp.reshape(scores, (height, width * count, size)), basis)
-        scores = xp.reshape(scores, (height * width, count, size))
-        total += matmul(scores.mT, scores) if outer is None else row_dots(scores.mT, scores.mT)
+        scores = matmul(xp.reshape(scores, (height, count * width, size)), basis)
+        if outer is None:
+            scores = xp.permute_dims(xp.reshape(scores, (height, count, width, size)), (0, 2, 1, 3))
+            scores = xp.reshape(scores, (height * width, count, size))
+            total += matmul(scores.mT, scores)
+        else:
+            total += column_squares(xp.reshape(scores, (height, count, width * size)))
         present += count_true(weights > 0)
     return xp.reshape(total, (height, width, size, size)[: 4 if outer is None else 3]), present
 

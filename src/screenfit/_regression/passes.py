@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._backend.devices import CPU, Array, Device, namespace, to_host
+from .._backend.grouping import sort_rows_by
 from .._backend.linalg import matmul
 from .._backend.ops import any_true, pick
 from .._backend.schedule import Scheduler
 from .._input.design import as_numbers
-from .._input.groups import sort_rows_by
 from .._input.parts import MISSING_CODE
 from .._input.stacks import ALL, Key, Matrix, positions
 from .problem import Problem

@@ -47,7 +47,7 @@ class Tile:
             return piece, None
         steps, sizes = np.arange(piece.start, piece.stop), self.sizes[:, None]
         real = steps < sizes
-        rows = self.order[self.starts[:, None] + np.minimum(steps, sizes - 1)]
+        rows = self.order.take(self.starts[:, None] + steps, mode="clip")  # any row can pad
         return rows, None if real.all() else real
 
     def cut(self, array: Array, by_response: bool) -> Array:

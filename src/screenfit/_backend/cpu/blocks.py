@@ -1,7 +1,7 @@
 """What the regression kernels share: a small matrix product, and one compilation for any layout."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -9,7 +9,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from . import kernel, summing_kernel
+from . import kernel
 
 LANES = 8
 # Rows of sums that stay in registers. Only AVX-512 has room for eight.
@@ -17,17 +17,20 @@ HEIGHT = 8 if binding.get_host_cpu_features().get("avx512f") else 4
 
 
 def any_layout(inputs: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A kernel that is compiled once, whatever the strides of its first `inputs` arguments."""
+    """A kernel that is compiled once, whatever the strides of its first `inputs` arguments.
+
+    Those are arrays or tuples of arrays, and are only read.
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        dispatcher = summing_kernel(function)
+        dispatcher = kernel(function, fastmath={"contract"})
         compiled: dict[Any, Any] = {}
 
         def call(*arguments: Any) -> Any:
-            key = tuple((one.dtype, one.ndim) for one in arguments[:inputs])
+            key = _kind(arguments[:inputs])
             if key not in compiled:
                 types = [numba.typeof(one) for one in arguments]
-                types[:inputs] = [one.copy(layout="A", readonly=True) for one in types[:inputs]]
+                types[:inputs] = map(_strided, types[:inputs])
                 compiled[key] = dispatcher.compile(tuple(types))
             return compiled[key](*arguments)
 
@@ -36,24 +39,34 @@ def any_layout(inputs: int) -> Callable[[Callable[..., Any]], Callable[..., Any]
     return decorate
 
 
+def _kind(arrays: Any) -> Any:
+    return tuple(map(_kind, arrays)) if isinstance(arrays, tuple) else (arrays.dtype, arrays.ndim)
+
+
+def _strided(kind: Any) -> Any:
+    if isinstance(kind, numba.types.BaseTuple):
+        return numba.types.Tuple([_strided(one) for one in cast(Any, kind).types])
+    return kind.copy(layout="A", readonly=True)
+
+
 @kernel
 def padded(size: int) -> int:
     return -(-size // LANES) * LANES
 
 
-def _define_block(
-    _: Any, left: Any, right: Any, out: Any, depth: Any, row: Any, column: Any, target: Any
-) -> Any:
-    """out[row:, target:] += left[:depth, row:].T @ right[:depth, column:], for HEIGHT x LANES.
+def _block_adder(height: int) -> Any:
+    """Adds left[rows, i:][:, :height].T @ right[rows, j:][:, :LANES] to out[row:, column:].
 
+    The arguments are left, right, out, then the pairs rows (start, stop), (i, j) and (row, column).
     LLVM vectorises only innermost loops, which would reload the sums at each step.
     """
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vector, index = ir.VectorType(ir.DoubleType(), LANES), values[3].type
-        kinds, (depth, row, column, target) = signature.args, values[3:]
+        kinds, vector, lane = signature.args, ir.VectorType(ir.DoubleType(), LANES), ir.IntType(32)
         arrays = [context.make_array(kinds[at])(context, builder, values[at]) for at in range(3)]
-        lane = ir.IntType(32)
+        (start, stop), (i, j), (row, column) = (
+            cgutils.unpack_tuple(builder, one) for one in values[3:]
+        )
 
         def cell(at: int, *place: Any) -> Any:
             return cgutils.get_item_pointer(context, builder, kinds[at], arrays[at], place)
@@ -61,26 +74,26 @@ def _define_block(
         def run(at: int, *place: Any) -> Any:
             return builder.bitcast(cell(at, *place), vector.as_pointer())
 
-        rows = [builder.add(row, index(step)) for step in range(HEIGHT)]
-        sums = [
-            cgutils.alloca_once_value(builder, builder.load(run(2, one, target), align=8))
-            for one in rows
-        ]
-        with cgutils.for_range(builder, depth) as loop:
-            across = builder.load(run(1, loop.index, column), align=8)
-            for one, total in zip(rows, sums, strict=True):
-                scalar = builder.load(cell(0, loop.index, one))
+        targets = [run(2, builder.add(row, row.type(step)), column) for step in range(height)]
+        sums = [cgutils.alloca_once_value(builder, builder.load(one, align=8)) for one in targets]
+        with cgutils.for_range_slice(builder, start, stop, row.type(1)) as (at, _):
+            across = builder.load(run(1, at, j), align=8)
+            for step, total in enumerate(sums):
+                scalar = builder.load(cell(0, at, builder.add(i, i.type(step))))
                 spread = builder.insert_element(vector(None), scalar, lane(0))
                 spread = builder.shuffle_vector(spread, spread, ir.VectorType(lane, LANES)(None))
                 product = builder.fmul(spread, across, flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
-        for one, total in zip(rows, sums, strict=True):
-            builder.store(builder.load(total), run(2, one, target), align=8)
+        for one, total in zip(targets, sums, strict=True):
+            builder.store(builder.load(total), one, align=8)
 
-    return numba.void(left, right, out, *[numba.intp] * 4), build
+    def define(_: Any, left: Any, right: Any, out: Any, rows: Any, source: Any, target: Any) -> Any:
+        return numba.void(left, right, out, *[numba.types.UniTuple(numba.intp, 2)] * 3), build
+
+    return intrinsic(define)
 
 
-_add_block: Any = intrinsic(_define_block)
+_add_block, add_row = _block_adder(HEIGHT), _block_adder(1)
 
 
 @kernel
@@ -98,7 +111,9 @@ def add_product(
     """
     for row in range(0, shape[1], HEIGHT):
         for column in range(0, shape[2], LANES):
-            _add_block(left, right, out, shape[0], row, source + column, target + column)
+            _add_block(
+                left, right, out, (0, shape[0]), (row, source + column), (row, target + column)
+            )
 
 
 @kernel
@@ -108,7 +123,7 @@ def add_upper_product(
     """As `add_product`, but the result is right only on and above the diagonal."""
     for row in range(0, shape[1], HEIGHT):
         for column in range(row - row % LANES, shape[2], LANES):
-            _add_block(left, right, out, shape[0], row, column, column)
+            _add_block(left, right, out, (0, shape[0]), (row, column), (row, column))
 
 
 @kernel
@@ -121,4 +136,6 @@ def times_upper(
         cells[at] = 0.0
     for row in range(0, count, HEIGHT):
         for column in range(0, size, LANES):
-            _add_block(rows.T, upper, out, min(size, column + LANES), row, column, column)
+            _add_block(
+                rows.T, upper, out, (0, min(size, column + LANES)), (row, column), (row, column)
+            )

@@ -1,4 +1,4 @@
-"""The sums of `products.py`, from a few rows [z, v] at a time, in a buffer that stays cached."""
+"""The sums of `products.py`, in one read of the rows."""
 
 from typing import Any
 
@@ -6,282 +6,149 @@ import numpy as np
 
 from ..devices import CPU, Array
 from ..products import FULL_LEVERAGE, HIGH_LEVERAGE, has_kernel
-from . import kernel, summing_kernel
-from .blocks import LANES, add_product, add_upper_product, any_layout, padded, times_upper
+from . import summing_kernel
+from .blocks import LANES, add_product, add_row, add_upper_product, any_layout, padded, times_upper
+from .buffer import (
+    Data,
+    add_squares,
+    clear,
+    load,
+    load_residuals,
+    new_buffer,
+    take,
+    take_symmetric,
+    transpose,
+)
 
-BUFFER_CELLS = 4096
 NO_WEIGHTS = np.zeros((0, 0))
 
 
-def _takes(x: np.ndarray, y: np.ndarray) -> bool:
-    return has_kernel(CPU, x.shape[2] + 1, y.shape[2])
+def _pack(x: Array, y: Array, weights: Array, x_origin: Array, y_origin: Array) -> Data | None:
+    """None for a design that is better left to BLAS."""
+    if not has_kernel(CPU, x.shape[2] + 1, y.shape[2]):
+        return None
+    return x, y, NO_WEIGHTS if weights is None else weights, x_origin, y_origin
 
 
-def _given(weights: np.ndarray | None) -> np.ndarray:
-    return NO_WEIGHTS if weights is None else weights
-
-
-def _outputs(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return np.empty((len(x), y.shape[2], x.shape[2] + 1)), np.zeros((len(x), y.shape[2]))
-
-
-def cross_products(x: Array, y: Array, weights: Array, x_origin: Array, y_origin: Array) -> Any:
-    if not _takes(x, y):
+def cross_products(*inputs: Array) -> Any:
+    if (data := _pack(*inputs)) is None:
         return NotImplemented
-    sums = np.empty((len(x), x.shape[2] + 1, x.shape[2] + 1)), *_outputs(x, y)
-    _cross(x, y, _given(weights), x_origin, y_origin, *sums)
-    return sums
-
-
-def residual_products(
-    x: Array, y: Array, weights: Array, x_origin: Array, y_origin: Array, coef: Array
-) -> Any:
-    if not _takes(x, y):
-        return NotImplemented
-    sums = _outputs(x, y)
-    _residual(x, y, _given(weights), x_origin, y_origin, coef, *sums)
-    return sums
-
-
-def sandwich_products(
-    x: Array,
-    y: Array,
-    weights: Array,
-    x_origin: Array,
-    y_origin: Array,
-    coef: Array,
-    factor: Array,
-    power: int,
-    stand_in: Array,
-    outer: Array,
-) -> Any:
-    if not _takes(x, y):
-        return NotImplemented
-    inputs, high = (
-        (x, y, _given(weights), x_origin, y_origin, coef, factor, stand_in),
-        np.zeros(len(x)),
+    (height, width), size = data[4].shape, data[3].shape[1] + 1
+    sums = (
+        np.empty((height, size, size)),
+        np.empty((height, width, size)),
+        np.zeros((height, width)),
     )
-    total = np.empty((*coef.shape, coef.shape[2]) if outer is None else coef.shape)
+    _cross(data, *sums)
+    return sums
+
+
+def residual_products(*inputs: Array) -> Any:
+    if (data := _pack(*inputs[:5])) is None:
+        return NotImplemented
+    coef = inputs[5]
+    sums = np.empty(coef.shape), np.zeros(coef.shape[:2])
+    _residual(data, coef, *sums)
+    return sums
+
+
+def sandwich_products(*inputs: Any) -> Any:
+    if (data := _pack(*inputs[:5])) is None:
+        return NotImplemented
+    coef, factor, power, stand_in, outer = inputs[5:]
+    total, high = (
+        np.empty((*coef.shape, coef.shape[2]) if outer is None else coef.shape),
+        np.zeros(len(coef)),
+    )
     if outer is None:
-        _meats(*inputs, power, total, high)
+        _meats(data, (coef, factor, stand_in), power, total, high)
     else:
-        _variances(*inputs, outer, power, total, high)
+        _variances(data, (coef, factor, stand_in, outer), power, total, high)
     return total, high
 
 
-def cluster_products(
-    x: Array,
-    y: Array,
-    weights: Array,
-    x_origin: Array,
-    y_origin: Array,
-    coef: Array,
-    clusters: Array,
-    count: int,
-) -> Any:
-    if not _takes(x, y):
+def cluster_products(*inputs: Any) -> Any:
+    if (data := _pack(*inputs[:5])) is None:
         return NotImplemented
-    table = np.zeros((len(x), y.shape[2], count, x.shape[2] + 1))
-    _clusters(x, y, _given(weights), x_origin, y_origin, coef, clusters, table)
-    return table
+    coef, clusters, count = inputs[5:]
+    by_term, (lines, run) = coef.shape[1] > coef.shape[2], sorted(coef.shape[1:])
+    table, totals = np.zeros((len(coef) * lines * count, padded(run))), np.zeros((len(coef), count))
+    _clusters(data, coef, clusters, by_term, table, totals)
+    table = table.reshape(len(coef), lines, count, -1)[..., :run]
+    return table.transpose((0, 2, 3, 1) if by_term else (0, 2, 1, 3)), totals
 
 
-@kernel
-def _new_buffer(size: int, width: int) -> Array:
-    columns = padded(size + padded(width))
-    columns += LANES * (columns % 32 == 0)  # rows a power of two apart would share cache sets
-    return np.zeros((padded(min(128, max(32, BUFFER_CELLS // columns))), columns))
-
-
-@summing_kernel
-def _load(
-    x: Array,
-    y: Array,
-    weights: Array,
-    x_origin: Array,
-    y_origin: Array,
-    fit: int,
-    start: int,
-    buffer: Array,
-) -> int:
-    """Fill the buffer with a fit's rows from `start` on, and say how many it took."""
-    count, size = min(len(buffer), x.shape[1] - start), x.shape[2] + 1
-    _copy(x, x_origin, fit, start, count, buffer, 1)
-    _copy(y, y_origin, fit, start, count, buffer, size)
-    for row in range(count):
-        buffer[row, 0] = 1.0
-    for row in range(count if weights.size else 0):
-        weight = weights[fit, start + row]
-        if weight != 1:
-            root = np.sqrt(weight)
-            for column in range(size + y.shape[2]):
-                buffer[row, column] = buffer[row, column] * root if weight > 0 else 0.0
-    return count
-
-
-@kernel
-def _copy(
-    values: Array, origin: Array, fit: int, start: int, count: int, buffer: Array, first: int
-) -> None:
-    top, left = np.uint64(start), np.uint64(first)  # unsigned indices need no test for wrapping
-    rows, width = np.uint64(count), np.uint64(values.shape[2])
-    if width > 2 * LANES and values.strides[2] < values.strides[1]:
-        for row in range(rows):
-            for column in range(width):
-                buffer[row, left + column] = values[fit, top + row, column] - origin[fit, column]
-    else:
-        for column in range(width):
-            centre = origin[fit, column]
-            for row in range(rows):
-                buffer[row, left + column] = values[fit, top + row, column] - centre
-
-
-@kernel
-def _transpose(stack: Array, fit: int, out: Array, sign: float) -> None:
-    for row in range(stack.shape[2]):
-        for column in range(stack.shape[1]):
-            out[row, column] = sign * stack[fit, column, row]
-
-
-@summing_kernel
-def _add_squares(buffer: Array, count: int, size: int, squares: Array, fit: int) -> None:
-    first, width = np.uint64(size), np.uint64(squares.shape[1])
-    if width < LANES:
-        for column in range(width):
-            total = 0.0
-            for row in range(count):
-                total += buffer[row, first + column] ** 2
-            squares[fit, column] += total
-    else:
-        for row in range(count):
-            for column in range(width):
-                squares[fit, column] += buffer[row, first + column] ** 2
-
-
-@kernel
-def _take(sums: Array, first: int, out: Array, fit: int) -> None:
-    """out[fit] = sums[:, first:].T."""
-    for response in range(out.shape[1]):
-        for term in range(out.shape[2]):
-            out[fit, response, term] = sums[term, first + response]
-
-
-@kernel
-def _take_symmetric(sums: Array, out: Array) -> None:
-    for row in range(len(out)):
-        for column in range(row, len(out)):
-            out[row, column] = out[column, row] = sums[row, column]
-
-
-@kernel
-def _clear(array: Array) -> None:
-    cells = array.reshape(-1)
-    for at in range(len(cells)):
-        cells[at] = 0.0
-
-
-@any_layout(5)
-def _cross(
-    x: Array,
-    y: Array,
-    weights: Array,
-    x_origin: Array,
-    y_origin: Array,
-    gram: Array,
-    cross: Array,
-    squares: Array,
-) -> None:
-    size, width = x.shape[2] + 1, y.shape[2]
-    buffer = _new_buffer(size, width)
+@any_layout(1)
+def _cross(data: Data, gram: Array, cross: Array, squares: Array) -> None:
+    height, width, size = cross.shape
+    buffer = new_buffer(size, width)
     sums = np.empty((padded(size), buffer.shape[1]))
     has_room = size + width <= len(sums)  # then the responses' squares come with the rest
-    for fit in range(len(x)):
-        _clear(sums)
-        for start in range(0, x.shape[1], len(buffer)):
-            count = _load(x, y, weights, x_origin, y_origin, fit, start, buffer)
+    for fit in range(height):
+        clear(sums)
+        for start in range(0, data[0].shape[1], len(buffer)):
+            count = load(data, fit, start, buffer)
             add_upper_product(buffer, buffer, sums, (count, padded(size), size + width))
             if not has_room:
-                _add_squares(buffer, count, size, squares, fit)
-        _take_symmetric(sums, gram[fit])
-        _take(sums, size, cross, fit)
+                add_squares(buffer, count, size, squares, fit)
+        take_symmetric(sums, gram[fit])
+        take(sums, size, cross, fit)
         for response in range(width if has_room else 0):
             squares[fit, response] = sums[size + response, size + response]
 
 
-@any_layout(6)
-def _residual(
-    x: Array,
-    y: Array,
-    weights: Array,
-    x_origin: Array,
-    y_origin: Array,
-    coef: Array,
-    cross: Array,
-    squares: Array,
-) -> None:
-    size, width = x.shape[2] + 1, y.shape[2]
-    buffer = _new_buffer(size, width)
-    minus, sums = np.zeros((size, padded(width))), np.empty((padded(size), padded(width)))
-    for fit in range(len(x)):
-        _clear(sums)
-        _transpose(coef, fit, minus, -1.0)
-        for start in range(0, x.shape[1], len(buffer)):
-            count = _load(x, y, weights, x_origin, y_origin, fit, start, buffer)
-            add_product(buffer.T, minus, buffer, (size, count, width), 0, size)
+@any_layout(2)
+def _residual(data: Data, coef: Array, cross: Array, squares: Array) -> None:
+    height, width, size = coef.shape
+    buffer, minus = new_buffer(size, width), np.zeros((size, padded(width)))
+    sums = np.empty((padded(size), padded(width)))
+    for fit in range(height):
+        clear(sums)
+        transpose(coef, fit, minus, -1.0)
+        for start in range(0, data[0].shape[1], len(buffer)):
+            count = load_residuals(data, minus, fit, start, buffer)
             add_product(buffer, buffer, sums, (count, size, width), size, 0)
-            _add_squares(buffer, count, size, squares, fit)
-        _take(sums, 0, cross, fit)
+            add_squares(buffer, count, size, squares, fit)
+        take(sums, 0, cross, fit)
 
 
 @summing_kernel
 def _spread(
-    buffer: Array, basis: Array, count: int, size: int, power: int, stand_in: Array, fit: int
+    buffer: Array, upper: Array, basis: Array, count: int, power: int, stand_in: Array
 ) -> int:
-    """Turn the buffer's residuals e into u, and count the rows of high leverage."""
-    high, first = 0, np.uint64(size)
+    """Fill `basis` with q, turn the buffer's e into u, and count the rows of high leverage."""
+    times_upper(buffer, upper, basis, count, len(upper))
+    high, size, width = 0, np.uint64(len(upper)), np.uint64(len(stand_in))
     for row in range(count):
         leverage = 0.0
-        for column in range(first):
+        for column in range(size):
             leverage += basis[row, column] ** 2
         high += leverage > HIGH_LEVERAGE
         scale = 1.0 if power == 0 else 1 / (1 - leverage)
         scale *= scale if power == 2 else 1.0
-        for response in range(np.uint64(stand_in.shape[1])):
-            buffer[row, first + response] *= buffer[row, first + response] * scale
+        for response in range(width):
+            buffer[row, size + response] *= buffer[row, size + response] * scale
         if power and leverage > FULL_LEVERAGE:
-            for response in range(np.uint64(stand_in.shape[1])):
-                buffer[row, first + response] = stand_in[fit, response]
+            for response in range(width):
+                buffer[row, size + response] = stand_in[response]
     return high
 
 
-@any_layout(8)
-def _meats(
-    x: Array,
-    y: Array,
-    weights: Array,
-    x_origin: Array,
-    y_origin: Array,
-    coef: Array,
-    factor: Array,
-    stand_in: Array,
-    power: int,
-    meats: Array,
-    high: Array,
-) -> None:
-    size, width = x.shape[2] + 1, y.shape[2]
-    buffer, room = _new_buffer(size, width), padded(size)
+@any_layout(2)
+def _meats(data: Data, fitted: Any, power: int, meats: Array, high: Array) -> None:
+    coef, factor, stand_in = fitted
+    height, width, size = coef.shape
+    buffer, room = new_buffer(size, width), padded(size)
     minus, upper = np.zeros((size, padded(width))), np.zeros((size, room))
     basis, scaled = np.zeros((len(buffer), room)), np.zeros((len(buffer), room))
     sums = np.empty((width, room, room))
-    for fit in range(len(x)):
-        _clear(sums)
-        _transpose(coef, fit, minus, -1.0)
-        _transpose(factor, fit, upper.T, 1.0)
-        for start in range(0, x.shape[1], len(buffer)):
-            count = _load(x, y, weights, x_origin, y_origin, fit, start, buffer)
-            add_product(buffer.T, minus, buffer, (size, count, width), 0, size)
-            times_upper(buffer, upper, basis, count, size)
-            high[fit] += _spread(buffer, basis, count, size, power, stand_in, fit)
+    for fit in range(height):
+        clear(sums)
+        transpose(coef, fit, minus, -1.0)
+        transpose(factor, fit, upper.T, 1.0)
+        for start in range(0, data[0].shape[1], len(buffer)):
+            count = load_residuals(data, minus, fit, start, buffer)
+            high[fit] += _spread(buffer, upper, basis, count, power, stand_in[fit])
             for response in range(width):
                 for row in range(count):
                     spread = buffer[row, size + response]
@@ -289,72 +156,52 @@ def _meats(
                         scaled[row, column] = basis[row, column] * spread
                 add_upper_product(scaled, basis, sums[response], (count, size, size))
         for response in range(width):
-            _take_symmetric(sums[response], meats[fit, response])
+            take_symmetric(sums[response], meats[fit, response])
 
 
-@any_layout(9)
-def _variances(
-    x: Array,
-    y: Array,
-    weights: Array,
-    x_origin: Array,
-    y_origin: Array,
-    coef: Array,
-    factor: Array,
-    stand_in: Array,
-    outer: Array,
-    power: int,
-    out: Array,
-    high: Array,
-) -> None:
-    size, width = x.shape[2] + 1, y.shape[2]
-    buffer, room = _new_buffer(size, width), padded(size)
-    minus, upper, back = (
-        np.zeros((size, padded(width))),
-        np.zeros((size, room)),
-        np.zeros((size, room)),
-    )
+@any_layout(2)
+def _variances(data: Data, fitted: Any, power: int, variances: Array, high: Array) -> None:
+    coef, factor, stand_in, outer = fitted
+    height, width, size = coef.shape
+    buffer, room = new_buffer(size, width), padded(size)
+    minus, sums = np.zeros((size, padded(width))), np.empty((room, padded(width)))
+    upper, back = np.zeros((size, room)), np.zeros((size, room))
     basis, pull = np.zeros((len(buffer), room)), np.zeros((len(buffer), room))
-    sums = np.empty((room, padded(width)))
-    for fit in range(len(x)):
-        _clear(sums)
-        _transpose(coef, fit, minus, -1.0)
-        _transpose(factor, fit, upper.T, 1.0)
-        _transpose(outer, fit, back, 1.0)
-        for start in range(0, x.shape[1], len(buffer)):
-            count = _load(x, y, weights, x_origin, y_origin, fit, start, buffer)
-            add_product(buffer.T, minus, buffer, (size, count, width), 0, size)
-            times_upper(buffer, upper, basis, count, size)
-            high[fit] += _spread(buffer, basis, count, size, power, stand_in, fit)
-            _clear(pull)
+    for fit in range(height):
+        clear(sums)
+        transpose(coef, fit, minus, -1.0)
+        transpose(factor, fit, upper.T, 1.0)
+        transpose(outer, fit, back, 1.0)
+        for start in range(0, data[0].shape[1], len(buffer)):
+            count = load_residuals(data, minus, fit, start, buffer)
+            high[fit] += _spread(buffer, upper, basis, count, power, stand_in[fit])
+            clear(pull)
             add_product(basis.T, back, pull, (size, count, size), 0, 0)
             for row in range(count):
                 for column in range(size):
                     pull[row, column] *= pull[row, column]
             add_product(pull, buffer, sums, (count, size, width), size, 0)
-        _take(sums, 0, out, fit)
+        take(sums, 0, variances, fit)
 
 
-@any_layout(7)
+@any_layout(3)
 def _clusters(
-    x: Array,
-    y: Array,
-    weights: Array,
-    x_origin: Array,
-    y_origin: Array,
-    coef: Array,
-    clusters: Array,
-    table: Array,
+    data: Data, coef: Array, clusters: Array, by_term: bool, table: Array, totals: Array
 ) -> None:
-    size, width = x.shape[2] + 1, y.shape[2]
-    buffer, minus = _new_buffer(size, width), np.zeros((size, padded(width)))
-    for fit in range(len(x)):
-        _transpose(coef, fit, minus, -1.0)
-        for start in range(0, x.shape[1], len(buffer)):
-            count = _load(x, y, weights, x_origin, y_origin, fit, start, buffer)
-            add_product(buffer.T, minus, buffer, (size, count, width), 0, size)
-            for response in range(width):
-                for row in range(count):
-                    cluster, residual = clusters[fit, start + row], buffer[row, size + response]
-                    for column in range(size):
-                        table[fit, response, cluster, column] += residual * buffer[row, column]
+    """The table's rows hold the terms of one response, or `by_term` the responses of one term."""
+    (height, width, size), groups = coef.shape, totals.shape[1]
+    buffer, minus = new_buffer(size, width), np.zeros((size, padded(width)))
+    lines, scalars, vectors = (size, 0, size) if by_term else (width, size, 0)
+    for fit in range(height):
+        transpose(coef, fit, minus, -1.0)
+        for start in range(0, data[0].shape[1], len(buffer)):
+            count = load_residuals(data, minus, fit, start, buffer)
+            for row in range(count):
+                totals[fit, np.uint64(clusters[fit, start + row])] += buffer[row, 0] ** 2
+            for line in range(lines):
+                first = (fit * lines + line) * groups
+                for column in range(0, table.shape[1], LANES):
+                    source = scalars + line, vectors + column
+                    for row in range(count):
+                        target = first + clusters[fit, start + row], column
+                        add_row(buffer, buffer, table, (row, row + 1), source, target)
