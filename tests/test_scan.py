@@ -114,6 +114,15 @@ def test_blocks_never_change_a_result(seed, work_bytes, cov):
         assert_same(sf.scan(data, Y, covariates=Z, cov=cov), whole)
 
 
+def test_guarded_errors_are_those_of_ols():
+    X, Y, Z = genotypes(gaps=0.05)
+    X[:, :3] = np.arange(70)[:, None] < [1, 4, 9]
+    result = sf.scan(X, Y[:, 0] > 0, covariates=Z)
+    fits = [sf.ols(np.c_[Z, x], Y[:, 0] > 0, cov="guarded") for x in X.T]
+    np.testing.assert_allclose(result.stderr, [fit.stderr[-1] for fit in fits], rtol=1e-9)
+    np.testing.assert_allclose(result.pvalue, [fit.pvalue[-1] for fit in fits], rtol=1e-9)
+
+
 def test_host_data_stream_in_blocks(backend, limit_work_space):
     X, Y, Z = genotypes(gaps=0.05)
     limit_work_space(5_000)
