@@ -13,7 +13,7 @@ from numbers import Integral
 from typing import Any
 
 from .devices import CPU, Device
-from .stores import Store, size
+from .stores import Additive, Store, size
 
 PROGRESS_DELAY_SECONDS = 1.0
 WORTH_THREADS_BYTES = 16 << 20
@@ -89,20 +89,35 @@ class Scheduler:
         self,
         store: Store,
         axis: int,
-        cut: Callable[[slice, Any], Sequence[Any]],
+        cut: Callable[[Any, Any], Sequence[Any]],
         load: Callable[[Any], Any],
         work: Callable[[Any, Any], Any],
         collect: Callable[[Any], None],
+        additive: Additive | None = None,
     ) -> None:
         """`run` on the blocks `cut(span, cells)` of each slab, while the next slab is being read.
 
-        The outcomes go to `collect`, in order.
+        The outcomes go to `collect`, which alone is sure to run in this process. They come in
+        order, except that with `additive` the columns that it leaves over come late.
         """
+        progress = self._progress_bar(store.shape[axis], ("row", "column")[axis])
+        if store.computes(axis):
+            alone = Scheduler(self.device, 1, progress=False)
+
+            def task(span: Any, cells: Any) -> list[Any]:
+                return alone.run(work, cut(span, cells), load)
+
+            with self.device.activate(), progress as advance:
+                for count, outcomes in store.compute(axis, task, additive, self.workers):
+                    for outcome in outcomes:
+                        collect(outcome)
+                    advance(count)
+            return
         quiet = Scheduler(self.device, self.workers, progress=False)
         with (
             closing(store.slabs(axis)) as slabs,
             closing(Scheduler(CPU, 1)._ahead(lambda _: next(slabs, None), count_up(), 1)) as read,
-            self._progress_bar(store.shape[axis], ("row", "column")[axis]) as advance,
+            progress as advance,
         ):
             for span, cells in iter(read.__next__, None):
                 if cells is not None:

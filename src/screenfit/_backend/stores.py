@@ -10,9 +10,9 @@ import shutil
 import tempfile
 import threading
 from bisect import bisect_right
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,6 +26,17 @@ MAX_SPILLED_SLABS = 1024  # the index of a spill grows as the square of this
 
 Key = slice | np.ndarray
 Slabs = Generator[tuple[slice, Any], None, None]
+
+
+class Additive(Protocol):
+    """Work on columns that needs only sums over their rows, so that chunks need not meet."""
+
+    def summarise(self, rows: slice, columns: slice, cells: Any, /) -> Any: ...
+
+    def merge(self, sums: Sequence[Any], /) -> Any: ...
+
+    def finish(self, columns: slice, total: Any, /) -> tuple[list[Any], np.ndarray]:
+        """The outcomes, and the positions of the columns that need their cells after all."""
 
 
 class Store:
@@ -85,6 +96,15 @@ class Store:
                 "as a NumPy array does, and keep its shape during the call."
             )
         return cells
+
+    def computes(self, axis: int) -> bool:
+        """Whether work goes to the chunks through `compute`, in place of `slabs` coming here."""
+        return False
+
+    def compute(
+        self, axis: int, task: Callable[..., list[Any]], additive: Additive | None, threads: int
+    ) -> Iterator[tuple[int, list[Any]]]:
+        raise NotImplementedError
 
     def slabs(self, axis: int) -> Slabs:
         """Each slab's span and cells, in order. None for cells only marks a place to stop."""

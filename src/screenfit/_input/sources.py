@@ -58,7 +58,7 @@ def _read(data: Any, argument: str) -> Features:
         return Features((Part(matrix),), matrix.shape, home)
     if home is CPU and (frame := as_frame(data)) is not None:
         return frame_features(data, frame, argument)
-    if (stored := stored_features(data)) is not None:
+    if (stored := stored_features(data, argument)) is not None:
         return stored
 
     array = as_array(data, argument)

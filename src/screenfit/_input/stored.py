@@ -11,7 +11,7 @@ import numpy as np
 from .._backend import sparse
 from .._backend.devices import CPU, device_of
 from .._backend.schedule import Scheduler
-from .._backend.stores import BedStore, Store
+from .._backend.stores import Additive, BedStore, Key, Store, dense
 from .checks import check_room
 from .frames import as_frame
 from .parts import Features, Part
@@ -20,6 +20,10 @@ from .parts import Features, Part
 def is_bed(data: Any) -> bool:
     # An open_bed cannot exist before its module is loaded.
     return "bed_reader" in sys.modules and isinstance(data, sys.modules["bed_reader"].open_bed)
+
+
+def is_dask(data: Any) -> bool:
+    return "dask.array" in sys.modules and isinstance(data, sys.modules["dask.array"].Array)
 
 
 def is_sliced(data: Any) -> bool:
@@ -35,7 +39,7 @@ def is_sliced(data: Any) -> bool:
     return hasattr(data, "__getitem__")
 
 
-def stored_features(data: Any) -> Features | None:
+def stored_features(data: Any, argument: str = "X") -> Features | None:
     """A matrix of numbers that stays in its store. None for anything else, which is read whole."""
     if is_bed(data):
         store: Store = BedStore(data)
@@ -43,16 +47,32 @@ def stored_features(data: Any) -> Features | None:
         return Features((_near(part),), store.shape, CPU, data.sid.astype(object))
     if not (is_sliced(data) and len(data.shape) == 2 and np.dtype(data.dtype).kind in "biuf"):
         return None
+    if data.shape[1] == 1:
+        return None
+    if is_dask(data):
+        from .._backend.cluster import DaskStore
+
+        check_shape_known(data, argument)
+        store = DaskStore(data)
+        return Features((Part(store),), store.shape, store.home)
     store = Store(data, data.dtype, getattr(data, "chunks", None))
-    return Features((_near(Part(store)),), store.shape, store.home)
+    return Features((_near(Part(store)),), store.shape, CPU)
 
 
 def _near(part: Part) -> Part:
-    """A single column, or a store no larger than a slab, is read once for all passes."""
+    """A store no larger than a slab is read once for all passes."""
     store, (rows, width) = part.data, part.data.shape
-    if rows and width and (width == 1 or store.is_small(store.shape)):
+    if rows and width and store.is_small(store.shape):
         return replace(part, data=store.read(slice(0, rows), slice(0, width)))
     return part
+
+
+def check_shape_known(data: Any, argument: str) -> None:
+    if any(count != count for count in data.shape):
+        raise ValueError(
+            f"{argument} is a Dask array of shape {data.shape}, whose chunk sizes are unknown. "
+            f"Call {argument}.compute_chunk_sizes() first."
+        )
 
 
 def read_whole(data: Any, argument: str) -> Any:
@@ -65,7 +85,10 @@ def read_whole(data: Any, argument: str) -> Any:
         "Only an X of numbers with two axes is read in pieces: store text as integer codes, and "
         "fit a stack or many responses in portions.",
     )
-    return data.read() if is_bed(data) else data[(slice(None),) * len(data.shape)]
+    if is_bed(data):
+        return data.read()
+    cells = data.compute() if is_dask(data) else data[(slice(None),) * len(data.shape)]
+    return dense(cells) if sparse.is_sparse(cells) else cells
 
 
 def run_columns(
@@ -75,8 +98,9 @@ def run_columns(
     load: Callable[[Any], Any],
     work: Callable[[Any, Any], Any],
     collect: Callable[[Any], None],
+    additive: Additive | None = None,
 ) -> None:
-    """`collect(work(block, load(block)))` for each block that `cut` makes of each part, in order.
+    """`collect(work(block, load(block)))` for each block that `cut` makes of each part.
 
     The slabs of a store come to `cut` as parts in memory. Only `collect` is sure to run in this
     process, so the other functions must change nothing outside themselves.
@@ -87,7 +111,7 @@ def run_columns(
         scheduler.run(work, blocks, load, lambda _, outcome: collect(outcome))
         return
 
-    def cut_slab(span: slice, cells: Any) -> list[Any]:
-        return list(cut(replace(first, data=cells, columns=np.arange(span.start, span.stop))))
+    def cut_slab(span: Key, cells: Any) -> list[Any]:
+        return list(cut(replace(first, data=cells, columns=np.r_[span])))
 
-    scheduler.sweep(first.data, 1, cut_slab, load, work, collect)
+    scheduler.sweep(first.data, 1, cut_slab, load, work, collect, additive)

@@ -10,7 +10,7 @@ from .._backend.ops import pick
 from .checks import some
 from .frames import as_frame, is_pandas
 from .sources import as_array
-from .stored import is_bed, stored_features
+from .stored import is_bed, is_dask, stored_features
 
 
 def match_columns(
@@ -45,6 +45,8 @@ def take_columns(X: Any, positions: np.ndarray) -> Any:
             return sparse.take_columns(X, positions)
         if is_bed(X):
             return X.read((slice(None), positions))
+        if is_dask(X):
+            return (X if X.ndim == 2 else X[:, None])[:, positions]
         if (stored := stored_features(X)) is not None:
             X = stored.parts[0].data
             if stored.parts[0].is_stored:

@@ -15,6 +15,7 @@ from .._report.display import SHOWN_ROWS, Result
 from .._report.tables import Table, plural
 from .pieces import Piece
 from .prepare import make_reading, make_scheduler, make_target
+from .summed import run_on_counts
 from .tabulate import Block
 
 CELL_BYTES = 96  # at the peak; a feature has at least one cell for each class
@@ -157,7 +158,7 @@ def count_tables(
             binned[positions] = cut
             found.append(cells)
 
-    tabulator.run(work, collect)
+    run_on_counts(tabulator, work, collect)
     starts = np.cumsum([0, *(len(cells.labels) for cells in found[:-1])])
     found = [
         cells._replace(level=cells.level + start)

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._backend.devices import Array, Device, namespace
 from .._backend.ops import put_columns
+from .summed import run_on_counts
 from .tabulate import Block, Tabulator
 
 NO_CLASS = -1
@@ -111,5 +112,5 @@ def score_blocks(tabulator: Tabulator, score: ScoreBlock, keeper: Keeper) -> Sco
         for outcome in outcomes:
             keeper.add(*outcome)
 
-    tabulator.run(work, collect)
+    run_on_counts(tabulator, work, collect)
     return keeper.finish()

@@ -16,6 +16,7 @@ from .._backend.devices import Array, namespace, to_host
 from .._backend.ops import item_bytes, pick
 from .._backend.schedule import Scheduler
 from .._backend.sparse import Entries
+from .._backend.stores import Additive
 from .._input import levels as rule
 from .._input.classes import Classes
 from .._input.levels import FEW_LEVELS, MAX_WHOLE_LEVELS, Levels
@@ -53,17 +54,20 @@ class Tabulator:
         work: Callable[[Block, Any], Any],
         collect: Callable[[Any], None],
         passes: int = 1,
+        additive: Additive | None = None,
     ) -> None:
         """Call `work(block, data)` for every block, and hand what it returns to `collect`.
 
         `passes` says how many counts of a block the work is worth, which keeps blocks brief.
         """
-        device = self.scheduler.device
+        cut = partial(self.cut, passes=passes)
+        run_columns(self.features, self.scheduler, cut, self.load, work, collect, additive)
 
-        def cut(part: Part) -> list[Block]:
-            return [Block(part, columns) for columns in self._split(part, passes)]
+    def cut(self, part: Part, passes: int = 1) -> list[Block]:
+        return [Block(part, columns) for columns in self._split(part, passes)]
 
-        run_columns(self.features, self.scheduler, cut, lambda one: one.load(device), work, collect)
+    def load(self, block: Block) -> Any:
+        return block.load(self.scheduler.device)
 
     def pieces(self, block: Block, data: Any) -> Iterator[Piece]:
         """Every column of the block, in one piece or another."""
@@ -76,6 +80,8 @@ class Tabulator:
 
     def guessed(self, block: Block, data: Any) -> tuple[Piece | None, np.ndarray]:
         """The columns that hold only a sample's values, and where the others are in the block."""
+        if isinstance(data, Piece):  # counted already, a chunk of rows at a time
+            return data, data.columns[:0]
         part, device = block.part, self.scheduler.device
         xp = device.xp
         columns = np.arange(block.columns.start, block.columns.stop)

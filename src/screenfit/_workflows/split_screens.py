@@ -26,6 +26,7 @@ from .._screening.pieces import Piece
 from .._screening.prepare import Target
 from .._screening.scores import AllScores, Findings
 from .._screening.shuffles import Labels
+from .._screening.summed import run_on_counts
 from .._screening.tables import Tables
 from .._screening.tabulate import Block, Reading, Tabulator
 from .splits import Split, Study, as_vector
@@ -76,7 +77,10 @@ class SplitScreener:
                 for offer in offers:
                     lists.add(offer)
 
-        tabulator.run(work, collect)
+        if others:  # their classes are counted against the cells
+            tabulator.run(work, collect)
+        else:
+            run_on_counts(tabulator, work, collect)
         scores = whole.finish()
         notes = (target.response.describe(), *([note] if note else []))
         used = target.response.codes != MISSING_CODE
