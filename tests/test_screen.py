@@ -244,3 +244,12 @@ def test_splice_and_arabidopsis_match_scipy(backend, data_folder):
         g, df = np.array([g_and_df(x, y) for x in X.T]).T
         assert_allclose(result.statistic, g, rtol=1e-9, atol=1e-11)
         assert_array_equal(result.df, df)
+
+
+@pytest.mark.parametrize("rank_by", ["score", "tail"])
+def test_equal_correlations_rank_by_position(backend, rank_by):
+    X, y = planted(rows=160, width=2000)
+    found = sf.screen(backend(X), y, method="correlation", rank_by=rank_by, calibrate=False)
+    assert_array_equal(
+        backend.host(found.ranking), sf.screen(X, y, method="chi2", rank_by="score").ranking
+    )

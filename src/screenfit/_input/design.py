@@ -128,6 +128,15 @@ def as_numbers(part: Part, columns: slice = ALL) -> Numbers:
     return Numbers(part)
 
 
+def in_days(features: Features) -> Features:
+    """Dates and durations count in days, as they do in `ols`."""
+    parts = (
+        part if part.dates is None else Part(as_numbers(part).part.data, part.columns)
+        for part in features.parts
+    )
+    return replace(features, parts=tuple(parts))
+
+
 def code_levels(
     codes: np.ndarray,
     labels: np.ndarray,

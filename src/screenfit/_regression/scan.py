@@ -1,7 +1,6 @@
 """One regression for each column of X."""
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +17,8 @@ from .._input.checks import (
     some,
     warn,
 )
-from .._input.design import as_numbers, matrix_design
-from .._input.parts import MISSING_CODE, Features, Part, as_floats
+from .._input.design import in_days, matrix_design
+from .._input.parts import MISSING_CODE, Features, as_floats
 from .._input.sources import read_features, with_names
 from .._input.stacks import ALL, count_axes, settle
 from .._report.tables import plural
@@ -163,8 +162,8 @@ def _read(
 ) -> _Inputs:
     check_choice("cov", cov, [None, "classical", *ROBUST_POWERS])
     y = settle(y, "y")
-    features = with_names(_in_days(read_features(X, "X", missing_value)), names)
-    responses = _in_days(read_features(y, "y"))
+    features = with_names(in_days(read_features(X, "X", missing_value)), names)
+    responses = in_days(read_features(y, "y"))
     none = covariates is None or getattr(covariates, "shape", ())[1:] == (0,)
     given = None if none else read_features(covariates, "covariates")
     check_rows(X=features, y=responses, covariates=given)
@@ -217,15 +216,6 @@ def covariate_values(covariates: Features | None, rows: int) -> tuple[Array, tup
         values = matrix.read(ALL, ALL, ALL, covariates.home)[0, ...]
         _check_finite(values, "covariates", layout.names.__getitem__)
     return values, layout.names
-
-
-def _in_days(features: Features) -> Features:
-    """Dates and durations count in days, as they do in `ols`."""
-    parts = (
-        part if part.dates is None else Part(as_numbers(part).part.data, part.columns)
-        for part in features.parts
-    )
-    return replace(features, parts=tuple(parts))
 
 
 def _check_finite(values: Array, argument: str, name_of: Any) -> None:

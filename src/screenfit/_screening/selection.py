@@ -11,6 +11,7 @@ from .scores import Findings, Scores
 
 RULES = ("fdr", "fwer", "ratio")
 RULE_CORRECTIONS = {"fdr": "bh", "fwer": "holm"}
+KEY_UNITS = {"score": 2.0**40, "tail": 2.0**32}
 
 
 def check_keep(keep: Any) -> None:
@@ -33,7 +34,9 @@ def rank(scores: Scores, by: str) -> Array:
 
 def rank_key(scores: Scores, by: str) -> Array:
     xp = namespace(scores.score)
-    return xp.where(scores.testable, scores.log_tail if by == "tail" else -scores.score, xp.inf)
+    # Correlations that are equal differ in their last digits, and not alike on every device.
+    key = scores.log_tail if by == "tail" else -scores.score
+    return xp.where(scores.testable, xp.round(key * KEY_UNITS[by]), xp.inf)
 
 
 def tested_pvalues(found: Findings) -> Array:

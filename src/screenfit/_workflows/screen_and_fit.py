@@ -11,12 +11,12 @@ from .._backend.devices import Array, Device, to_host
 from .._backend.schedule import Scheduler
 from .._input.align import check_rows
 from .._input.checks import check_choice, check_count, check_flag, check_fraction
+from .._input.design import in_days
 from .._input.parts import Features
 from .._input.sources import read_features, read_vector, with_names
 from .._regression.covariance import COVARIANCES
 from .._regression.estimates import ByDesign, ByResponse, each
 from .._regression.result import OLSResult
-from .._regression.scan import _in_days
 from .._report.tables import plural
 from .._screening import selection
 from .._screening.methods import METHODS, Options
@@ -108,7 +108,7 @@ def screen_and_fit(
     options = Options(method, True, check_count("min_count", min_count, 1), categorical_y, 0, seed)
 
     response = read_vector(y, "y")
-    features = with_names(_in_days(read_features(X, "X", missing_value)), names)
+    features = with_names(in_days(read_features(X, "X", missing_value)), names)
     given = None if covariates is None else read_features(covariates, "covariates")
     groups = None if clusters is None else read_vector(clusters, "clusters")
     check_rows(X=features, y=response, covariates=given, clusters=groups)
