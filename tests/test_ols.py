@@ -208,6 +208,14 @@ def test_sparse_equals_dense(backend, limit_work_space, layout):
     assert_allclose(host(grouped.coef)[1], reference(X.toarray()[1::2], y[1::2]).params)
 
 
+def test_many_thin_columns(backend, kernels):
+    X = scipy.sparse.random(1500, 130, 0.02, "csr", rng=0)
+    _, y, settings = sample(rows=1500, responses=(2,), weights=True)
+    y[5] = np.nan
+    fit = sf.ols(X, y, device=backend.device, **settings)
+    assert_allclose(fit.tvalue[:, 1], reference(X.toarray(), y[:, 1], **settings).tvalues)
+
+
 def test_host_data_run_on_another_device_and_come_back(backend):
     X, y, settings = sample(batch=(3,), gaps=0.02, clusters=True)
     fit = sf.ols(X, y, device=backend.device, **settings)

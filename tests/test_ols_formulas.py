@@ -232,3 +232,19 @@ def test_any_labels_make_groups(backend, kernels, labels):
     expected = frame.groupby("by").apply(lambda rows: smf.ols("y ~ a + b", rows).fit().params)
     assert fit.groups.tolist() == expected.index.tolist()
     assert_allclose(fit.coef, expected)
+
+
+def test_comparisons_keep_gaps(as_table):
+    frame = people()
+    frame.loc[3, "g"] = frame.loc[5, "b"] = None
+    formula = "I(g == 'top') ~ C(b > 0) + I((b < 1) * a)"
+    fit = sf.ols(formula, as_table(frame.astype(object).where(frame.notna(), None)))
+    assert_allclose(fit.tvalue, sf.ols(formula, frame.dropna()).tvalue)
+    assert sf.ols("y ~ I(b.fillna(0) > 1)", frame).n_obs == 150
+
+
+def test_one_new_row_as_plain_values():
+    frame = people()
+    fit = sf.ols("y ~ g + b", frame)
+    assert_allclose(fit.predict(frame.iloc[2].to_dict()), fit.fitted[2:3])
+    assert np.isnan(fit.predict({"g": None, "b": 1.0})).all()

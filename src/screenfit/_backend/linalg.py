@@ -15,6 +15,9 @@ from .devices import CPU, Array, device_of, namespace
 from .fusion import fusable
 from .ops import all_true, native
 
+# Larger factors are built from halves by matmul. SciPy's LAPACK has a thread pool of its own,
+# which would fight NumPy's.
+DIRECT_ORDER = 48
 MANY = 1024  # the height of a stack from which one loop beats a BLAS call for each matrix
 
 
@@ -54,11 +57,12 @@ def inverse_cholesky(gram: Array, kept: Array) -> Array:
     """
     device = device_of(gram)
     xp, size = device.xp, gram.shape[-1]
-    if device is CPU and len(gram) == 1 and all_true(kept):
+    direct = device is CPU and size <= DIRECT_ORDER
+    if direct and len(gram) == 1 and all_true(kept):
         upper, failed = _lapack().dpotrf(gram[0])
         return np.full(gram.shape, np.nan) if failed else _lapack().dtrtri(upper)[0][None]
     both = kept[:, :, None] & kept[:, None, :]
-    if device is CPU:
+    if direct:
         with suppress(np.linalg.LinAlgError):
             upper = np.linalg.cholesky(np.where(both, gram, np.eye(size)), upper=True)
             return np.linalg.inv(upper) * both

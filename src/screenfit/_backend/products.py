@@ -6,6 +6,7 @@ z = s [1, x - x_origin], its response is v = s (y - y_origin), and its residual 
 for coef (stack, r, 1 + p). A row of weight 0 counts for nothing, whatever it holds.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -149,11 +150,16 @@ def _sum_in_clusters(narrow: Array, wide: Array, clusters: Array, count: int) ->
     xp, (height, rows, size) = device.xp, narrow.shape
     cluster = clusters + count * device.arange(height)[:, None]
     target = cluster[:, :, None] * size + device.arange(size)
+    shape = (height, count, size, wide.shape[2])
+    if narrow.size * shape[3] <= 1 << 13:  # too little to pay for making a sparse matrix
+        index = xp.reshape(target[..., None] * shape[3] + device.arange(shape[3]), (-1,))
+        products = xp.reshape(narrow[..., None] * wide[:, :, None, :], (-1,))
+        return xp.reshape(sum_by(index, math.prod(shape), products), shape)
     source = xp.reshape(device.arange(height * rows), (height, rows, 1))
     cells = (xp.reshape(one, (-1,)) for one in xp.broadcast_arrays(target, source, narrow))
     spread = sparse.from_entries(sparse.Entries(*cells), (height * count * size, height * rows))
     total = sparse.product(spread, xp.reshape(wide, (height * rows, wide.shape[2])), device)
-    return xp.reshape(total, (height, count, size, wide.shape[2]))
+    return xp.reshape(total, shape)
 
 
 def cluster_weights(weights: Array | None, clusters: Array, count: int) -> Array:

@@ -218,3 +218,10 @@ def _blas_controller() -> Any:
 
 
 _blas_threads = _BlasThreads()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For the steps between runs: BLAS threads, once woken, spin and starve the next run's."""
+    with _blas_threads.limit(1):
+        yield

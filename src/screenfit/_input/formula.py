@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, wraps
 from itertools import product
 from typing import Any
@@ -34,7 +34,7 @@ from .design import (
     side_by_side,
 )
 from .groups import code_labels
-from .parts import Part
+from .parts import MISSING_CODE, Part
 from .sources import Vector
 from .stacks import ALL, Matrix
 
@@ -195,11 +195,31 @@ class _Evaluator:
     def __call__(self, code: str, method: str) -> _Factor:
         if method == "lookup" and code in self.table:
             return self._read(code, self.table.vector(code))
-        value = self._value(code, method)
+        factor = self._convert(code, self._value(code, method))
+        if re.search("[<>]|[=!]=", code) and not re.search(r"(isn|notn|filln|nan_to)\w*\(", code):
+            return self._with_gaps(factor)
+        return factor
+
+    def _with_gaps(self, factor: _Factor) -> _Factor:
+        """A comparison makes False of a missing value, so the gaps of its columns are put back."""
+        gaps = np.zeros(self.table.rows, bool)
+        for name, column in self.columns.items():
+            if re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", factor.name):
+                gaps |= column.isna().to_numpy()
+        if not gaps.any():
+            return factor
+        if factor.categorical:
+            return replace(factor, values=np.where(gaps, MISSING_CODE, factor.values))
+        floats = factor.values.read(ALL, ALL, ALL, CPU)[0]
+        return replace(factor, values=as_numbers(Part(np.where(gaps[:, None], np.nan, floats))))
+
+    def _convert(self, code: str, value: Any) -> _Factor:
         if isinstance(value, _Categorical):
             return self._read(code, self.columns.vector(value.values, code), value)
         metadata = getattr(value, "__formulaic_metadata__", None)
         value = getattr(value, "__wrapped__", value)
+        if metadata is not None and metadata.kind.value == "categorical":
+            return self._read(code, any_vector(value, code), _Categorical(value))
         fields = getattr(metadata, "column_names", None) or getattr(value, "columns", None)
         if isinstance(value, dict):
             fields = [key for key in value if not str(key).startswith("__")]
@@ -231,6 +251,9 @@ class _Evaluator:
             ) from error
 
     def _read(self, code: str, vector: Vector, marked: _Categorical | None = None) -> _Factor:
+        was_text = self.recipe.levels.get(code) and vector.part.labels is None
+        if was_text and np.isnan(vector.floats()).all():  # an empty column has no type
+            marked = marked or _Categorical(None)
         if vector.part.labels is None and marked is None:
             return self._numbers(code, vector.part, (code,))
         self._check(code, vector.part, categorical=True)

@@ -7,8 +7,7 @@ import numpy as np
 
 from .._backend.devices import CPU, Array, Device, device_of
 from .._backend.grouping import take_rows
-from .._backend.ops import pick
-from .cells import check_real
+from .._backend.ops import is_kind, pick
 from .frames import as_frame
 from .parts import Part, _computable, as_floats
 from .sources import as_array
@@ -117,7 +116,11 @@ def read_stack(data: Any, argument: str, add_axis: bool = False) -> Numbers:
     array = as_array(data, argument)
     if isinstance(array, np.ma.MaskedArray):
         array = _computable(array)
-    check_real(array, f"{argument}, a stack,")
+    if not is_kind(array, "bool", "integral", "real floating"):
+        raise TypeError(
+            f"{argument} has dtype {array.dtype}, but an array with batch axes must hold real "
+            "numbers or booleans. Convert it, or put the fits in one frame and use by=."
+        )
     if not all(array.shape):
         raise ValueError(
             f"{argument} has shape {array.shape}, with an empty axis. Check the filter or join "

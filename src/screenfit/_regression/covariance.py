@@ -61,7 +61,7 @@ def robust_errors(
             lambda block: sandwich_products(*block[:3], *fixed, *choice),
             cells and cells + (full * width + 1) * size,
         )
-        sandwiches.append(scaled(total, (moments.n_obs if cov == "HC1" else df) / df))
+        sandwiches.append(scaled(total, moments.n_obs / df) if cov == "HC1" else total)
         if cov == "guarded":
             rare = _rare_terms(rows, (high > 0) | (not model.intercept), size)
     if model.clustered:
@@ -74,7 +74,10 @@ def robust_errors(
     variance = classical if cov == "guarded" else variances[0]
     for other in variances if cov == "guarded" else ():
         variance = xp.maximum(variance, other)
-    return Robust(variance, xp.stack(sandwiches, axis=2) if full else None, df, rare)
+    if not solution.plain:  # without residual degrees of freedom the sums are only rounding
+        variance = xp.where(df[:, None, None] > 0, variance, xp.nan)
+    meats = sandwiches[0][:, :, None, ...] if len(sandwiches) == 1 else xp.stack(sandwiches, axis=2)
+    return Robust(variance, meats if full else None, df, rare)
 
 
 def _diagonal(outer: Array, meat: Array) -> Array:

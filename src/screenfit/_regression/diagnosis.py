@@ -83,7 +83,7 @@ def report(estimates: Estimates) -> None:
                 "before taking powers, use poly(), or drop a column."
             )
     if causes[FitStatus.NO_RESIDUAL_DF]:
-        why = "as many terms as rows" + ", or a single cluster" * model.clustered
+        why = "as many terms as rows" + " or a single cluster" * model.clustered
         notes.append(f"With {why} there are no standard errors.")
     if causes[FitStatus.TOO_FEW_ROWS]:
         notes.append("With fewer rows than terms all results are NaN.")

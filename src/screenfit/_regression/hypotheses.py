@@ -203,6 +203,10 @@ def _is_position(value: Any, count: int) -> bool:
 
 def read_constraints(model: Model, R: Any, q: Any) -> tuple[np.ndarray, np.ndarray]:
     count = len(model.names)
+    if isinstance(R, str):
+        raise TypeError(
+            f"R must be a matrix with a column for each of {some(model.names)}; got text."
+        )
     matrix = np.atleast_2d(to_host(R).astype(np.float64))
     if (
         matrix.ndim != 2

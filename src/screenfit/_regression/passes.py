@@ -1,6 +1,7 @@
 """Passes over the rows of a tile, whether they are held in memory or read block by block."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +12,7 @@ from .._backend.devices import CPU, Array, Device, namespace, to_host
 from .._backend.grouping import sort_rows_by
 from .._backend.linalg import matmul
 from .._backend.ops import any_true, pick
-from .._backend.schedule import Scheduler
+from .._backend.schedule import Scheduler, one_blas_thread
 from .._input.design import as_numbers
 from .._input.parts import MISSING_CODE
 from .._input.stacks import ALL, Key, Matrix, positions
@@ -20,6 +21,7 @@ from .tiles import BLOCK_BYTES, CELL_BYTES, Tile, length
 
 PIECE_BYTES = 4 << 20  # temporaries of this size stay in the CPU's caches
 CLUSTER_TABLE_BYTES = 8 << 20
+THREADED_TERMS = 2000  # from here on, factoring one design is worth BLAS's own threads
 
 Sums: TypeAlias = tuple[Array, ...]
 
@@ -76,9 +78,11 @@ class Job:
             lambda tile: self.read(tile, slice(0, tile.rows)),
             collect,
         )
-        with self.problem.device.activate():
-            for tile in tiles:
-                if tile.streamed:
+        model, device = self.problem.model, self.problem.device
+        serial = model.layout.width < THREADED_TERMS or model.options.n_jobs is not None
+        for tile in tiles:
+            if tile.streamed:
+                with device.activate(), one_blas_thread() if serial else nullcontext():
                     collect(tile, work(Rows(self, tile, None)))
 
     def run_alone(self, tile: Tile, work: Callable[["Rows"], Any]) -> Any:

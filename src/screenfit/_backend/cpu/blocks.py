@@ -54,8 +54,8 @@ def padded(size: int) -> int:
     return -(-size // LANES) * LANES
 
 
-def _block_adder(height: int) -> Any:
-    """Adds left[rows, i:][:, :height].T @ right[rows, j:][:, :LANES] to out[row:, column:].
+def _block_product(height: int, adds: bool) -> Any:
+    """Writes or adds left[rows, i:][:, :height].T @ right[rows, j:][:, :LANES] to `out`.
 
     The arguments are left, right, out, then the pairs rows (start, stop), (i, j) and (row, column).
     LLVM vectorises only innermost loops, which would reload the sums at each step.
@@ -75,7 +75,8 @@ def _block_adder(height: int) -> Any:
             return builder.bitcast(cell(at, *place), vector.as_pointer())
 
         targets = [run(2, builder.add(row, row.type(step)), column) for step in range(height)]
-        sums = [cgutils.alloca_once_value(builder, builder.load(one, align=8)) for one in targets]
+        initial = (builder.load(one, align=8) if adds else vector(None) for one in targets)
+        sums = [cgutils.alloca_once_value(builder, one) for one in initial]
         with cgutils.for_range_slice(builder, start, stop, row.type(1)) as (at, _):
             across = builder.load(run(1, at, j), align=8)
             for step, total in enumerate(sums):
@@ -93,7 +94,8 @@ def _block_adder(height: int) -> Any:
     return intrinsic(define)
 
 
-_add_block, add_row = _block_adder(HEIGHT), _block_adder(1)
+_add_block, _set_block = _block_product(HEIGHT, True), _block_product(HEIGHT, False)
+add_row, set_row = _block_product(1, True), _block_product(1, False)
 
 
 @kernel
@@ -131,11 +133,7 @@ def times_upper(
     rows: np.ndarray, upper: np.ndarray, out: np.ndarray, count: int, size: int
 ) -> None:
     """out[:count] = rows[:count, :size] @ upper, for an upper triangular matrix."""
-    cells = out.reshape(-1)
-    for at in range(padded(count) * out.shape[1]):
-        cells[at] = 0.0
     for row in range(0, count, HEIGHT):
         for column in range(0, size, LANES):
-            _add_block(
-                rows.T, upper, out, (0, min(size, column + LANES)), (row, column), (row, column)
-            )
+            depth = 0, min(size, column + LANES)
+            _set_block(rows.T, upper, out, depth, (row, column), (row, column))

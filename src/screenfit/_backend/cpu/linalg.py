@@ -6,7 +6,7 @@ import numpy as np
 
 from .blocks import any_layout
 
-MAX_PRODUCTS = 400  # in one matrix product
+MAX_PRODUCTS = 128  # in one matrix product
 MAX_ORDER = 64
 
 

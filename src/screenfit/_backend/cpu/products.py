@@ -7,7 +7,16 @@ import numpy as np
 from ..devices import CPU, Array
 from ..products import FULL_LEVERAGE, HIGH_LEVERAGE, has_kernel
 from . import summing_kernel
-from .blocks import LANES, add_product, add_row, add_upper_product, any_layout, padded, times_upper
+from .blocks import (
+    LANES,
+    add_product,
+    add_row,
+    add_upper_product,
+    any_layout,
+    padded,
+    set_row,
+    times_upper,
+)
 from .buffer import (
     Data,
     add_squares,
@@ -23,39 +32,43 @@ from .buffer import (
 NO_WEIGHTS = np.zeros((0, 0))
 
 
-def _pack(x: Array, y: Array, weights: Array, x_origin: Array, y_origin: Array) -> Data | None:
-    """None for a design that is better left to BLAS."""
-    if not has_kernel(CPU, x.shape[2] + 1, y.shape[2]):
-        return None
+def _pack(x: Array, y: Array, weights: Array, x_origin: Array, y_origin: Array) -> Data:
     return x, y, NO_WEIGHTS if weights is None else weights, x_origin, y_origin
 
 
+def _is_mostly_zero(x: Array, x_origin: Array) -> bool:
+    """Whether z looks like many dummies or a sparse matrix, going by a few of its rows."""
+    if x.shape[2] < 128:
+        return False
+    return bool(np.mean(x[0, :: -(-x.shape[1] // 16)] != x_origin[0]) < 0.05)
+
+
 def cross_products(*inputs: Array) -> Any:
-    if (data := _pack(*inputs)) is None:
+    data = x, _, _, x_origin, y_origin = _pack(*inputs)
+    (height, width), size = y_origin.shape, x.shape[2] + 1
+    thin = _is_mostly_zero(x, x_origin) and width <= LANES
+    if not (thin or has_kernel(CPU, size, width)):
         return NotImplemented
-    (height, width), size = data[4].shape, data[3].shape[1] + 1
     sums = (
-        np.empty((height, size, size)),
-        np.empty((height, width, size)),
+        np.zeros((height, size, size)),
+        np.zeros((height, width, size)),
         np.zeros((height, width)),
     )
-    _cross(data, *sums)
+    (_thin_cross if thin else _cross)(data, *sums)
     return sums
 
 
 def residual_products(*inputs: Array) -> Any:
-    if (data := _pack(*inputs[:5])) is None:
-        return NotImplemented
     coef = inputs[5]
     sums = np.empty(coef.shape), np.zeros(coef.shape[:2])
-    _residual(data, coef, *sums)
+    _residual(_pack(*inputs[:5]), coef, *sums)
     return sums
 
 
 def sandwich_products(*inputs: Any) -> Any:
-    if (data := _pack(*inputs[:5])) is None:
+    data, (coef, factor, power, stand_in, outer) = _pack(*inputs[:5]), inputs[5:]
+    if not has_kernel(CPU, coef.shape[2], coef.shape[1]):
         return NotImplemented
-    coef, factor, power, stand_in, outer = inputs[5:]
     total, high = (
         np.empty((*coef.shape, coef.shape[2]) if outer is None else coef.shape),
         np.zeros(len(coef)),
@@ -68,9 +81,7 @@ def sandwich_products(*inputs: Any) -> Any:
 
 
 def cluster_products(*inputs: Any) -> Any:
-    if (data := _pack(*inputs[:5])) is None:
-        return NotImplemented
-    coef, clusters, count = inputs[5:]
+    data, (coef, clusters, count) = _pack(*inputs[:5]), inputs[5:]
     by_term, (lines, run) = coef.shape[1] > coef.shape[2], sorted(coef.shape[1:])
     table, totals = np.zeros((len(coef) * lines * count, padded(run))), np.zeros((len(coef), count))
     _clusters(data, coef, clusters, by_term, table, totals)
@@ -97,6 +108,30 @@ def _cross(data: Data, gram: Array, cross: Array, squares: Array) -> None:
             squares[fit, response] = sums[size + response, size + response]
 
 
+@any_layout(1)
+def _thin_cross(data: Data, gram: Array, cross: Array, squares: Array) -> None:
+    """`_cross`, from only the entries of z that are not 0."""
+    height, width, size = cross.shape
+    buffer, filled = new_buffer(size, width), np.empty(size + 1, np.uint64)
+    for fit in range(height):
+        for start in range(0, data[0].shape[1], len(buffer)):
+            count = load(data, fit, start, buffer)
+            add_squares(buffer, count, size, squares, fit)
+            for row in buffer[:count]:
+                found = 0
+                for term in range(size):
+                    if row[term] != 0:
+                        filled[found] = term
+                        found += 1
+                for at in range(found):
+                    one = filled[at]
+                    for other in range(at, found):
+                        gram[fit, one, filled[other]] += row[one] * row[filled[other]]
+                    for response in range(width):
+                        cross[fit, response, one] += row[one] * row[size + response]
+        take_symmetric(gram[fit], gram[fit])
+
+
 @any_layout(2)
 def _residual(data: Data, coef: Array, cross: Array, squares: Array) -> None:
     height, width, size = coef.shape
@@ -121,16 +156,20 @@ def _spread(
     high, size, width = 0, np.uint64(len(upper)), np.uint64(len(stand_in))
     for row in range(count):
         leverage = 0.0
-        for column in range(size):
-            leverage += basis[row, column] ** 2
+        for first in range(np.uint64(0), size, np.uint64(LANES)):
+            for lane in range(np.uint64(LANES)):  # a fixed length unrolls; the padding is 0
+                leverage += basis[row, first + lane] ** 2
         high += leverage > HIGH_LEVERAGE
         scale = 1.0 if power == 0 else 1 / (1 - leverage)
         scale *= scale if power == 2 else 1.0
-        for response in range(width):
-            buffer[row, size + response] *= buffer[row, size + response] * scale
         if power and leverage > FULL_LEVERAGE:
             for response in range(width):
                 buffer[row, size + response] = stand_in[response]
+        elif width == 1:
+            buffer[row, size] *= buffer[row, size] * scale
+        else:
+            for response in range(width):
+                buffer[row, size + response] *= buffer[row, size + response] * scale
     return high
 
 
@@ -150,10 +189,10 @@ def _meats(data: Data, fitted: Any, power: int, meats: Array, high: Array) -> No
             count = load_residuals(data, minus, fit, start, buffer)
             high[fit] += _spread(buffer, upper, basis, count, power, stand_in[fit])
             for response in range(width):
-                for row in range(count):
-                    spread = buffer[row, size + response]
-                    for column in range(size):
-                        scaled[row, column] = basis[row, column] * spread
+                for column in range(0, size, LANES):
+                    for row in range(count):
+                        source = size + response, column
+                        set_row(buffer, basis, scaled, (row, row + 1), source, (row, column))
                 add_upper_product(scaled, basis, sums[response], (count, size, size))
         for response in range(width):
             take_symmetric(sums[response], meats[fit, response])
@@ -200,8 +239,8 @@ def _clusters(
                 totals[fit, np.uint64(clusters[fit, start + row])] += buffer[row, 0] ** 2
             for line in range(lines):
                 first = (fit * lines + line) * groups
-                for column in range(0, table.shape[1], LANES):
-                    source = scalars + line, vectors + column
-                    for row in range(count):
-                        target = first + clusters[fit, start + row], column
-                        add_row(buffer, buffer, table, (row, row + 1), source, target)
+                for row in range(count):
+                    at = first + clusters[fit, start + row]
+                    for column in range(0, table.shape[1], LANES):
+                        source = scalars + line, vectors + column
+                        add_row(buffer, buffer, table, (row, row + 1), source, (at, column))

@@ -31,7 +31,7 @@ def t_tail(tvalue: np.ndarray, df: Any) -> tuple[np.ndarray, np.ndarray]:
     ) as chunks:
         for t, degrees, tail, log_tail in chunks:
             distance, shape = np.log1p(t * t / degrees), degrees / 2
-            _scaled_tails(distance, shape, tail)
+            _scaled_tails(distance, shape, tail, log_tail)
             np.log(tail, out=log_tail)
             log_tail -= (shape - 0.25) * distance
             np.minimum(log_tail, 0.0, out=log_tail)
@@ -62,19 +62,22 @@ def _expand(distance: float, shape: float) -> tuple[float, float]:
 _expansion = kernel(_expand, inline="always")
 
 
-def _fill(distance: np.ndarray, shape: np.ndarray, out: np.ndarray) -> None:
+def _fill(distance: np.ndarray, shape: np.ndarray, out: np.ndarray, norms: np.ndarray) -> None:
     for at in range(len(out)):  # a loop without branches, which vectorises
-        out[at] = _expansion(distance[at], shape[at])[0]
+        raised = shape[at] + max(0.0, np.ceil(LEAST_SHAPE - shape[at]))
+        out[at], norms[at] = _expansion(distance[at], raised)
     for at in range(len(out)):
-        if distance[at] > 1 or shape[at] < LEAST_SHAPE:
-            out[at] = _by_power_series(distance[at], shape[at]) if shape[at] > 0 else np.nan
+        if not shape[at] > 0:
+            out[at] = np.nan
+        elif distance[at] > 1 or shape[at] < LEAST_SHAPE:
+            out[at] = _by_power_series(distance[at], shape[at], out[at], norms[at])
 
 
 @kernel
-def _by_power_series(distance: float, shape: float) -> float:
+def _by_power_series(distance: float, shape: float, total: float, norm: float) -> float:
+    """The scaled tail, given the expansion at a shape raised in whole steps to LEAST_SHAPE."""
     steps = max(0, math.ceil(LEAST_SHAPE - shape))
     shape += steps
-    total, norm = _expansion(distance, shape)
     x = math.exp(-distance)
     front = math.sqrt(-math.expm1(-distance) * math.sqrt(x) * (shape - 0.25) / math.pi) / (
         shape * norm
