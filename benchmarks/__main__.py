@@ -18,6 +18,7 @@ CPU_SUITES = [
     "scan",
     "regression",
     "workflows",
+    "large",
 ]
 GPU_SUITES = [
     "gpu_screening",
