@@ -80,6 +80,8 @@ def test_sparse_chunks(da, kind):
 
     check_screen(wrap(X), X, y, prune=0.5, keep=5, permutations=9)
     check_scans(wrap(X), X, numbers)
+    with pytest.raises(ValueError, match="implicit zeros"):
+        sf.scan(wrap(X), numbers, missing_value=0)
     check_ols(wrap(X[:, 26:35]), X[:, 26:35], numbers)
     check_screen_and_fit(wrap(X), X, numbers, keep=4)
 
@@ -110,6 +112,22 @@ def test_options_of_screen_work_on_chunks_of_rows(da, options):
     X, y, _, _ = late_study()
     y = np.where(np.arange(300) < 30, np.nan, y)  # which empties the first chunk
     check_screen(da.from_array(X, (25, 30)), X, y, **options)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
+def test_sums_over_chunks_of_rows_keep_their_digits(da, kind):
+    rng = np.random.default_rng(0)
+    X, Y, covariates = rng.normal(size=(600, 8)), rng.normal(size=(600, 3)), rng.normal(size=600)
+    X[:, 0] += 1e9
+    X[:, 1], X[:, 2], X[:, 3] = 0.1, np.arange(600) // 50, covariates + 1e-6 * X[:, 3]
+    X[50::50, 4], X[:, 5] = 1e7, Y[:, 2] + 1e-4 * X[:, 5]
+    Y[:120, 1] = np.nan
+    store = da.from_array(X, (50, 5)).map_blocks(kind, meta=kind(X[:0, :0]))
+    check_scans(store, kind(X), Y, covariates=covariates)
+    check_screen(store, kind(X), Y[:, 1], method="correlation")
+    X[310, 6] = -np.inf
+    with pytest.raises(ValueError, match="row 310, column 6"):
+        sf.scan(da.from_array(X, (50, 5)), Y)
 
 
 def test_rounds_and_lazy_results(da, monkeypatch):
@@ -175,13 +193,14 @@ def bytes_moved(client):
         (sf.screen, (2000, 400)),
         (sf.count_tables, (4000, 200)),
         (sf.scan, (16_000, 50)),
+        (sf.scan, (2000, 400)),
         (sf.ols, (2000, 400)),
     ],
 )
 def test_only_statistics_travel(da, dask_client, function, chunks):
     import distributed
 
-    shape, y = (16_000, 60 if function is sf.ols else 400), np.arange(16_000) % 2
+    shape, y = (16_000, 60 if function is sf.ols else 400), np.arange(16_000) % 3
     store = da.random.default_rng(0).integers(0, 3, shape, chunks=chunks).astype(float).persist()
     distributed.wait(store)
     before = bytes_moved(dask_client)

@@ -217,6 +217,14 @@ def test_slices_of_other_kinds(limit_work_space, kind, chunks):
     check_scans(Chunked(X, chunks), X, numbers)
 
 
+@pytest.mark.parametrize("dtype", [">f4", "f2"])
+def test_a_missing_value_is_matched_in_the_precision_of_the_store(limit_work_space, dtype):
+    limit_work_space(3000)
+    X, y = np.arange(2000.0).reshape(100, 20) % 7, np.arange(100) % 2
+    X[:9] = -9.9
+    assert (sf.screen(Chunked(X.astype(dtype)), y, missing_value=-9.9).n_obs == 91).all()
+
+
 def test_text_and_stacks_are_read_whole():
     rng = np.random.default_rng(0)
     text, y = rng.choice(["a", "c", "g"], (50, 4)), rng.normal(size=50)

@@ -35,6 +35,10 @@ class Scheduler:
         self.progress = progress
         self._capped = n_jobs is not None
 
+    def alone(self) -> "Scheduler":
+        """For work within a task, which has one thread and shows no progress."""
+        return Scheduler(self.device, 1, progress=False)
+
     def split(
         self, count: int, item_bytes: float, cpu_bytes: int = 32 << 20, scanned_bytes: float = 0
     ) -> list[slice]:
@@ -102,7 +106,7 @@ class Scheduler:
         """
         progress = self._progress_bar(store.shape[axis], ("row", "column")[axis])
         if store.computes(axis):
-            alone = Scheduler(self.device, 1, progress=False)
+            alone = self.alone()
 
             def task(span: Any, cells: Any) -> list[Any]:
                 return alone.run(work, cut(span, cells), load)

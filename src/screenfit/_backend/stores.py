@@ -143,6 +143,11 @@ class Store:
     def bytes_of(self, cells: int) -> int:
         return cells * self.dtype.itemsize
 
+    @property
+    def column_bytes(self) -> int:
+        """Of one column within a typical chunk."""
+        return self.bytes_of(self.shape[0] // (len(self.edges[0]) - 1))
+
     def is_small(self, shape: tuple[int, int]) -> bool:
         return self.bytes_of(math.prod(shape)) <= SLAB_SHARE * CPU.work_bytes()
 

@@ -28,6 +28,14 @@ class Part:
     missing_value: float | None = None
     dates: np.dtype | None = None  # the dtype of dates or durations, held as float64 ticks
 
+    def __post_init__(self) -> None:
+        # Here, because only its slabs show that a store is sparse.
+        if self.missing_value == 0 and self.is_sparse:
+            raise ValueError(
+                "missing_value=0 cannot be used with sparse X, whose implicit zeros are the value "
+                "0. Store missing values as NaN, or pass X.toarray()."
+            )
+
     @property
     def width(self) -> int:
         return int(self.data.shape[1])

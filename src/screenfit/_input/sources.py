@@ -8,6 +8,7 @@ import numpy as np
 
 from .._backend import sparse
 from .._backend.devices import CPU, Array, device_of, to_host
+from .._backend.ops import is_kind, item_bytes
 from .cells import array_parts, check_real
 from .frames import as_frame, frame_features
 from .parts import MISSING_CODE, Features, Part
@@ -96,13 +97,10 @@ def _mark(part: Part, missing_value: Any) -> Part:
             f"missing_value={missing_value!r} does not apply to a .bed file, which marks its own "
             "missing calls. Leave it out."
         )
-    if part.is_sparse and missing_value == 0:
-        raise ValueError(
-            "missing_value=0 cannot be used with sparse X, whose implicit zeros are the value 0. "
-            "Store missing values as NaN, or pass X.toarray()."
-        )
-    if str(part.data.dtype).endswith("float32"):
-        missing_value = np.float32(missing_value)  # -9.9 is another number in float32
+    cells = part.data.data if part.is_sparse else part.data
+    if is_kind(cells, "real floating") and item_bytes(cells) < 8:
+        # -9.9 is another number in float32.
+        missing_value = np.dtype(f"f{item_bytes(cells)}").type(missing_value)
     return replace(part, missing_value=float(missing_value))
 
 

@@ -53,11 +53,13 @@ class DenseBlock:
         cells = self._cells(model)
         return robust_sums(self.part.data, cells, model.weights, lines, power)
 
-    def _cells(self, model: NullModel) -> Cells:
+    def shift(self, model: NullModel) -> Array:
         xp, first = self.device.xp, int(model.rows[0])
         shift = as_floats(self.part.data[first, :], self.part.missing_value)
-        shift = xp.where(xp.isfinite(shift), shift, 0.0)
-        return Cells(self.part.missing_value, shift, model.used, self.large)
+        return xp.where(xp.isfinite(shift), shift, 0.0)
+
+    def _cells(self, model: NullModel) -> Cells:
+        return Cells(self.part.missing_value, self.shift(model), model.used, self.large)
 
 
 class SparseBlock(DenseBlock):
@@ -66,6 +68,9 @@ class SparseBlock(DenseBlock):
     @cached_property
     def _entries(self) -> sparse.Entries:
         return self.part.read_entries(slice(0, self.part.width), self.device)
+
+    def shift(self, model: NullModel) -> Array:
+        return self.device.zeros(self.part.width, self.device.xp.float64)
 
     def _counted(self, model: NullModel) -> tuple[Array, Array]:
         """The entries' values as they count, and which entries are gaps."""

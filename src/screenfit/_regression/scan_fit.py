@@ -42,20 +42,20 @@ def fit_block(block: DenseBlock, model: NullModel, min_count: int) -> tuple[Fits
         gap_bytes = 48 * float(xp.max(sums.gaps)) + 40 * model.rank * model.weights.shape[1]
         gap_bytes += 0 if block.part.is_sparse else 10 * len(model.rows)  # to search for them
         pieces = [
-            _from_sums(block[tile], model, Sums(*(one[tile, ...] for one in sums)))
+            from_sums(block[tile], model, Sums(*(one[tile, ...] for one in sums)))
             for tile in block.scheduler.split(block.part.width, gap_bytes, cpu_bytes=64 << 20)
         ]
         fits = Fits(*map(xp.concat, zip(*(piece[0] for piece in pieces), strict=True)))
         doubtful = xp.concat([piece[1] for piece in pieces])
     else:
-        fits, doubtful = _from_sums(block, model, sums)
+        fits, doubtful = from_sums(block, model, sums)
     if xp.any(doubtful):
         fits = _refit(block, model, fits, doubtful)
     least = max(min_count, GUARD_ROWS if model.cov == "guarded" else 1)
     return fits, _rare(block, model, sums, least) if least > 1 else None
 
 
-def _from_sums(block: DenseBlock, model: NullModel, sums: Sums) -> tuple[Fits, Array]:
+def from_sums(block: DenseBlock, model: NullModel, sums: Sums) -> tuple[Fits, Array]:
     """The fits, and a mask of those that lost too many digits."""
     xp, rank = block.device.xp, model.rank
     x_coef, xy = sums.cross[:, :rank], sums.cross[:, rank:]

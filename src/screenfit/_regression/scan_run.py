@@ -17,6 +17,7 @@ from .._report.tables import plural
 from .scan_blocks import DenseBlock, as_indicators, load_block, split_part
 from .scan_fit import Fits, InfiniteCell, fit_block
 from .scan_model import NullModel, null_models
+from .scan_summed import SummedScan, suits_sums
 
 FIT_BYTES = 64  # of one fit's results, and again of the arrays that it passes through
 KERNEL_CELLS = 1 << 22
@@ -71,7 +72,7 @@ class Job:
     ) -> Findings:
         """`collect(features, responses, finish(fits, rare))` for each piece of the p x m fits.
 
-        `finish` runs on the workers, and `collect` in order on the calling thread.
+        `finish` runs on the workers, and `collect` on the calling thread.
         """
         count, device = self.y.shape[1], self.scheduler.device
         findings = Findings(
@@ -115,7 +116,10 @@ class Job:
             for model, outcome in zip(models, found[1], strict=True):
                 collect(found[0], model.responses, outcome)
 
-        run_columns(self.features, self.scheduler, cut, load, work, gather)
+        first, additive = self.features.parts[0], None
+        if first.is_stored and self.min_count == 1 and suits_sums(first, models):
+            additive = SummedScan(first, models, self.scheduler.alone(), size, large, finish)
+        run_columns(self.features, self.scheduler, cut, load, work, gather, additive)
 
     def _indicators(self, block: DenseBlock, positions: np.ndarray) -> DenseBlock:
         values, crowded = as_indicators(block.part.data)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend.devices import to_host
-from .._backend.schedule import Scheduler
 from .._backend.stores import size
 from .._input.classes import Classes
 from .._input.levels import FEW_LEVELS, MAX_WHOLE_LEVELS, Levels
@@ -39,7 +38,7 @@ class SummedCounts:
         classes = Classes(whole.classes.on_host[rows], whole.classes.count, device)
         if not classes.rows:
             return Counts({}, np.ones(size(columns), bool))
-        own = replace(whole, classes=classes, scheduler=Scheduler(device, 1, False))
+        own = replace(whole, classes=classes, scheduler=whole.scheduler.alone())
         part = replace(whole.features.parts[0], data=cells, columns=np.r_[columns])
         found = Counts({}, np.zeros(size(columns), bool))
 
@@ -69,7 +68,7 @@ class SummedCounts:
     def finish(self, columns: slice, total: Counts) -> tuple[list[Any], np.ndarray]:
         """The outcomes of the columns that are settled, and the positions of the others."""
         tabulator, positions = self.tabulator, np.r_[columns]
-        scheduler = Scheduler(tabulator.scheduler.device, 1, False)
+        scheduler = tabulator.scheduler.alone()
         device, part = scheduler.device, tabulator.features.parts[0]
         values = sorted(total.by_value.keys() - {MISSING})
         distinct = sum(total.by_value[value].any(axis=0) for value in values)
@@ -97,10 +96,8 @@ def run_on_counts(
 ) -> None:
     """`Tabulator.run`, for work that needs only the counts of each piece."""
     part, additive = tabulator.features.parts[0], None
-    if part.is_stored:
-        chunk_rows = part.data.shape[0] // (len(part.data.edges[0]) - 1)
-        if part.data.bytes_of(chunk_rows) > COUNT_BYTES * tabulator.classes.count:
-            additive = SummedCounts(tabulator, work)
+    if part.is_stored and part.data.column_bytes > COUNT_BYTES * tabulator.classes.count:
+        additive = SummedCounts(tabulator, work)
     tabulator.run(work, collect, additive=additive)
 
 
