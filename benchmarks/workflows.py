@@ -53,6 +53,14 @@ def other_splits():
     yield compare_splits("5,000 x 100,000 word counts", X, y)
 
 
+def unshared_splits():
+    """Here the splits share little: each makes its own pass over X, or the fits are the work."""
+    X, y = with_response(np.random.default_rng(0).normal(size=(300, 5_000)), False)
+    yield compare_splits("300 x 5,000 float64 by correlation", X, y, method="correlation")
+    X, y = with_response(simulate_genotypes(10_000, 200), False)
+    yield compare_splits("10,000 x 200 int8", X, y)
+
+
 def selector():
     small, large = simulate_genotypes(320, 2_000), simulate_genotypes(2_000, 50_000)
     inputs = {
@@ -73,5 +81,6 @@ CASES = {
     "splits-small": small_splits,
     "splits-large": large_splits,
     "splits-other": other_splits,
+    "splits-unshared": unshared_splits,
     "selector": selector,
 }
