@@ -194,3 +194,11 @@ def all_true(mask: Array) -> bool:
     if type(mask) is np.ndarray:
         return bool(np.count_nonzero(mask) == mask.size)
     return bool(device_of(mask).xp.all(mask))
+
+
+def split_mix(counter: Array) -> Array:
+    """Random uint64 bits for each uint64 counter, by SplitMix64."""
+    state = counter * 0x9E3779B97F4A7C15
+    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
+    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
+    return state ^ (state >> 31)

@@ -61,7 +61,7 @@ class Part:
             block = self.data[rows, columns]
         else:
             block = pick(self.data, rows, columns)
-        return device.put(_computable(block.toarray() if self.is_sparse else block))
+        return device.put(computable(block.toarray() if self.is_sparse else block))
 
     def read_floats(
         self, columns: slice | np.ndarray, device: Device, rows: slice = slice(None)
@@ -72,7 +72,7 @@ class Part:
     def read_entries(self, columns: slice, device: Device) -> sparse.Entries:
         """The stored entries of a block of a sparse part, on `device`."""
         entries = sparse.column_entries(self.data, columns)
-        return entries._replace(values=_computable(entries.values)).on(device)
+        return entries._replace(values=computable(entries.values)).on(device)
 
     def read_bytes(self, device: Device) -> int:
         """The memory that `read` takes for one cell: 0 if it gives a view."""
@@ -95,7 +95,7 @@ def _is_computable(block: Array) -> bool:
     return not isinstance(dtype, np.dtype) or (dtype.isnative and dtype.char not in "eg")
 
 
-def _computable(block: Array) -> Array:
+def computable(block: Array) -> Array:
     """The block in a dtype that every backend and kernel takes: no mask, bool or odd float."""
     if isinstance(block, np.ma.MaskedArray):
         block = dense(block)

@@ -9,7 +9,7 @@ from .._backend.devices import CPU, Array, Device, device_of
 from .._backend.grouping import take_rows
 from .._backend.ops import is_kind, pick
 from .frames import as_frame
-from .parts import Part, _computable, as_floats
+from .parts import Part, as_floats, computable
 from .sources import as_array
 
 Key: TypeAlias = slice | np.ndarray
@@ -44,7 +44,7 @@ class Numbers:
     def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
         part, xp = self.part, device.xp
         if part.data.ndim > 2:
-            return as_floats(device.put(_computable(self._cut(fits, rows, columns))), None)
+            return as_floats(device.put(computable(self._cut(fits, rows, columns))), None)
         if isinstance(rows, slice) and isinstance(columns, slice):
             if device is CPU and is_plain(part.data) and part.missing_value is None:
                 return part.data[None, rows, columns]
@@ -115,7 +115,7 @@ def read_stack(data: Any, argument: str, add_axis: bool = False) -> Numbers:
     """Read an array of numbers with batch axes. `add_axis` makes each vector a column."""
     array = as_array(data, argument)
     if isinstance(array, np.ma.MaskedArray):
-        array = _computable(array)
+        array = computable(array)
     if not is_kind(array, "bool", "integral", "real floating"):
         raise TypeError(
             f"{argument} has dtype {array.dtype}, but an array with batch axes must hold real "

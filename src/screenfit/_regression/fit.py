@@ -6,7 +6,7 @@ import numpy as np
 
 from .._backend.devices import Array, to_host
 from .._backend.linalg import diagonal, matmul, row_dots
-from .._backend.ops import put_block
+from .._backend.ops import put_block, split_mix
 from .._backend.tails import t_tail
 from .._input.stacks import Key, positions
 from .covariance import robust_errors, zero_row
@@ -155,9 +155,6 @@ def _find_patterns(job: Job) -> np.ndarray | None:
 
 
 def _row_keys(numbers: np.ndarray) -> np.ndarray:
-    """Three random 21-bit numbers for each row, by SplitMix64. Their sums are exact in floats."""
-    bits = (numbers.reshape(-1, 1).astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    bits ^= bits >> 31
+    """Three random 21-bit numbers for each row. Their sums are exact in floats."""
+    bits = split_mix(numbers.reshape(-1, 1).astype(np.uint64) + 1)
     return ((bits >> np.array([0, 21, 42], np.uint64)) & ((1 << 21) - 1)).astype(np.float64)

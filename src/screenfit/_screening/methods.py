@@ -81,7 +81,7 @@ def score_features(
                 "groups as strata=, or use method='correlation'. If y is a measurement, pass "
                 "categorical_y=False."
             )
-        residuals = Vector(Part(_residuals(_numbers(y), design)[:, None]))
+        residuals = Vector(Part(regress_out(finite_numbers(y), design)[:, None]))
         response = read_response(residuals, reading.bins, False)
         notes.append(f"{plural(design.shape[1], 'covariate term')} regressed out of y")
     target = make_target(response, strata)
@@ -126,7 +126,9 @@ def _score_correlations(
             f"method='correlation' needs a numeric or two-class y, but y has the classes "
             f"{some(labels)}. Use method='lr', or one class against the rest."
         )
-    values = np.where(codes == MISSING_CODE, np.nan, codes) if len(labels) <= 2 else _numbers(y)
+    values = (
+        np.where(codes == MISSING_CODE, np.nan, codes) if len(labels) <= 2 else finite_numbers(y)
+    )
     notes = [f"y was read as {f'2 classes ({some(labels)})' if len(labels) == 2 else 'numbers'}"]
     if design is not None:
         values = np.where(np.isnan(to_host(design)).any(axis=1), np.nan, values)
@@ -143,21 +145,21 @@ def _score_correlations(
     scores = scorer.scores(options.calibrate, options.min_count, len(labels) == 2, keeper)
     shuffled = None
     if options.permutations:
-        residuals = values if design is None else _residuals(values, design)
+        residuals = values if design is None else regress_out(values, design)
         shuffled = permute_response(
             scorer, scores, residuals, groups, options.permutations, options.seed
         )
     return Findings(scores, shuffled, ~np.isnan(values), labels[:2], tuple(notes))
 
 
-def _numbers(y: Vector) -> np.ndarray:
+def finite_numbers(y: Vector) -> np.ndarray:
     values = to_host(y.floats())
     if np.isinf(values).any():
         raise infinite_cell("y", int(np.isinf(values).argmax()), 0)
     return values
 
 
-def _residuals(y: np.ndarray, design: Array) -> np.ndarray:
+def regress_out(y: np.ndarray, design: Array) -> np.ndarray:
     """What an intercept and the covariates leave of y; NaN where any of them is missing."""
     design = to_host(design)
     present = ~(np.isnan(y) | np.isnan(design).any(axis=1))

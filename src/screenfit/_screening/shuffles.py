@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backend.devices import Array, Device, device_of, to_host
-from .._backend.ops import argsort_rows, put_columns
+from .._backend.ops import argsort_rows, put_columns, split_mix
 from .._input.ordered import gather
 
 KEY_BYTES = 48  # of work space, for each row of each permutation being drawn
@@ -30,21 +30,13 @@ class Shuffler:
         xp, bits = device.xp, max(1, int(self.strata[-1]).bit_length())
         number = device.arange(numbers.start, numbers.stop, dtype=xp.uint64)[:, None]
         counter = number * count + device.arange(count, dtype=xp.uint64)
-        keys = _split_mix(counter + self.origin)
+        keys = split_mix(counter + self.origin)
         keys = keys >> bits | device.put(self.strata << np.uint64(64 - bits))
         shuffled = gather(device.put(values[self.rows]), argsort_rows(keys))
         if count == self.height and self.strata[-1] == 0:
             return shuffled
         whole = device.full((shuffled.shape[0], self.height), gap, shuffled.dtype)
         return put_columns(whole, device.put(self.rows), shuffled)
-
-
-def _split_mix(counter: Array) -> Array:
-    """SplitMix64 (Steele, Lea and Flood 2014), at any point of its sequence."""
-    state = counter * 0x9E3779B97F4A7C15
-    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
-    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
-    return state ^ (state >> 31)
 
 
 @dataclass(frozen=True)

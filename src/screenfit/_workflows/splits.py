@@ -14,7 +14,7 @@ from .._input.sources import Vector
 from .._regression.covariance import MIN_ROWS_OFF_MODE
 from .._regression.scan import covariate_values
 from .._report.tables import plural
-from .._screening.methods import _numbers, _residuals
+from .._screening.methods import finite_numbers, regress_out
 from .._screening.prepare import Target
 
 MIN_CLUSTERS = 2 * MIN_ROWS_OFF_MODE + 2  # so that each half has enough for a feature to vary
@@ -70,7 +70,7 @@ class Study:
         """The classes to screen against, and a note on what became of the covariates."""
         y, terms = self.seen(split), plural(self.covariates.shape[1], "covariate term")
         adjusted = bool(self.covariates.shape[1] and np.ptp(y[split.screening]))
-        left = _residuals(y, self.covariates) if adjusted else y
+        left = regress_out(y, self.covariates) if adjusted else y
         if self.classes is None:
             response = read_response(as_vector(left), self.bins, False)
             return Target(response, None, 1), f"{terms} regressed out of y" * adjusted
@@ -125,7 +125,7 @@ def read_study(
 def _fitted_values(y: Vector, categorical_y: bool | None) -> tuple[np.ndarray, str]:
     if y.part.labels is None and not categorical_y:
         with_days = y if y.part.dates is None else Vector(as_numbers(y.part).part)
-        return _numbers(with_days), ""
+        return finite_numbers(with_days), ""
     codes, labels = y.groups()
     if len(labels) > 2:
         raise ValueError(
@@ -134,7 +134,7 @@ def _fitted_values(y: Vector, categorical_y: bool | None) -> tuple[np.ndarray, s
             f"y == {some(labels[:1])}."
         )
     if y.part.labels is None:
-        return _numbers(y), ""
+        return finite_numbers(y), ""
     return np.where(codes == MISSING_CODE, np.nan, codes), f"{some(labels[1:])} counts as 1"
 
 
