@@ -137,3 +137,10 @@ sf.ols(rng.normal(size=(100, 5)), y[:100]).pvalue
 assert "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_kernels_run_where_no_cache_can_be_written():
+    from screenfit._backend.cpu import kernel
+
+    # Numba finds no place to cache a function without a file, as in a read-only container.
+    assert kernel(eval("lambda x: x + 1"))(1) == 2

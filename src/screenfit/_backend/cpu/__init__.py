@@ -1,6 +1,7 @@
 """Numba kernels. Each stands in for the `fusable` function of the same name."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -15,7 +16,11 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 
     Numba's own thread pools (`parallel=True`) are unsafe under fork and concurrent callers.
     """
-    return numba.njit(function, nogil=True, cache=True, error_model="numpy", **options)
+    compiled = numba.njit(function, nogil=True, error_model="numpy", **options)
+    # Numba raises if it can write neither beside the package nor in the user's home.
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
 
 
 def summing_kernel(function: Callable[..., Any]) -> Any:
