@@ -14,6 +14,7 @@ from importlib import import_module, metadata
 
 # Each suite has CASES, a dict of generators that check both answers and yield Comparisons.
 CPU_SUITES = [
+    "startup",
     "screening",
     "scan",
     "regression",

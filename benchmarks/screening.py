@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.testing import assert_allclose
 from scipy import sparse, stats
+from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.feature_selection import chi2, mutual_info_classif, r_regression
 
 import screenfit as sf
@@ -72,6 +73,32 @@ def sparse_ones():
     yield beside_chi2(work, X, rng.integers(0, 20, 200_000), 3)
 
 
+def words():
+    """Word frequencies that follow Zipf's law, where nearly every table is thin."""
+    rng = np.random.default_rng(0)
+    ranks = (200_000 ** rng.random(5_000_000)).astype(np.int32) - 1
+    columns, edges = rng.permutation(200_000).astype(np.int32)[ranks], np.arange(0, 5_000_001, 100)
+    counts = sparse.csr_array((np.ones(len(ranks)), columns, edges), shape=(50_000, 200_000))
+    counts.sum_duplicates()
+    y, presence = rng.integers(0, 20, 50_000), counts.sign()
+    reference = sf.screen(presence, y)
+    check_g(reference, presence[:, :20].toarray(), y)
+    rare = presence.sum(axis=0) < 20  # these have two levels however they are weighted
+    forms = {
+        "presence": presence,
+        "counts": counts,
+        "TF-IDF": TfidfTransformer().fit_transform(counts),
+    }
+    for form, X in forms.items():
+        ours, result = timed(lambda X=X: sf.screen(X, y))
+        theirs, _ = timed(lambda X=X: chi2(X, y))
+        same = rare & (result.n_levels == 2)
+        assert same.sum() > 100_000
+        assert_allclose(result.statistic[same], reference.statistic[same])
+        work = f"words: 50,000 x 200,000, 20 classes, {form}"
+        yield Comparison(work, "scikit-learn `chi2`", ours, theirs)
+
+
 def small():
     rng = np.random.default_rng(0)
     X, y = rng.integers(0, 2, (320, 2000)), rng.integers(0, 2, 320)
@@ -125,6 +152,7 @@ def permutations():
 CASES = {
     "dense": dense,
     "sparse": sparse_ones,
+    "words": words,
     "small": small,
     "binned": binned,
     "kolmogorov": kolmogorov,
