@@ -150,20 +150,19 @@ def cluster():
     import dask.array as da
     from distributed import Client, wait
 
-    y, seconds, results = np.random.default_rng(1).integers(0, 2, ROWS), [], []
+    y, runs = np.random.default_rng(1).integers(0, 2, ROWS), {1000: [], 3000: []}
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     for workers in (2, 1):
-        options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
         with Client(n_workers=workers, **options):
-            chunks = da.random.default_rng(0).integers(
-                0, 3, (ROWS, 100_000), dtype="i1", chunks=(ROWS, 6_250)
-            )
-            wait(X := chunks.persist())
-            taken, result = timed(lambda X=X: sf.screen(X, y, permutations=1000))
-        seconds.append(taken)
-        results.append(result.adjusted("maxT"))
-    assert_allclose(*results)
-    work = "1,000 permutations: 5,000 x 100,000 on 2 Dask workers"
-    yield Comparison(work, "1 worker", *seconds, 1.6)
+            rng = da.random.default_rng(0)
+            X = rng.integers(0, 3, (ROWS, 100_000), dtype="i1", chunks=(ROWS, 6_250)).persist()
+            wait(X)
+            for count, found in runs.items():
+                found.append(timed(partial(sf.screen, X, y, permutations=count), seconds=3))
+    for count, ((two, ours), (one, theirs)) in runs.items():
+        assert_allclose(ours.adjusted("maxT"), theirs.adjusted("maxT"))
+        work = f"{count:,} permutations: 5,000 x 100,000 on 2 Dask workers"
+        yield Comparison(work, "1 worker", two, one, 1.6)
 
 
 CASES = {
