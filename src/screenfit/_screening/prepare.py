@@ -31,7 +31,7 @@ def make_scheduler(features: Features, device: Any, n_jobs: Any, progress: Any) 
 def check_feature_room(features: Features, scheduler: Scheduler, each: int, remedy: str) -> None:
     """Refuse results of `each` bytes for a feature, if they cannot be held."""
     width = features.shape[1]
-    for device in {features.home, scheduler.device}:
+    for device in {one.name: one for one in (features.home, scheduler.device)}.values():
         check_room(f"The results for {width:,} features", each * width, device, remedy)
 
 
