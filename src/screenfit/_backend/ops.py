@@ -83,6 +83,12 @@ def argsort_rows(array: Array) -> Array:
     return native(lambda module, array: module.argsort(array, axis=1), array)
 
 
+def cast_into(target: Array, values: Array) -> None:
+    """`target[...] = values` in the target's dtype, with no copy between where that can be done."""
+    device = device_of(target)
+    target[...] = values if device.kernels else device.xp.astype(values, target.dtype)
+
+
 def in_c_order(array: Array) -> Array:
     return native(lambda module, array: module.ascontiguousarray(array), array)
 

@@ -7,7 +7,7 @@ import numpy as np
 from .._backend import sparse
 from .._backend.devices import Array, Namespace, device_of
 from .._backend.fusion import fusable
-from .._backend.ops import in_c_order
+from .._backend.ops import cast_into, in_c_order
 from .._input.classes import Classes
 
 EXACT_ROWS = 1 << 24  # float32 holds every count up to here
@@ -33,11 +33,14 @@ def count_values(block: Array, values: np.ndarray, classes: Classes) -> Array:
     xp, (rows, width) = device.xp, block.shape
     counts = device.zeros((len(values), classes.count, width), xp.int32)
     step = min(EXACT_ROWS, max(MIN_PRODUCT_ROWS, PRODUCT_CELLS // max(width, MAX_DENSE_CLASSES)))
+    # One buffer serves throughout: on a small input, fresh pages would cost more than the product.
+    buffer = xp.empty((min(step, rows), width), dtype=xp.float32, device=device.handle)
     for start in range(0, rows, step):
         some = slice(start, min(start + step, rows))
+        by_level = buffer[: some.stop - start, :]
         by_class = _class_onehot(classes.codes[some], classes.count)
         for at, value in enumerate(values):
-            by_level = xp.astype(matches(block[some, :], value), xp.float32)
+            cast_into(by_level, matches(block[some, :], value))
             if sparse.is_sparse(by_class):
                 product = sparse.product(by_class, by_level, device)
             else:
