@@ -6,6 +6,7 @@ python -m benchmarks --gpu      # every GPU case
 """
 
 import argparse
+import logging
 import os
 import platform
 import sys
@@ -65,6 +66,7 @@ def main():
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(variable, None)
 
+    logging.disable(logging.INFO)  # some peers turn it on for every library
     cases = {}
     for suite in GPU_SUITES if arguments.gpu else CPU_SUITES:
         cases.update(import_module(f"benchmarks.{suite}").CASES)
