@@ -66,7 +66,9 @@ def release():
 def resident():
     X, y = genotypes(50_000, 400_000)
     theirs, peer = timed_on_gpu(partial(torch_screen, *map(torch.from_dlpack, (X, y))))
-    copy = timed_on_gpu(X[:25_000].copy)[0]
+    half = cupy.empty_like(X[:25_000])
+    copy = timed_on_gpu(partial(half.data.copy_from_device, X.data, half.nbytes))[0]
+    del half
     release()
     for order in "CF":
         X = cupy.asarray(X, order=order)

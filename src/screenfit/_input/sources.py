@@ -125,8 +125,16 @@ class Vector:
         values = to_host(part.read(slice(None), CPU))[:, 0]
         present = values == values if part.labels is None else values != MISSING_CODE
         codes = np.full(len(values), MISSING_CODE)
-        distinct, codes[present] = np.unique(values[present], return_inverse=True)
+        distinct, codes[present] = _distinct(values[present])
         return codes, label_values(part, distinct)
+
+
+def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with its inverse. Small class numbers need no sort."""
+    if values.dtype.kind != "i" or not len(values) or values.min() < 0 or values.max() > 1 << 12:
+        return np.unique(values, return_inverse=True)
+    occurs = np.bincount(values) > 0
+    return np.flatnonzero(occurs).astype(values.dtype), (np.cumsum(occurs) - 1)[values]
 
 
 def label_values(part: Part, values: np.ndarray) -> np.ndarray:

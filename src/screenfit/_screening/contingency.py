@@ -5,7 +5,7 @@ on the order of levels and classes, on padding or on the device, and equal table
 """
 
 import math
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,19 @@ class Likelihood(NamedTuple):
     log_probability: Array  # of the table itself, given its margins and no association
 
 
+def _evaluate(counts: np.ndarray, rows: int, unit: float) -> np.ndarray:
+    counts = counts.astype(float)
+    terms = [special("xlogy", counts, counts / rows), special("gammaln", counts + 1)]
+    return np.rint(np.stack(terms) / unit).astype(np.int64)
+
+
+def _table(rows: int, unit: float) -> np.ndarray:
+    return _evaluate(np.arange(rows + 1), rows, unit)
+
+
+_remembered_table = lru_cache(maxsize=2)(_table)  # folds and simulations repeat their size
+
+
 class CountTerms:
     """N ln(N / n) and ln N! in fixed point, for counts N up to n.
 
@@ -39,12 +52,8 @@ class CountTerms:
 
     @cached_property
     def table(self) -> Array:
-        return self.device.put(self._evaluate(np.arange(self.rows + 1)))
-
-    def _evaluate(self, counts: np.ndarray) -> np.ndarray:
-        counts = counts.astype(float)
-        terms = [special("xlogy", counts, counts / self.rows), special("gammaln", counts + 1)]
-        return np.rint(np.stack(terms) / self.unit).astype(np.int64)
+        make = _remembered_table if self.rows <= ALWAYS_TABULATED_ROWS else _table
+        return self.device.put(make(self.rows, self.unit))
 
     def sum(self, counts: Array, terms: int = 2) -> Array:
         """The first `terms` functions, each summed over the first axis of 2-D counts."""
@@ -52,7 +61,7 @@ class CountTerms:
             return lookup_sum(counts, self.table[:terms, :])
         device = device_of(counts)
         distinct, position = device.xp.unique_inverse(counts)
-        table = device.put(self._evaluate(to_host(distinct))[:terms])
+        table = device.put(_evaluate(to_host(distinct), self.rows, self.unit)[:terms])
         return lookup_sum(device.xp.astype(position, counts.dtype), table)
 
     def likelihood(self, tables: Tables) -> Likelihood:

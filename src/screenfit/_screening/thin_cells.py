@@ -59,7 +59,9 @@ def _cell_tables() -> np.ndarray:
     k_log_k, log_factorial = special("xlogy", k, k) - k, special("gammaln", k + 1)
     target = np.concat([np.linspace(-26, -5, 80, endpoint=False), np.linspace(-5, 4.4, 200)])
     for index, t in enumerate(POISSON_TILTS):
-        theta = target - t * np.log(np.exp(target) + 1 / np.e)  # the log mean comes out near target
+        theta = target - t * np.log(
+            np.exp(target) + math.exp(-1)
+        )  # the log mean comes out near target
         log_weight = theta[:, None] * k + (t * k_log_k - log_factorial)
         top = log_weight.max(axis=1)
         weight = np.exp(np.maximum(log_weight - top[:, None], -200))
