@@ -1,4 +1,4 @@
-"""A scan's passes over a dense block, which is turned into floats in registers only."""
+"""A scan's sums over a dense block, which is turned into floats in registers only."""
 
 from functools import cache
 from typing import Any
@@ -11,7 +11,6 @@ from .types import c_type
 
 WARPS, CHUNK_ROWS = 8, 16  # a warp takes 16 features; weights are staged a chunk at a time
 MAX_TILES = 14  # of 8 weights each, whose sums fill a thread's registers
-ROBUST_THREADS, MAX_ROBUST_RANK, MAX_ROBUST_RESPONSES = 128, 32, 65535
 BLOCKS_WANTED, LEAST_ROWS = 1024, 512  # few features fill the card by sharing out their rows
 
 # Lane 4 g + t of a warp holds row t of features g and g + 8, row t of weight g, and the sums of
