@@ -64,7 +64,7 @@ def entries_per_column(matrix: Sparse) -> np.ndarray:
     """How many entries each column of a canonical matrix stores."""
     if matrix.format == "csc":
         return np.diff(to_host(matrix.indptr))
-    return to_host(count_indices(matrix.indices, matrix.shape[1]))
+    return to_host(sum_by(matrix.indices, matrix.shape[1]))
 
 
 def sample_entry_columns(matrix: Sparse, count: int) -> np.ndarray:
@@ -73,11 +73,6 @@ def sample_entry_columns(matrix: Sparse, count: int) -> np.ndarray:
     if matrix.format == "csc":
         return np.searchsorted(to_host(matrix.indptr), np.arange(0, matrix.nnz, step), "right") - 1
     return np.sort(to_host(matrix.indices[: matrix.nnz : step]))
-
-
-@fusable("sparse", when=lambda indices, size: indices.size > 1 << 21)
-def count_indices(indices: Array, size: int) -> Array:
-    return sum_by(indices, size)
 
 
 @fusable("sparse", when=lambda matrix, columns: matrix.format == "csr" and matrix.nnz > 1 << 21)

@@ -17,11 +17,11 @@ from .shuffles import Labels
 from .tables import Tables
 
 
-def inner_counts(codes: Codes, labels: Labels, slot_totals: Array, class_totals: Array) -> Array:
+def inner_counts(codes: Codes, labels: Labels, class_totals: Array) -> Array:
     """int32 (slots - 1, classes - 1, permutations, columns)."""
     if isinstance(codes, DenseCodes):
         return count_permuted(codes.cells, codes.values[:-1], labels)
-    device = device_of(slot_totals)
+    device = device_of(class_totals)
     xp, (permutations, height) = device.xp, labels.codes.shape
     dtype = exact_dtype(xp, height)
     rows, columns, slots = codes.entries

@@ -129,7 +129,7 @@ class _Product:
     ) -> Array:
         xp, gaps = namespace(slot_totals), self.piece.gaps
         missing_is_level = self.scorer.tabulator.reading.missing_is_level
-        inner = inner_counts(codes, labels, slot_totals, class_totals)
+        inner = inner_counts(codes, labels, class_totals)
         if not (isinstance(self.scorer, TableScorer) and self._sums_suffice()):
             tables = permuted_tables(inner, slot_totals, class_totals, gaps, missing_is_level)
             return xp.reshape(_statistic(self.scorer)(tables), inner.shape[2:])
