@@ -1,13 +1,12 @@
 """Counting in one read of X. One-byte cells are compared four at a time, within a 32-bit word."""
 
-from functools import cache
 from typing import Any
 
 import cupy
 import numpy as np
 
 from ..devices import Array
-from .types import c_type
+from .launch import c_type, compiled
 
 THREADS = 256
 SEGMENT_ROWS = 255  # what a byte counter holds
@@ -104,10 +103,9 @@ extern "C" __global__ void count_by_masks(const T* x, long long stride, long lon
 """
 
 
-@cache
-def _module(dtype: np.dtype, slots: int, classes: int, aligned: bool) -> Any:
+def _source(dtype: np.dtype, slots: int, classes: int, aligned: bool) -> str:
     constants = f"constexpr int SLOTS = {slots}, CLASSES = {classes}, ALIGNED = {int(aligned)};"
-    return cupy.RawModule(code=f"typedef {c_type(dtype)} T; {constants}{_SOURCE}")
+    return f"typedef {c_type(dtype)} T; {constants}{_SOURCE}"
 
 
 def count_values(block: Array, values: np.ndarray, classes: Any) -> Array:
@@ -121,7 +119,7 @@ def count_values(block: Array, values: np.ndarray, classes: Any) -> Array:
 
     stride = block.strides[by_columns]
     aligned = size > 1 or (block.data.ptr % 4 == 0 and stride % 4 == 0)
-    module = _module(block.dtype, slots, classes.count if by_columns else 1, aligned)
+    source = _source(block.dtype, slots, classes.count if by_columns else 1, aligned)
     counts = cupy.zeros((slots, classes.count, width), np.int32)
     shared = (block, np.int64(stride // size), np.int64(width), cupy.asarray(values, block.dtype))
     if by_columns:
@@ -129,7 +127,7 @@ def count_values(block: Array, values: np.ndarray, classes: Any) -> Array:
         masks[:rows] = (1 << classes.on_host + 1) >> 1
         warps = width * -(-rows // COLUMN_STRETCH)
         arguments = (*shared, cupy.asarray(masks), np.int64(rows), np.int32(COLUMN_STRETCH), counts)
-        module.get_function("count_by_masks")((-(-warps * 32 // THREADS),), (THREADS,), arguments)
+        compiled(source, "count_by_masks")((-(-warps * 32 // THREADS),), (THREADS,), arguments)
     else:
         segments = _segments(classes.totals_on_host)
         tiles = -(-width // (THREADS * (4 if size == 1 else 1)))
@@ -140,7 +138,7 @@ def count_values(block: Array, values: np.ndarray, classes: Any) -> Array:
             np.int32(classes.count),
             counts,
         )
-        module.get_function("count_by_rows")((tiles * len(segments),), (THREADS,), arguments)
+        compiled(source, "count_by_rows")((tiles * len(segments),), (THREADS,), arguments)
     return counts
 
 

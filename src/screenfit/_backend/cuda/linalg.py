@@ -1,14 +1,13 @@
 """A thread for each entry or matrix of a stack. cuBLAS pads small matrices to whole tiles."""
 
-from functools import cache
 from typing import Any
 
 import cupy
 import numpy as np
 
 from ..devices import Array
+from .launch import compiled, launch, steps
 
-THREADS = 128
 MAX_DEPTH = 64
 MAX_ORDER = 12
 
@@ -65,24 +64,6 @@ extern "C" __global__ void inverse_cholesky(
         out[at * SIZE * SIZE + cell] = factor[cell / SIZE][cell % SIZE];
 }
 """
-
-
-@cache
-def compiled(source: str, name: str, **constants: int) -> Any:
-    defines = "".join(f"#define {key} {int(value)}\n" for key, value in constants.items())
-    return cupy.RawKernel(defines + source, name)
-
-
-def launch(kernel: Any, threads: int, *arguments: Any) -> None:
-    """Run at least `threads` threads. Whole numbers are passed as long long."""
-    if threads:
-        passed = tuple(np.int64(one) if isinstance(one, int) else one for one in arguments)
-        kernel((-(-threads // THREADS),), (THREADS,), passed)
-
-
-def steps(array: Array) -> tuple[int, ...]:
-    """The strides, in elements."""
-    return tuple(stride // array.itemsize for stride in array.strides)
 
 
 def _dots(left: Array, right: Array, columns: int, right_steps: tuple[int, ...]) -> Array:

@@ -6,7 +6,7 @@ import cupy
 
 from ..devices import Array, device_of
 from ..products import FULL_LEVERAGE, HIGH_LEVERAGE, cluster_weights, has_kernel
-from .linalg import compiled, launch, steps
+from .launch import compiled, launch, steps
 
 TEAM = 4
 BUSY_TEAMS = 1 << 17  # enough to fill a card
@@ -123,8 +123,8 @@ def _sums(
     stretches = -(-rows // stretch)
     teams = height * stretches
     target = cupy.empty((height, stretches, width, width)) if out is None else out
-    constants = {"SIZE": 1 + columns, "RESPONSES": y.shape[2], "WEIGHTED": weights is not None}
-    kernel = compiled(SUMS, "sums", MODE=mode, TEAM=TEAM, **constants)
+    shape = {"SIZE": 1 + columns, "RESPONSES": y.shape[2], "WEIGHTED": int(weights is not None)}
+    kernel = compiled(SUMS, "sums", MODE=mode, TEAM=TEAM, **shape)
     weights = y[:, :, 0] if weights is None else weights  # what is not used only fills its place
     padded = (*small, *[None] * (6 - len(small)))
     inputs = (y if one is None else cupy.ascontiguousarray(one) for one in padded)
@@ -139,20 +139,36 @@ def _parts(sums: Array, size: int) -> tuple[Array, Array, Array]:
     return sums[:, :size, :size], sums[:, size:, :size], sums.diagonal(0, 1, 2)[:, size:]
 
 
-def cross_products(x: Array, y: Array, *rest: Any) -> Any:
-    return _parts(_sums(CROSS, x, y, *rest), x.shape[2] + 1) if _takes(x, y) else NotImplemented
-
-
-def residual_products(x: Array, y: Array, *rest: Any) -> Any:
+def cross_products(
+    x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array
+) -> Any:
     if not _takes(x, y):
         return NotImplemented
-    return _parts(_sums(RESIDUAL, x, y, *rest), x.shape[2] + 1)[1:]
+    return _parts(_sums(CROSS, x, y, weights, x_origin, y_origin), x.shape[2] + 1)
 
 
-def sandwich_products(x: Array, y: Array, *rest: Any) -> Any:
+def residual_products(
+    x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array, coef: Array
+) -> Any:
     if not _takes(x, y):
         return NotImplemented
-    weights, x_origin, y_origin, coef, factor, power, stand_in, outer = rest
+    return _parts(_sums(RESIDUAL, x, y, weights, x_origin, y_origin, coef), x.shape[2] + 1)[1:]
+
+
+def sandwich_products(
+    x: Array,
+    y: Array,
+    weights: Array | None,
+    x_origin: Array,
+    y_origin: Array,
+    coef: Array,
+    factor: Array,
+    power: int,
+    stand_in: Array,
+    outer: Array | None,
+) -> Any:
+    if not _takes(x, y):
+        return NotImplemented
     found = []
     for one in (slice(at, at + 1) for at in range(y.shape[2])):  # there are at most 11
         small = (x_origin, y_origin[:, one], coef[:, one], factor, stand_in[:, one])
@@ -163,10 +179,19 @@ def sandwich_products(x: Array, y: Array, *rest: Any) -> Any:
     return (outer[:, None] @ meats * outer[:, None]).sum(axis=3), high
 
 
-def cluster_products(x: Array, y: Array, *rest: Any) -> Any:
+def cluster_products(
+    x: Array,
+    y: Array,
+    weights: Array | None,
+    x_origin: Array,
+    y_origin: Array,
+    coef: Array,
+    clusters: Array,
+    count: int,
+) -> Any:
     if not _takes(x, y):
         return NotImplemented
-    *inputs, clusters, count = rest
     table = cupy.zeros((len(x), count, y.shape[2], x.shape[2] + 1))
-    _sums(CLUSTER, x, y, *inputs, None, None, clusters, option=count, out=table)
-    return table, cluster_weights(inputs[0], clusters, count)
+    small = (x_origin, y_origin, coef, None, None, clusters)
+    _sums(CLUSTER, x, y, weights, *small, option=count, out=table)
+    return table, cluster_weights(weights, clusters, count)

@@ -1,13 +1,12 @@
 """A scan's sums over a dense block, which is turned into floats in registers only."""
 
-from functools import cache
 from typing import Any
 
 import cupy
 import numpy as np
 
 from ..devices import Array
-from .types import c_type
+from .launch import c_type, compiled, steps
 
 WARPS, CHUNK_ROWS = 8, 16  # a warp takes 16 features; weights are staged a chunk at a time
 MAX_TILES = 14  # of 8 weights each, whose sums fill a thread's registers
@@ -109,24 +108,18 @@ def column_sums(values: Array, cells: Any, weights: Array) -> Any:
     by_lane = padded.reshape(-1, 4, panels, tiles, 8).transpose(2, 0, 3, 4, 1).copy(order="C")
     grid, share = _grid(-(-width // (16 * WARPS)), panels, rows)
     cross, totals = cupy.empty((grid[2], width, padded.shape[1])), cupy.empty((grid[2], width, 3))
-    kernel = _compile(_SUMS, values.dtype, WARPS=WARPS, CHUNK=CHUNK_ROWS, TILES=tiles)
+    kernel = compiled(
+        _SUMS, "run", T=c_type(values.dtype), WARPS=WARPS, CHUNK=CHUNK_ROWS, TILES=tiles
+    )
     kernel(grid, (32 * WARPS,), (*_block(values, cells), share, by_lane, cross, totals))
     return _total(cross)[:, :size], *_total(totals).T
 
 
-@cache
-def _compile(source: str, dtype: np.dtype, **constants: int) -> Any:
-    defined = {"T": c_type(dtype), **constants}
-    header = "".join(f"#define {name} {value}\n" for name, value in defined.items())
-    return cupy.RawKernel(header + source, "run")
-
-
 def _block(values: Array, cells: Any) -> tuple[Any, ...]:
     """The arguments that describe the block."""
-    steps = (stride // values.itemsize for stride in values.strides)
     missing = np.float64(np.nan if cells.missing_value is None else cells.missing_value)
     vectors = map(cupy.ascontiguousarray, (cells.shift, cells.used))
-    return values, *map(np.int64, (*values.shape, *steps)), missing, *vectors
+    return values, *map(np.int64, (*values.shape, *steps(values))), missing, *vectors
 
 
 def _grid(across: int, deep: int, rows: int) -> tuple[tuple[int, int, int], np.int64]:
