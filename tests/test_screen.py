@@ -253,3 +253,27 @@ def test_equal_correlations_rank_by_position(backend, rank_by):
     assert_array_equal(
         backend.host(found.ranking), sf.screen(X, y, method="chi2", rank_by="score").ranking
     )
+
+
+@pytest.mark.parametrize("levels", [3, 60])
+@pytest.mark.parametrize("missing", ["omit", "level"])
+def test_uneven_strata_add_up_as_in_a_plain_loop(backend, levels, missing):
+    rng = np.random.default_rng(levels)
+    X = rng.integers(0, levels, (300, 6)).astype(float)
+    X[rng.random(X.shape) < 0.1] = np.nan
+    y = rng.integers(0, 3, 300).astype(float)
+    strata = np.minimum(rng.geometric(0.25, 300), 12)
+    y[strata == 2] = np.nan  # a stratum with no rows in use
+    options = {"categorical": True, "missing": missing, "calibrate": False}
+    for method, power in (("lr", "log-likelihood"), ("chi2", None)):
+        found = sf.screen(backend(X), y, strata=strata, method=method, **options)
+        expected = np.zeros((2, 6))
+        for j, group in np.ndindex(6, 13):
+            column = np.nan_to_num(X[:, j], nan=-1) if missing == "level" else X[:, j]
+            rows = (strata == group) & ~np.isnan(y + column)
+            if rows.any():
+                table = stats.contingency.crosstab(column[rows], y[rows]).count
+                test = stats.chi2_contingency(table, correction=False, lambda_=power)
+                expected[:, j] += test.statistic, test.dof
+        assert_allclose(backend.host(found.statistic), expected[0], rtol=1e-10)
+        assert_array_equal(backend.host(found.df), expected[1])

@@ -1,5 +1,6 @@
 """Cuts the columns into blocks whose tables fit the work space."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -34,18 +35,19 @@ class Block(NamedTuple):
         return self.part.read(self.columns, device)
 
 
-def split_dense(part: Part, classes: int, scheduler: Scheduler, passes: int) -> list[slice]:
+def split_dense(
+    part: Part, table_bytes: Callable[[int], int], scheduler: Scheduler, passes: int
+) -> list[slice]:
     rows = part.data.shape[0]
     slots = MAX_WHOLE_LEVELS if part.labels is None else min(len(part.labels), FEW_LEVELS)
-    work = FEATURE_BYTES + (slots + 1) * classes * CELL_BYTES
-    work += rows * part.read_bytes(scheduler.device)
+    work = table_bytes(slots + 1) + rows * part.read_bytes(scheduler.device)
     scanned = passes * rows * item_bytes(part.data)
     return scheduler.split(part.width, work, DENSE_BLOCK_BYTES, scanned)
 
 
-def split_sparse(part: Part, cells: int, scheduler: Scheduler, passes: int) -> list[slice]:
+def split_sparse(part: Part, column_bytes: int, scheduler: Scheduler, passes: int) -> list[slice]:
     """Blocks of about equal work space, though some columns hold far more than others."""
-    matrix, column_bytes = part.data, FEATURE_BYTES + cells * CELL_BYTES
+    matrix = part.data
     stored = (ENTRY_BYTES + item_bytes(matrix.data)) * matrix.nnz
     total = column_bytes * part.width + stored
     count = len(scheduler.split(total, 1, SPARSE_BLOCK_BYTES, passes))

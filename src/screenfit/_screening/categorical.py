@@ -8,7 +8,7 @@ import numpy as np
 
 from .._backend.devices import Array, device_of, namespace
 from .._backend.tails import chi2_log_tail
-from .calibration import Calibration, add_up
+from .calibration import Calibration
 from .contingency import most_enriched, pearson
 from .pieces import Piece
 from .scores import Scores
@@ -28,29 +28,29 @@ class TableScorer:
         for piece in self.tabulator.pieces(block, data):
             yield piece.columns, self.score(piece, self.tables(piece))
 
-    def tables(self, piece: Piece) -> list[Tables]:
+    def tables(self, piece: Piece) -> Tables:
         return piece.tables(self.tabulator.reading.missing_is_level, self.strata)
 
-    def score(self, piece: Piece, strata: list[Tables]) -> Scores:
-        xp = namespace(strata[0].cells)
-        test = self.calibration.test(strata)
+    def score(self, piece: Piece, tables: Tables) -> Scores:
+        xp = namespace(tables.cells)
+        test = self.calibration.test([tables.of_strata(at, at + 1) for at in range(tables.strata)])
         statistic, scale, log_tail, log_pvalue = test.g, test.scale, test.log_tail, test.log_pvalue
         if self.method == "chi2":
-            statistic, scale = add_up([pearson(tables) for tables in strata]), xp.ones_like(scale)
+            statistic, scale = tables.total(pearson(tables)), xp.ones_like(scale)
             log_tail = chi2_log_tail(statistic, xp.astype(xp.maximum(test.df, 1), xp.float64))
             # A cell with a tiny expected count inflates X2 far more than G.
             log_pvalue = (
                 xp.maximum(log_tail, log_pvalue) if self.calibration.calibrate else log_tail
             )
 
-        level_totals = add_up([tables.level_totals for tables in strata])
-        n_obs = add_up([tables.n_obs for tables in strata])
+        level_totals = tables.total(tables.level_totals)
+        n_obs = tables.total(tables.n_obs)
         n_levels = xp.count_nonzero(level_totals, axis=0)
         score = statistic / xp.astype(n_obs, xp.float64)
         if self.method == "ig":
             score /= 2 * xp.log(xp.astype(n_levels, xp.float64))
         testable = (test.df > 0) & varies_enough(level_totals, n_obs, self.min_count)
-        enriched = most_enriched(strata, highest_level(level_totals))
+        enriched = most_enriched(tables, highest_level(level_totals))
         return Scores(
             score,
             statistic,

@@ -65,10 +65,22 @@ class CountTerms:
         return lookup_sum(device.xp.astype(position, counts.dtype), table)
 
     def likelihood(self, tables: Tables) -> Likelihood:
+        """Of each table."""
+        return self._from_sums(self._sums(tables))
+
+    def total_likelihood(self, tables: Tables) -> Likelihood:
+        """Of each feature, over all its strata."""
+        return self._from_sums(tables.total(self._sums(tables)))
+
+    def _sums(self, tables: Tables) -> Array:
         xp = namespace(tables.cells)
         total = xp.astype(tables.n_obs[None, :], tables.cells.dtype)
         sums = self.sum(tables.cells) - self.sum(tables.level_totals)
         sums += self.sum(total) - self.sum(tables.class_totals)
+        return sums
+
+    def _from_sums(self, sums: Array) -> Likelihood:
+        xp = namespace(sums)
         return Likelihood(self.as_g(sums[0, :]), xp.astype(sums[1, :], xp.float64) * -self.unit)
 
     def as_g(self, sums: Array) -> Array:
@@ -98,21 +110,19 @@ def pearson(tables: Tables) -> Array:
     )
 
 
-def most_enriched(strata: list[Tables], level: Array) -> Array:
+def most_enriched(tables: Tables, level: Array) -> Array:
     """The class with the most rows in the given level, relative to what independence predicts."""
-    if len(strata) == 1:
-        return first_largest_ratio(strata[0].row(level), strata[0].class_totals)
+    if tables.strata == 1:
+        return first_largest_ratio(tables.row(level), tables.class_totals)
     xp = namespace(level)
-    observed: Array = 0
-    expected: Array = 0.0
-    for tables in strata:
-        row = xp.astype(tables.row(level), xp.float64)
-        classes = xp.astype(tables.class_totals, xp.float64)
-        observed = observed + row
-        expected = expected + xp.sum(row, axis=0) * classes / xp.maximum(
-            xp.sum(classes, axis=0), 1.0
-        )
-    return first_largest_ratio(observed, expected)
+    row = tables.row(xp.tile(level, (tables.strata,)))
+    in_level = xp.astype(xp.sum(row, axis=0, dtype=row.dtype), xp.float64)
+    expected = xp.astype(tables.class_totals, xp.float64) * (
+        in_level / xp.astype(xp.maximum(tables.n_obs, 1), xp.float64)
+    )
+    # In fixed point, a tie between classes falls the same way in any order of addition.
+    units = xp.astype(expected * 2.0**30 + 0.5, xp.int64)
+    return first_largest_ratio(tables.total(row), tables.total(units))
 
 
 @fusable("counts", when=lambda top, bottom: top.size > 1 << 17)

@@ -9,6 +9,7 @@ import numpy as np
 from .._backend.devices import Array, namespace
 from .._input.classes import Classes
 from .._input.levels import Levels
+from .._input.parts import MISSING_CODE
 from .coded import Codes, DenseCodes
 from .tables import Tables
 
@@ -31,8 +32,8 @@ class Piece:
 
     def tables(
         self, missing_is_level: bool, strata: int = 1, classes: Classes | None = None
-    ) -> list[Tables]:
-        """The tables of each stratum, whose classes are numbered after those of the one before.
+    ) -> Tables:
+        """The tables of each stratum that has rows. Its classes follow those of the one before.
 
         Missing values are left out, or make the lowest level. `classes` replaces the piece's own.
         """
@@ -41,28 +42,20 @@ class Piece:
             classes = self.classes
         elif counts is not None:
             counts = self.codes.count(classes)
-        size = classes.count // strata
-        spans = [slice(first, first + size) for first in range(0, classes.count, size)]
-        spans = [span for span in spans if classes.totals_on_host[span].any()]
+        device, size = classes.device, classes.count // strata
+        xp, used = device.xp, classes.totals_on_host.reshape(strata, size).any(axis=1).repeat(size)
+        strata, totals = int(used.sum()) // size, classes.totals
         if counts is None:
-            return [self._occurring_cells(classes, span, missing_is_level) for span in spans]
+            assert isinstance(self.codes, DenseCodes)
+            added = int(missing_is_level and self.gaps)
+            numbers = device.put(np.r_[MISSING_CODE, used.cumsum() - 1][classes.on_host + 1])
+            levels = self.codes.slots - self.gaps + added
+            return Tables.of_codes(self.codes.cells + added, levels, numbers, size, strata)
+        if not used.all():
+            kept = device.put(np.flatnonzero(used))
+            counts, totals = xp.take(counts, kept, axis=1), xp.take(totals, kept)
         counts = level_counts(counts, self.gaps, missing_is_level)
-        complete = missing_is_level or not self.gaps
-        return [
-            Tables.of_grid(counts[:, span, :], classes.totals[span] if complete else None)
-            for span in spans
-        ]
-
-    def _occurring_cells(self, classes: Classes, span: slice, missing_is_level: bool) -> Tables:
-        assert isinstance(self.codes, DenseCodes)
-        xp, added = classes.device.xp, int(missing_is_level and self.gaps)
-        rows = classes.rows_of(span)
-        return Tables.of_codes(
-            xp.take(self.codes.cells, rows, axis=0) + added,
-            self.codes.slots - self.gaps + added,
-            xp.take(classes.codes, rows) - span.start,
-            span.stop - span.start,
-        )
+        return Tables.of_grid(counts, totals if missing_is_level or not self.gaps else None, strata)
 
 
 def level_counts(counts: Array, gaps: int, missing_is_level: bool) -> Array:

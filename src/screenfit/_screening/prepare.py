@@ -87,7 +87,7 @@ class Target:
             known = (codes != MISSING_CODE) & (self.strata != MISSING_CODE)
             codes = np.where(known, self.strata * count + codes, MISSING_CODE)
         classes = Classes(codes, count * self.n_strata, scheduler.device)
-        return Tabulator(features, reading, classes, scheduler)
+        return Tabulator(features, reading, classes, scheduler, self.n_strata)
 
 
 def make_target(response: Response, strata: Vector | None) -> Target:

@@ -13,7 +13,7 @@ from .._backend.devices import to_host
 from .._backend.stores import size
 from .._input.classes import Classes
 from .._input.levels import FEW_LEVELS, MAX_WHOLE_LEVELS, Levels
-from .blocks import CELL_BYTES, DENSE_BLOCK_BYTES, FEATURE_BYTES, Block
+from .blocks import DENSE_BLOCK_BYTES, Block
 from .pieces import Piece
 from .tabulate import Tabulator
 
@@ -83,7 +83,7 @@ class SummedCounts:
             gaps = len(slots) - len(values)
             return Piece(positions[done[run]], _no_codes, gaps, levels, tabulator.classes, counts)
 
-        column_bytes = FEATURE_BYTES + len(slots) * tabulator.classes.count * CELL_BYTES
+        column_bytes = tabulator.table_bytes(len(slots))
         runs = scheduler.split(len(done), column_bytes, DENSE_BLOCK_BYTES)
         outcomes = scheduler.run(
             lambda _, piece: self.work(Block(part, columns), piece), runs, load

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .._backend.devices import Array, device_of, namespace
-from .._backend.ops import sort_rows, sum_by
+from .._backend.ops import put_columns, sort_rows, sum_by
 
 
 @dataclass(frozen=True)
@@ -13,39 +13,104 @@ class Tables:
 
     With few levels the cells are the whole levels x classes grid. With many they are just those
     that occur, and `keys` says which: level * classes + class.
+
+    With strata there is a table for each stratum and feature, the first stratum's tables first.
     """
 
-    cells: Array  # (cells, features)
-    level_totals: Array  # (levels, features)
-    class_totals: Array  # (classes, features), or (classes, 1) if all features share them
+    cells: Array  # (cells, tables)
+    level_totals: Array  # (levels, tables)
+    class_totals: Array  # (classes, tables), or (classes, 1) if all tables share them
     keys: Array | None = None
+    strata: int = 1
+    stratum_totals: Array | None = None  # (classes, strata), if all features share them
 
     @classmethod
-    def of_grid(cls, counts: Array, class_totals: Array | None) -> "Tables":
-        """From (levels, classes, features) counts, and the class totals if none is missing."""
-        xp = namespace(counts)
-        shared = None if class_totals is None else class_totals[:, None]
+    def of_grid(cls, counts: Array, class_totals: Array | None, strata: int = 1) -> "Tables":
+        """From (levels, strata * classes, features) counts, and their totals if none is missing."""
+        xp, (levels, _, width) = namespace(counts), counts.shape
+        shared = None if class_totals is None else xp.reshape(class_totals, (strata, -1)).T
+        if strata > 1:
+            counts = xp.permute_dims(xp.reshape(counts, (levels, strata, -1, width)), (0, 2, 1, 3))
+            counts = xp.reshape(counts, (levels, -1, strata * width))
+        whole = shared is None or strata > 1
         return cls(
             xp.reshape(counts, (-1, counts.shape[2])),
             xp.sum(counts, axis=1, dtype=counts.dtype),
-            xp.sum(counts, axis=0, dtype=counts.dtype) if shared is None else shared,
+            xp.sum(counts, axis=0, dtype=counts.dtype) if whole else shared,
+            None,
+            strata,
+            shared,
         )
 
     @classmethod
-    def of_codes(cls, codes: Array, levels: int, classes: Array, count: int) -> "Tables":
-        """From (rows, features) levels and each row's class. Negative codes are left out."""
-        xp = namespace(codes)
+    def of_codes(
+        cls, codes: Array, levels: int, classes: Array, count: int, strata: int = 1
+    ) -> "Tables":
+        """From (rows, features) levels and each row's class. Negative codes are left out.
+
+        Each stratum has its own `count` classes, numbered after those of the one before.
+        """
+        device = device_of(codes)
+        xp, grid, width = device.xp, levels * count, codes.shape[1]
         by_row = xp.astype(classes, xp.int64)[:, None]
-        keys = xp.astype(codes, xp.int64) * count + by_row
+        keys = xp.astype(codes, xp.int64) * count + (by_row // count * grid + by_row % count)
         keys, cells = count_runs(xp.where((codes >= 0) & (by_row >= 0), keys, -1))
         cells, keys = xp.where(keys >= 0, cells, 0), xp.maximum(keys, 0)
-        return cls(
-            cells, _add_up(cells, keys // count, levels), _add_up(cells, keys % count, count), keys
-        )
+        if strata > 1:
+            stratum = keys // grid
+            sizes = _add_up(None, stratum, strata)
+            before = xp.take_along_axis(xp.cumulative_sum(sizes, axis=0) - sizes, stratum, axis=0)
+            place = (device.arange(keys.shape[0])[:, None] - before) * strata + stratum
+            place = xp.reshape(xp.where(cells > 0, place, 0) * width + device.arange(width), (-1,))
+            (kept,) = xp.nonzero(xp.reshape(cells, (-1,)))
+            size = (int(xp.max(place)) // (strata * width) + 1) * strata * width
+
+            def spread(values: Array) -> Array:
+                found = xp.take(xp.reshape(values, (-1,)), kept)
+                spaced = put_columns(device.zeros(size, values.dtype), xp.take(place, kept), found)
+                return xp.reshape(spaced, (-1, strata * width))
+
+            cells, keys = spread(cells), spread(keys % grid)
+        level_totals = _add_up(cells, keys // count, levels)
+        return cls(cells, level_totals, _add_up(cells, keys % count, count), keys, strata)
 
     @property
     def width(self) -> int:
+        """The number of tables."""
         return int(self.cells.shape[1])
+
+    def total(self, values: Array) -> Array:
+        """Each feature's sum over the strata, of values with a last axis of tables."""
+        if self.strata == 1:
+            return values
+        xp = namespace(values)
+        return xp.sum(xp.reshape(values, (*values.shape[:-1], self.strata, -1)), axis=-2)
+
+    def of_strata(self, start: int, stop: int) -> "Tables":
+        """The tables of a run of strata."""
+        if (start, stop) == (0, self.strata):
+            return self
+        features = self.width // self.strata
+        run = (..., slice(start * features, stop * features))
+        shared = None if self.stratum_totals is None else self.stratum_totals[:, start:stop]
+        return Tables(
+            self.cells[run],
+            self.level_totals[run],
+            self.class_totals[run] if shared is None or stop - start > 1 else shared,
+            None if self.keys is None else self.keys[run],
+            stop - start,
+            shared,
+        )
+
+    # Transitional: callers that still take a list of each stratum's tables.
+    def __len__(self) -> int:
+        return self.strata
+
+    def __getitem__(self, at: "int | slice") -> "Tables":
+        chosen = range(self.strata)[at]
+        if isinstance(chosen, range):
+            return self.of_strata(chosen.start, chosen.stop)
+        return self.of_strata(chosen, chosen + 1)
 
     @cached_property
     def n_obs(self) -> Array:

@@ -23,7 +23,7 @@ from .._input.levels import FEW_LEVELS, MAX_WHOLE_LEVELS, Levels
 from .._input.ordered import OrderedColumns
 from .._input.parts import Features, Part
 from .._input.stored import run_columns
-from .blocks import CELL_BYTES, Block, split_dense, split_sparse
+from .blocks import CELL_BYTES, FEATURE_BYTES, Block, split_dense, split_sparse
 from .coded import Codes, DenseCodes, SparseCodes, SparseGuess
 from .pieces import Piece
 
@@ -48,6 +48,7 @@ class Tabulator:
     reading: Reading
     classes: Classes
     scheduler: Scheduler
+    strata: int = 1  # each has its own run of the classes
 
     def run(
         self,
@@ -119,12 +120,13 @@ class Tabulator:
         xp, width = device.xp, block.columns.stop - block.columns.start
         if not len(left):
             return
-        table_bytes = max(2 * self.reading.bins, 12) * (self.classes.count * CELL_BYTES + 100)
+        slots = max(2 * self.reading.bins, 12)
+        table_bytes = self.table_bytes(slots) + 100 * slots
         if part.is_sparse:
             data = data.entries
             row_bytes = data.values.shape[0] / width * SORTED_ENTRY_BYTES
         elif self._as_levels(part, block.positions(left + block.columns.start)).any():
-            row_bytes = self.classes.rows * MANY_LEVEL_ROW_BYTES
+            row_bytes = self.classes.rows * (MANY_LEVEL_ROW_BYTES + 8 * (self.strata - 1))
         else:
             row_bytes = self.classes.rows * max(cell_bytes, 3 * max(item_bytes(data), 4) + 2)
 
@@ -145,11 +147,16 @@ class Tabulator:
                 values = _with_nan(values, part.missing_value)
             yield at + block.columns.start, values
 
+    def table_bytes(self, slots: int) -> int:
+        """The work space for one column's tables and their statistics."""
+        copies = 1 if self.strata == 1 else 2  # strata are laid side by side
+        return self.strata * FEATURE_BYTES + copies * slots * self.classes.count * CELL_BYTES
+
     def _split(self, part: Part, passes: int) -> list[slice]:
         if not part.is_sparse:
-            return split_dense(part, self.classes.count, self.scheduler, passes)
+            return split_dense(part, self.table_bytes, self.scheduler, passes)
         slots = max(2, len(self._guess(part, part.data.data, part.positions())))
-        return split_sparse(part, slots * self.classes.count, self.scheduler, passes)
+        return split_sparse(part, self.table_bytes(slots), self.scheduler, passes)
 
     def _as_levels(self, part: Part, positions: np.ndarray) -> np.ndarray:
         return self.reading.as_levels[positions] | (part.labels is not None or part.is_boolean)
