@@ -65,11 +65,3 @@ def test_users_text_stays_text():
         assert "&lt;script&gt;" in html and "mathjax_ignore" in html
         assert "<script>" not in html and "<b>" not in html
         assert "<script>" in repr(result) and "\x1b" not in repr(result)
-
-
-def test_numbers_stored_as_text_are_pointed_out():
-    text = (X[:, 0] / 3).astype(str)
-    with pytest.warns(sf.ScreenfitWarning, match="y holds numbers stored as text"):
-        sf.screen(X, text)
-    with pytest.warns(sf.ScreenfitWarning, match="stored as text: 'weight'"):
-        sf.screen(pd.DataFrame({"colour": TEXT.colour, "weight": text}), Y)

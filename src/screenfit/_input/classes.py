@@ -6,13 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from .._backend.devices import Array, Device
-from .checks import some, warn
-from .levels import MAX_WHOLE_LEVELS, dense_codes, many_numbers, read_levels, reads_as_number
+from .checks import some
+from .levels import MAX_WHOLE_LEVELS, dense_codes, read_levels
 from .ordered import OrderedColumns
 from .parts import MISSING_CODE
 from .sources import Vector
-
-LABEL_FILL = 0.9
+from .text import look_like_labels
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,6 @@ def read_response(y: Vector, bins: int, categorical: bool | None) -> Response:
             f"categorical_y=False asks to cut y into intervals, but y holds {some(labels)}. "
             "Leave categorical_y out, or convert y to numbers."
         )
-    if (
-        categorical is None
-        and len(labels) > MAX_WHOLE_LEVELS
-        and many_numbers(reads_as_number(labels))
-    ):
-        warn(
-            f"y holds numbers stored as text ({some(labels, 3)}), and each distinct string is read "
-            "as a class. Convert y to numbers if it is a measurement, or pass categorical_y=True."
-        )
     if numeric and categorical is None:
         categorical = y.part.dates is None and _look_like_classes(labels, int(np.sum(codes >= 0)))
     if numeric and not categorical and len(labels) > 1:
@@ -57,12 +47,7 @@ def _look_like_classes(distinct: np.ndarray, rows: int) -> bool:
     distinct = distinct.astype(float)
     if not np.all(np.isfinite(distinct) & (np.floor(distinct) == distinct)):
         return False
-    count = len(distinct)
-    return count <= MAX_WHOLE_LEVELS or bool(
-        distinct[0] in (0, 1)
-        and count >= LABEL_FILL * (distinct[-1] - distinct[0] + 1)
-        and count <= rows / 2
-    )
+    return len(distinct) <= MAX_WHOLE_LEVELS or look_like_labels(distinct, rows)
 
 
 def _cut(ranks: np.ndarray, distinct: np.ndarray, bins: int) -> Response:

@@ -1,22 +1,22 @@
-"""Data frames. Columns of one dtype are read together, so that wide frames stay quick."""
+"""Recognises data frames. Columns of one dtype are read together, so wide frames stay quick."""
 
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .._backend import sparse
 from .._backend.devices import CPU
-from .cells import array_parts, coded_part
-from .parts import MISSING_CODE, Features, Part
-
-Describe = Callable[[int], str]
+from .align import check_indexes
+from .gathered import as_parts
+from .parts import Features
 
 
 def as_frame(data: Any) -> Any:
-    """A pandas or narwhals frame for a frame or series of any library, and otherwise None."""
+    """A pandas or narwhals frame for a frame or series of any library, and otherwise None.
+
+    A lazy frame is collected, so call this once and keep the result.
+    """
     if isinstance(data, np.ndarray | list | tuple):
         return None
     pandas = sys.modules.get("pandas")
@@ -37,72 +37,70 @@ def as_frame(data: Any) -> Any:
     return wrapped if isinstance(wrapped, nw.DataFrame) else None
 
 
+def is_frame(data: Any) -> bool:
+    """Whether `as_frame` gives a frame. This collects nothing."""
+    if isinstance(data, np.ndarray | list | tuple):
+        return False
+    if is_pandas(data):
+        return True
+    import narwhals as nw
+
+    return isinstance(nw.from_native(data, pass_through=True), nw.LazyFrame) or (
+        as_frame(data) is not None
+    )
+
+
 def is_pandas(data: Any) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(data, pandas.DataFrame | pandas.Series)
 
 
-def frame_features(data: Any, frame: Any, argument: str) -> Features:
-    """Read `data`, whose `as_frame` is `frame`."""
-    names = np.fromiter(frame.columns, object, frame.shape[1])
-
-    def describe(position: int) -> str:
-        return argument if len(names) == 1 else f"Column {names[position]!r} of {argument}"
-
-    read = _pandas_parts if is_pandas(frame) else _narwhals_parts
-    parts = tuple(read(frame, describe)) if all(frame.shape) else ()
-    return Features(parts, frame.shape, CPU, names, data.index if is_pandas(data) else None)
+def has_fields(data: Any) -> bool:
+    """Whether this names its columns without being a frame: a dict, structured array or records."""
+    if isinstance(data, np.ndarray):
+        return data.dtype.names is not None
+    return isinstance(data[0] if isinstance(data, list) and data else data, Mapping)
 
 
-def _group(keys: Iterable[Hashable]) -> list[tuple[Any, np.ndarray | None]]:
-    """Each distinct key with its positions, which are None if there is one key."""
-    groups = defaultdict(list)
-    for position, key in enumerate(keys):
-        groups[key].append(position)
-    return [(key, np.array(at) if len(groups) > 1 else None) for key, at in groups.items()]
-
-
-def _pandas_parts(frame: Any, describe: Describe) -> Iterator[Part]:
+def frame_of_fields(data: Any, argument: str) -> Any:
+    """A pandas frame of something that `has_fields`."""
     import pandas as pd
 
-    def key(dtype: Any) -> Hashable:
-        # Unordered categorical dtypes compare equal even when their codes differ.
-        return tuple(dtype.categories) if isinstance(dtype, pd.CategoricalDtype) else dtype
-
-    for dtype, columns in _group(map(key, frame.dtypes.tolist())):
-        group = frame if columns is None else frame.iloc[:, columns]
-        if isinstance(dtype, tuple):
-            codes = np.array([column.array.codes for _, column in group.items()])
-            yield coded_part(codes.T, np.fromiter(dtype, object, len(dtype)), columns)
-        elif isinstance(dtype, pd.SparseDtype) and not dtype.fill_value and dtype.kind in "biuf":
-            yield Part(sparse.canonical(group.sparse.to_coo().tocsc()), columns)
-        elif isinstance(dtype, np.dtype) or dtype.kind not in "iuf":
-            yield from array_parts(group.to_numpy(), columns, describe)
-        else:
-            yield Part(group.to_numpy(dtype=np.float64, na_value=np.nan), columns)
+    if isinstance(data, np.ndarray):
+        data = {name: data[name] for name in data.dtype.names or ()}
+    if isinstance(data, Mapping):
+        series = {name: one for name, one in data.items() if is_pandas(one)}
+        check_indexes(**{f"{argument}[{name!r}]": one.index for name, one in series.items()})
+    try:
+        return pd.DataFrame(data if isinstance(data, list) else dict(data), copy=False)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{argument} ({type(data).__name__}) cannot be read as a table: {error}. Each column "
+            "needs one value for each row."
+        ) from error
 
 
-def _narwhals_parts(frame: Any, describe: Describe) -> Iterator[Part]:
-    import narwhals as nw
+def frame_features(frame: Any, argument: str, index: Any, in_slabs: bool) -> Features:
+    """Read what `as_frame` gave."""
+    listed = frame.columns.tolist() if is_pandas(frame) else frame.columns
+    names = np.fromiter(listed, object, frame.shape[1])
+    empty = Features((), frame.shape, CPU, names, index)
 
-    # On a wide frame, translating every dtype takes five times as long as reading the values.
-    polars = frame.implementation.is_polars()
-    for _, columns in _group(frame.to_native().dtypes if polars else frame.schema.values()):
-        group = frame if columns is None else frame[:, columns.tolist()]
-        dtype = group.get_column(group.columns[0]).dtype
-        if dtype.is_nested():
-            raise TypeError(
-                f"{describe(0 if columns is None else columns[0])} has the nested type {dtype}. "
-                "Expand it into one column for each value, or drop it."
-            )
-        for part in array_parts(group.to_numpy(), columns, describe):
-            yield _in_order(part, dtype.categories) if isinstance(dtype, nw.Enum) else part
+    def describe(position: int) -> str:
+        return empty.describe(position, argument)
 
+    if not all(frame.shape):
+        return empty
+    if is_pandas(frame):
+        from .from_pandas import pandas_parts
 
-def _in_order(part: Part, categories: Iterable[str]) -> Part:
-    """Recode text by the declared order of its categories, as a pandas categorical is."""
-    if part.labels is None:
-        return part
-    position = {label: at for at, label in enumerate(categories)}
-    recode = np.array([*(position[label] for label in part.labels), MISSING_CODE])
-    return coded_part(recode[part.data], np.array(list(position), object), part.columns)
+        found = pandas_parts(frame, describe)
+    elif frame.implementation.is_polars():
+        from .from_polars import polars_parts
+
+        found = polars_parts(frame.to_native(), names, describe)
+    else:
+        from .from_pandas import arrow_parts
+
+        found = arrow_parts(frame.to_arrow(), describe)
+    return Features(as_parts(found, in_slabs), frame.shape, CPU, names, index)

@@ -1,5 +1,6 @@
 """A matrix of features, held as groups of columns that are stored alike."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,8 @@ class Part:
     labels: np.ndarray | None = None
     missing_value: float | None = None
     dates: np.dtype | None = None  # the dtype of dates or durations, held as float64 ticks
+    is_text: bool = False  # whether the labels are plain strings, not declared as categories
+    is_ordered: bool = False  # whether the labels were declared to be in order
 
     def __post_init__(self) -> None:
         # Here, because only its slabs show that a store is sparse.
@@ -54,6 +57,14 @@ class Part:
 
     def positions(self) -> np.ndarray:
         return np.arange(self.width) if self.columns is None else self.columns
+
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of some columns of the input are in this part, and where."""
+        if self.columns is None:
+            return np.ones(len(positions), bool), positions
+        within = np.searchsorted(self.columns, positions).clip(max=self.width - 1)
+        held = self.columns[within] == positions
+        return held, within[held]
 
     def read(self, columns: slice | np.ndarray, device: Device, rows: slice = slice(None)) -> Array:
         """A dense block on `device`, in its own dtype if possible. Do not write to it."""
@@ -121,6 +132,10 @@ class Features:
     def name_of(self, column: int) -> Any:
         return int(column) if self.names is None else self.names[column]
 
+    def describe(self, column: int, argument: str) -> str:
+        """A column, as the subject of a message."""
+        return argument if self.shape[1] == 1 else f"Column {self.name_of(column)!r} of {argument}"
+
     def read_floats(
         self, positions: np.ndarray, device: Device, rows: slice = slice(None)
     ) -> Array:
@@ -129,23 +144,31 @@ class Features:
             return self.parts[0].read_floats(positions, device, rows)
         cells = np.empty((len(range(self.shape[0])[rows]), len(positions)))
         for part in self.parts:  # only host data come in several parts
-            held = np.isin(positions, part.positions())
-            if held.any():
-                within = np.searchsorted(part.positions(), positions[held])
+            held, within = part.locate(positions)
+            if len(within):
                 cells[:, held] = part.read_floats(within, CPU, rows)
         return device.put(cells)
 
     def hold(self, positions: np.ndarray) -> None:
         """Say that these columns will be read, so that a store fetches them in one pass."""
-        if self.parts[0].is_stored:
-            self.parts[0].data.hold(positions)
+        for part in self.parts:
+            if part.is_stored:
+                part.data.hold(part.locate(positions)[1])
 
     def find(self, argument: str, columns: Any) -> np.ndarray:
         """The positions of columns given by name, by position or as a mask."""
-        wanted = np.atleast_1d(
-            to_host(columns) if hasattr(columns, "dtype") else np.array(columns, dtype=object)
-        ).tolist()
         width = self.shape[1]
+        by_name: dict[Any, list[int]] = {}
+        for position, name in enumerate([] if self.names is None else self.names.tolist()):
+            by_name.setdefault(name, []).append(position)
+        if hasattr(columns, "dtype"):
+            wanted = np.atleast_1d(to_host(columns)).tolist()
+        elif isinstance(columns, Iterable) and not isinstance(columns, str | bytes):
+            # A tuple may be one name in a MultiIndex.
+            is_name = isinstance(columns, tuple) and columns in by_name
+            wanted = [columns] if is_name else list(columns)
+        else:
+            wanted = [columns]
         if wanted and all(isinstance(one, bool | np.bool_) for one in wanted):
             if len(wanted) != width:
                 raise ValueError(
@@ -153,12 +176,9 @@ class Features:
                     "Give one value for each column, or a list of names or positions."
                 )
             return np.flatnonzero(wanted)
-        by_name: dict[Any, list[int]] = {}
-        for position, name in enumerate([] if self.names is None else self.names.tolist()):
-            by_name.setdefault(name, []).append(position)
         found, unknown = [], []
         for one in wanted:
-            if one in by_name:
+            if isinstance(one, Hashable) and one in by_name:
                 found.extend(by_name[one])
             elif isinstance(one, int | np.integer) and -width <= one < width:
                 found.append(int(one) % width)

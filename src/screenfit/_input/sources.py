@@ -1,6 +1,8 @@
 """Reads any supported container as a matrix of features or as one vector."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from numbers import Real
 from typing import Any
 
@@ -10,20 +12,30 @@ from .._backend import sparse
 from .._backend.devices import CPU, Array, device_of, to_host
 from .._backend.ops import is_kind, item_bytes
 from .cells import array_parts, check_real
-from .frames import as_frame, frame_features
-from .parts import MISSING_CODE, Features, Part
+from .frames import as_frame, frame_features, frame_of_fields, has_fields, is_pandas
+from .parts import MISSING_CODE, Features, Part, computable
+from .spelling import spells
 from .stored import is_bed, is_sliced, read_whole, stored_features
 
 
-def read_features(data: Any, argument: str = "X", missing_value: Any = None) -> Features:
-    """Read a dense, sparse or stored matrix, a frame or nested lists. A vector is one column."""
-    features = _read(data, argument)
+def read_features(
+    data: Any, argument: str = "X", missing_value: Any = None, in_slabs: bool = False
+) -> Features:
+    """Read a dense, sparse or stored matrix, a table or nested lists. A vector is one column.
+
+    Text stays text. `in_slabs` is for callers that go by columns: a large frame is then not copied.
+    """
+    features = _read(data, argument, in_slabs)
     if not all(features.shape):
         rows, columns = features.shape
         raise ValueError(
             f"{argument} has {rows} rows and {columns} columns, but needs at least one of each. "
             "Check the filter or join that made it."
         )
+    return mark_missing(features, missing_value)
+
+
+def mark_missing(features: Features, missing_value: Any) -> Features:
     if missing_value is None:
         return features
     if not isinstance(missing_value, Real | str):
@@ -51,14 +63,18 @@ def as_array(data: Any, argument: str) -> Array:
     return array
 
 
-def _read(data: Any, argument: str) -> Features:
+def _read(data: Any, argument: str, in_slabs: bool) -> Features:
     home = device_of(data)
     if sparse.is_sparse(data):
         matrix = sparse.canonical(data.reshape(-1, 1) if data.ndim == 1 else data)
         check_real(matrix.data, argument)
         return Features((Part(matrix),), matrix.shape, home)
+    if has_fields(data):
+        frame = frame_of_fields(data, argument)
+        indexed = isinstance(data, Mapping) and any(map(is_pandas, data.values()))
+        return frame_features(frame, argument, frame.index if indexed else None, in_slabs)
     if home is CPU and (frame := as_frame(data)) is not None:
-        return frame_features(data, frame, argument)
+        return frame_features(frame, argument, data.index if is_pandas(data) else None, in_slabs)
     if (stored := stored_features(data, argument)) is not None:
         return stored
 
@@ -86,10 +102,10 @@ def _read(data: Any, argument: str) -> Features:
 def _mark(part: Part, missing_value: Any) -> Part:
     """Make `missing_value` missing, in the parts that can hold it."""
     if part.labels is not None:
-        match = [at for at, label in enumerate(part.labels.tolist()) if label == missing_value]
-        if not match:
+        if not len(match := np.flatnonzero(spells(part.labels, missing_value))):
             return part
-        return replace(part, data=np.where(part.data == match[0], MISSING_CODE, part.data))
+        marked = reduce(np.logical_or, (part.data == code for code in match.tolist()))
+        return replace(part, data=np.where(marked, MISSING_CODE, part.data))
     if isinstance(missing_value, str) or part.dates or part.is_boolean or np.isnan(missing_value):
         return part
     if part.missing_value not in (None, missing_value):
@@ -122,19 +138,29 @@ class Vector:
     def groups(self) -> tuple[np.ndarray, np.ndarray]:
         """On the host: each row's group (-1 if missing), and the sorted labels that occur."""
         part = self.part
-        values = to_host(part.read(slice(None), CPU))[:, 0]
-        present = values == values if part.labels is None else values != MISSING_CODE
-        codes = np.full(len(values), MISSING_CODE)
-        distinct, codes[present] = _distinct(values[present])
+        if isinstance(part.data, np.ma.MaskedArray):  # floats would merge large whole numbers
+            values = computable(part.data.data[:, 0])
+            present = ~np.ma.getmaskarray(part.data[:, 0]) & (values == values)
+        else:
+            values = to_host(part.read(slice(None), CPU))[:, 0]
+            present = values == values if part.labels is None else values != MISSING_CODE
+        if present.all():
+            distinct, codes = _distinct(values)
+        else:
+            codes = np.full(len(values), MISSING_CODE)
+            distinct, codes[present] = _distinct(values[present])
         return codes, label_values(part, distinct)
 
 
 def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique` with its inverse. Small class numbers need no sort."""
-    if values.dtype.kind != "i" or not len(values) or values.min() < 0 or values.max() > 1 << 12:
+    """`np.unique` with its inverse. Class numbers and codes need no sort."""
+    most = max(1 << 12, len(values))
+    if values.dtype.kind != "i" or not len(values) or values.min() < 0 or values.max() > most:
         return np.unique(values, return_inverse=True)
-    occurs = np.bincount(values) > 0
-    return np.flatnonzero(occurs).astype(values.dtype), (np.cumsum(occurs) - 1)[values]
+    codes = values.astype(np.int64)
+    occurs = np.bincount(codes) > 0
+    distinct = np.flatnonzero(occurs).astype(values.dtype)
+    return distinct, codes if occurs.all() else (np.cumsum(occurs) - 1)[codes]
 
 
 def label_values(part: Part, values: np.ndarray) -> np.ndarray:
@@ -148,7 +174,10 @@ def label_values(part: Part, values: np.ndarray) -> np.ndarray:
 
 def read_vector(data: Any, argument: str) -> Vector:
     """Read a list, array, series or single column."""
-    features = read_features(data, argument)
+    return one_column(read_features(data, argument), argument)
+
+
+def one_column(features: Features, argument: str) -> Vector:
     if features.shape[1] != 1:
         raise ValueError(
             f"{argument} must hold one value for each row; got shape {features.shape}. "

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from .._backend.devices import CPU, device_of
 from .._backend.schedule import Scheduler
 from .._backend.stores import Additive, BedStore, Key, Store, dense
 from .checks import check_room
-from .frames import as_frame
+from .frames import is_frame
 from .parts import Features, Part
 
 
@@ -30,7 +31,7 @@ def is_sliced(data: Any) -> bool:
     """Whether this has a shape, a NumPy dtype and slicing, and is not held in a known way."""
     if isinstance(data, np.ndarray | np.generic) or not hasattr(data, "shape"):
         return False
-    if sparse.is_sparse(data) or device_of(data) is not CPU or as_frame(data) is not None:
+    if sparse.is_sparse(data) or device_of(data) is not CPU or is_frame(data):
         return False
     try:
         np.dtype(data.dtype)
@@ -105,13 +106,13 @@ def run_columns(
     The slabs of a store come to `cut` as parts in memory. Only `collect` is sure to run in this
     process, so the other functions must change nothing outside themselves.
     """
-    first = features.parts[0]
-    if not first.is_stored:
-        blocks = [block for part in features.parts for block in cut(part)]
+
+    def cut_slab(part: Part, span: Key, cells: Any) -> list[Any]:
+        columns = np.r_[span] if part.columns is None else part.columns[span]
+        return list(cut(replace(part, data=cells, columns=columns)))
+
+    if blocks := [block for part in features.parts if not part.is_stored for block in cut(part)]:
         scheduler.run(work, blocks, load, lambda _, outcome: collect(outcome))
-        return
-
-    def cut_slab(span: Key, cells: Any) -> list[Any]:
-        return list(cut(replace(first, data=cells, columns=np.r_[span])))
-
-    scheduler.sweep(first.data, 1, cut_slab, load, work, collect, additive)
+    for part in features.parts:
+        if part.is_stored:
+            scheduler.sweep(part.data, 1, partial(cut_slab, part), load, work, collect, additive)

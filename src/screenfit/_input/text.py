@@ -1,0 +1,194 @@
+"""The rule that says which text columns hold measurements, and converts those.
+
+A column of at most 10 distinct strings is levels, and so is a categorical. Beyond that, text that
+spells numbers or dates is read as them, unless it looks like codes.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .cells import PIECE_CELLS
+from .checks import some, warn
+from .levels import MAX_WHOLE_LEVELS
+from .parts import MISSING_CODE, Features, Part
+from .spelling import is_gap, read_spelled, spells
+
+LABEL_FILL = 0.9
+CODE_DIGITS = 5  # as in a postcode
+EXACT_DIGITS = 15
+_DIGIT = re.compile(r"\d").search
+
+
+class Want(IntEnum):
+    """What the caller asks of a text column."""
+
+    LEVELS = 0
+    TERM = 1  # of a model, where text is the usual way to ask for dummies
+    FEATURE = 2
+    RESPONSE = 3
+    NUMBERS = 4
+
+
+class _Verdict(NamedTuple):
+    values: np.ndarray | None = None  # for each string, if the column is to hold them
+    dates: np.dtype | None = None
+    drops_gaps: bool = False  # whether it stays text, in which "NA" and the like are missing
+    guess: str | None = None  # what whole numbers were taken for, if they may be the other
+
+
+def look_like_labels(distinct: np.ndarray, rows: int) -> bool:
+    """Whether distinct whole numbers may be the numbers of classes."""
+    low, count = distinct.min(), len(distinct)
+    return bool(low in (0, 1) and LABEL_FILL * (distinct.max() - low + 1) <= count <= rows / 2)
+
+
+def parse_text(
+    features: Features, argument: str, wants: np.ndarray, remedy: str, missing_value: Any = None
+) -> Features:
+    """`wants` has a Want for each column, and `remedy` says how a user asks for levels."""
+    reader = _Reader(features, argument, wants, remedy, missing_value, defaultdict(list))
+    parts = tuple(new for part in features.parts for new in reader.parts(part))
+    for guess, positions in reader.guessed.items():
+        names = some([features.name_of(at) for at in sorted(positions)])
+        where = argument if features.shape[1] == 1 else f"these columns of {argument}: {names}"
+        other = f"codes, {remedy}" if guess == "numbers" else "measurements, convert it to numbers"
+        warn(
+            f"Whole numbers stored as text were read as {guess} in {where}. If a column holds "
+            f"{other}."
+        )
+    return replace(features, parts=parts)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    features: Features
+    argument: str
+    wants: np.ndarray
+    remedy: str
+    missing_value: Any
+    guessed: dict[str, list[int]]
+
+    def parts(self, part: Part) -> Iterator[Part]:
+        labels, positions = part.labels, part.positions()
+        if labels is None or not part.is_text or not any(map(_DIGIT, labels)):
+            yield part
+            return
+        gaps = np.fromiter(map(is_gap, labels), bool, len(labels)) | spells(
+            labels, self.missing_value
+        )
+        wants = self.wants[positions]
+        if len(labels) <= MAX_WHOLE_LEVELS and not gaps.any() and wants.max() < Want.NUMBERS:
+            yield part
+            return
+
+        changed: dict[Any, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = defaultdict(list)
+        drops_gaps = np.zeros(part.width, bool)
+        for members, used in _alike(part, wants):
+            gappy, used = bool(gaps[used].any()), used[~gaps[used]]
+            verdict = self._judge(labels[used], gappy, positions[members[0]])
+            drops_gaps[members] = verdict.drops_gaps and gappy
+            if verdict.values is not None:
+                changed[verdict.dates].append((members, used, verdict.values))
+            if verdict.guess is not None:
+                self.guessed[verdict.guess] += positions[members].tolist()
+
+        stays = np.ones(part.width, bool)
+        for dates, found in changed.items():
+            members, values = _look_up(part, found)
+            stays[members] = False
+            yield _holding(Part(values, dates=dates), positions[members], self.features)
+        if stays.any():
+            codes = part.data if stays.all() else part.data[:, stays]
+            if drops_gaps.any():
+                codes = np.where(
+                    np.append(gaps, True)[codes] & drops_gaps[stays], MISSING_CODE, codes
+                )
+            yield _holding(replace(part, data=codes), positions[stays], self.features)
+
+    def _judge(self, strings: np.ndarray, gappy: bool, position: int) -> _Verdict:
+        want, rows = self.wants[position], self.features.shape[0]
+        if not len(strings):
+            return _Verdict(np.empty(0)) if want == Want.NUMBERS else _Verdict(drops_gaps=True)
+        stays = want == Want.LEVELS or (want < Want.NUMBERS and len(strings) <= MAX_WHOLE_LEVELS)
+        if (stays and not gappy) or (spelled := read_spelled(strings)) is None:
+            return _Verdict()
+        values, dates, doubt = spelled
+        levels = _Verdict(drops_gaps=doubt is None)
+        if stays or (dates is not None and want == Want.TERM):
+            return levels
+        known = ~np.isnan(values)
+        if dates is None and want < Want.NUMBERS and known.any():
+            digits, repeated = strings[known], len(strings) <= rows / 2
+            bare = all(map(str.isdigit, digits))
+            widths = set(map(len, digits))
+            if bare and (max(widths) > EXACT_DIGITS or any(map(_is_padded, digits))):
+                return levels
+            whole = bare or all(text.removesuffix(".0").isdigit() for text in digits)
+            is_term, labelled = want == Want.TERM, whole and look_like_labels(values[known], rows)
+            fixed = bare and repeated and len(widths) == 1 and max(widths) >= CODE_DIGITS
+            # A mark such as "?" explains why numbers were left as text. Without one, the user may
+            # have meant it.
+            if fixed or (labelled and (is_term or doubt or not gappy)):
+                sure = is_term or (labelled and want == Want.RESPONSE)
+                return levels if sure else levels._replace(guess="levels")
+            if whole and not gappy and doubt is None:
+                if is_term:
+                    return levels if repeated else _Verdict(values)
+                return _Verdict(values, guess="numbers" if bare else None)
+        if doubt is not None:
+            raise ValueError(
+                f"{self.features.describe(position, self.argument)} holds "
+                f"{'numbers' if dates is None else 'dates or times'} stored as text, but {doubt}."
+                + f" If each string is a level of its own, {self.remedy}."
+                * int(want < Want.NUMBERS)
+            )
+        return _Verdict(values, dates)
+
+
+def _is_padded(digits: str) -> bool:
+    return len(digits) > 1 and digits[0] == "0"
+
+
+def _alike(part: Part, wants: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Columns that hold the same labels and are wanted alike, and those labels' codes."""
+    assert part.labels is not None
+    count, (rows, width) = len(part.labels), part.data.shape
+    if count > 59 or width == 1:
+        for at, codes in enumerate(part.data.T):
+            codes = codes[codes != MISSING_CODE]
+            used = np.unique(codes) if count > rows else np.flatnonzero(np.bincount(codes))
+            yield np.array([at]), used
+        return
+    bits, step = np.append(8 << np.arange(count), 0), max(PIECE_CELLS // rows, 1)
+    keys = wants.astype(np.int64)
+    for start in range(0, width, step):
+        run = slice(start, start + step)
+        keys[run] |= np.bitwise_or.reduce(bits[part.data[:, run]], axis=0)
+    order = np.argsort(keys, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+        yield members, np.flatnonzero(keys[members[0]] & bits)
+
+
+def _look_up(
+    part: Part, found: list[tuple[np.ndarray, np.ndarray, np.ndarray]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The columns in `found`, rising, and their values."""
+    assert part.labels is not None
+    columns = np.sort(np.concatenate([members for members, _, _ in found]))
+    cells = np.empty((part.data.shape[0], len(columns)), order="F")
+    table = np.full(len(part.labels) + 1, np.nan)
+    for members, used, values in found:
+        table[used] = values  # "1,500" may mean one thing here and another in the next column
+        cells[:, np.searchsorted(columns, members)] = table[part.data[:, members]]
+        table[used] = np.nan
+    return columns, cells
+
+
+def _holding(part: Part, positions: np.ndarray, features: Features) -> Part:
+    return replace(part, columns=None if len(positions) == features.shape[1] else positions)
