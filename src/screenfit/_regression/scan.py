@@ -19,8 +19,9 @@ from .._input.checks import (
 )
 from .._input.design import in_days, matrix_design
 from .._input.parts import MISSING_CODE, Features, as_floats
-from .._input.sources import read_features, with_names
+from .._input.sources import read_features
 from .._input.stacks import ALL, count_axes, settle
+from .._input.variables import as_measurements, parse_terms, read_predictors
 from .._report.tables import plural
 from .scan_blocks import as_indicators
 from .scan_fit import ROBUST_POWERS
@@ -162,8 +163,8 @@ def _read(
 ) -> _Inputs:
     check_choice("cov", cov, [None, "classical", *ROBUST_POWERS])
     y = settle(y, "y")
-    features = with_names(in_days(read_features(X, "X", missing_value)), names)
-    responses = in_days(read_features(y, "y"))
+    features = in_days(read_predictors(X, missing_value, names, numeric=True))
+    responses = in_days(as_measurements(read_features(y, "y"), "y"))
     none = covariates is None or getattr(covariates, "shape", ())[1:] == (0,)
     given = None if none else read_features(covariates, "covariates")
     check_rows(X=features, y=responses, covariates=given)
@@ -181,7 +182,8 @@ def _response_values(y: Features) -> tuple[Array, Any]:
     pieces, counted_class = [], None
     for part in y.parts:
         if part.labels is None:
-            pieces.append(part.read(slice(None), y.home))
+            read = part.read if part.missing_value is None else part.read_floats
+            pieces.append(read(slice(None), y.home))
             continue
         indicators, crowded = as_indicators(part.data)
         if len(crowded):
@@ -209,7 +211,7 @@ def covariate_values(covariates: Features | None, rows: int) -> tuple[Array, tup
     """Covariates as an (n, q) float64 array, text as dummies, and the names of its columns."""
     if covariates is None:
         return np.empty((rows, 0)), ()
-    matrix, layout = matrix_design(covariates, intercept=True)
+    matrix, layout = matrix_design(parse_terms(covariates, "covariates"), intercept=True)
     if layout.width + 3 > rows:
         raise too_few_rows(rows, layout.width)
     with covariates.home.activate():

@@ -13,7 +13,8 @@ from .._input.align import check_rows
 from .._input.checks import check_choice, check_count, check_flag, check_fraction
 from .._input.design import in_days
 from .._input.parts import Features
-from .._input.sources import read_features, read_vector, with_names
+from .._input.sources import read_features, read_vector
+from .._input.variables import read_predictors, read_y
 from .._regression.covariance import COVARIANCES
 from .._regression.estimates import ByDesign, ByResponse, each
 from .._regression.result import OLSResult
@@ -107,8 +108,9 @@ def screen_and_fit(
     categorical_y = None if categorical_y is None else check_flag("categorical_y", categorical_y)
     options = Options(method, True, check_count("min_count", min_count, 1), categorical_y, 0, seed)
 
-    response = read_vector(y, "y")
-    features = with_names(in_days(read_features(X, "X", missing_value)), names)
+    response = read_y(y, categorical_y)
+    numeric = method not in TABLE_METHODS
+    features = in_days(read_predictors(X, missing_value, names, categorical, numeric))
     given = None if covariates is None else read_features(covariates, "covariates")
     groups = None if clusters is None else read_vector(clusters, "clusters")
     check_rows(X=features, y=response, covariates=given, clusters=groups)

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._backend.devices import CPU, device_of, to_host
 from .._input.checks import import_extra
-from .._input.frames import as_frame
+from .._input.frames import has_fields, is_frame
 from .._input.subset import take_columns
 from .._screening.screen import screen
 
@@ -90,7 +90,7 @@ class Screener(SelectorMixin, BaseEstimator):
 
     def _validated(self, X: Any, reset: bool) -> Any:
         """scikit-learn's checks of names and shape. Frames and device arrays are not converted."""
-        if device_of(X) is not CPU or as_frame(X) is not None or np.ma.isMaskedArray(X):
+        if device_of(X) is not CPU or is_frame(X) or has_fields(X) or np.ma.isMaskedArray(X):
             return validate_data(self, X, reset=reset, skip_check_array=True)
         if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US":
             X = np.array(X, dtype=object)  # NumPy would turn NaN and numbers into text
