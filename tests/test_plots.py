@@ -1,4 +1,5 @@
 import io
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ def dots(ax):
 def shown(ax, texts):
     """Draw the figure, and give the texts as a reader sees them."""
     ax.figure.savefig(io.BytesIO())
+    assert all(one.get_parse_math() for one in texts)  # or the backslash would be drawn
     return [one.get_text().replace(r"\$", "$") for one in texts]
 
 
@@ -74,6 +76,30 @@ def test_groups_lie_side_by_side():
         plots.manhattan(np.zeros(4), groups=[1, 2], ax=new_axes())
 
 
+def test_group_names_never_overlap():
+    groups = np.repeat([f"chromosome {at}" for at in range(200)], 3)
+    ax = plots.manhattan(np.full(600, -1.0), groups=groups, ax=new_axes())
+    assert len(shown(ax, ax.get_xticklabels())) > 2
+    boxes = [text.get_window_extent() for text in ax.get_xticklabels()]
+    assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
+
+
+def test_a_plot_of_nothing_says_why():
+    X, y = named_study()
+    with pytest.raises(ValueError, match="needs permutations"):
+        sf.screen(X, y > 4, method="kolmogorov").plot("qq")
+    with pytest.raises(ValueError, match="no feature was tested"):
+        sf.scan(np.ones(400), y).plot()
+    with pytest.raises(ValueError, match="too few rows"):
+        sf.ols([1, 2, 3], [1, 3, 2]).plot("qq")
+
+
+def test_the_order_of_the_rows_draws_no_pattern_in_the_residuals():
+    x, y = np.arange(400) % 2, np.arange(400.0)
+    ax = sf.ols(x, y).plot("residuals", ax=new_axes())
+    np.testing.assert_allclose(ax.lines[-1].get_xydata(), [[199, 0], [200, 0]], atol=1e-9)
+
+
 def test_one_response_or_the_best_of_all():
     X, y = named_study()
     result = sf.scan(X, pd.DataFrame({"a": y, "b": y[::-1].to_numpy()}))
@@ -84,7 +110,9 @@ def test_one_response_or_the_best_of_all():
         result.plot(response="c")
 
 
-def test_names_are_shown_as_text():
+@pytest.mark.parametrize("parse_math", [True, False])
+def test_names_are_shown_as_text(parse_math, monkeypatch):
+    monkeypatch.setitem(figure.mpl.rcParams, "text.parse_math", parse_math)
     X, y = named_study()
     for result in (sf.scan(X, y), sf.screen(X, y, method="correlation")):
         ax = result.plot(label=3, ax=new_axes())
@@ -101,7 +129,8 @@ def test_a_million_points_are_thinned_but_no_outlier_is_lost():
         plots.manhattan(log_pvalue, ax=new_axes()),
         plots.pvalue_qq(log_pvalue, ax=new_axes()),
     ):
-        assert len(dots(ax)) < 20_000
+        assert len(dots(ax)) < 100_000
+        assert ax.get_yscale() == "symlog"
         assert np.sum(dots(ax)[:, 1] > 800) == 2
     ax = plots.ranked_scores(ordered, np.arange(len(ordered)), np.arange(100), ax=new_axes())
     assert len(dots(ax)) < 20_000
@@ -153,6 +182,8 @@ def test_one_fit_of_many_looks_as_it_does_alone(kind):
     grouped = sf.ols(X.reshape(90, 2), Y.reshape(90, 4), by=np.repeat(["a", "b", "c"], 30))
     np.testing.assert_allclose(drawn(stacked, fit=1, response=2), alone)
     np.testing.assert_allclose(drawn(grouped, fit="b", response=2), alone)
+    ax = grouped.plot(kind, fit=2, response=3, ax=new_axes())
+    assert ax.get_title("left") == "group c, response 3"
     with pytest.raises(ValueError, match="fit must say which of 3"):
         stacked.plot(kind)
 

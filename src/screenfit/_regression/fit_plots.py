@@ -7,6 +7,7 @@ import numpy as np
 from .._backend.devices import Array, to_host
 from .._input.checks import check_choice, check_flag
 from .._report import plots
+from .._report.drawing import AS_TEXT, as_text
 
 if TYPE_CHECKING:
     from .result import OLSResult
@@ -25,7 +26,23 @@ def plot_fit(result: "OLSResult", kind: str, fit: Any, response: Any, **options:
     at = plots.position_of("fit", fit, model.groups, model.fits)
     responses = model.responses.width
     column = plots.position_of("response", response, model.responses.labels, responses)
+    ax = _draw(result, kind, at, column, **options)
+    which = [
+        f"{noun} {as_text(position if labels is None else labels[position])}"
+        for noun, position, labels, count in [
+            ("fit" if model.groups is None else "group", at, model.groups, model.fits),
+            ("response", column, model.responses.labels, responses),
+        ]
+        if count > 1
+    ]
+    if which:
+        ax.set_title(", ".join(which), loc="left", size="medium", **AS_TEXT)
+    return ax
 
+
+def _draw(result: "OLSResult", kind: str, at: int, column: int, **options: Any) -> Any:
+    model = result._estimates.model
+    responses = model.responses.width
     if kind == "coefficients":
         level, terms = options.setdefault("level", 0.95), len(result.names)
         hidden = not check_flag("intercept", options.pop("intercept", False))

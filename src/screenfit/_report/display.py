@@ -1,5 +1,7 @@
 """What all results share: they are frozen, and they print as a table."""
 
+from typing import Any
+
 import numpy as np
 
 from .tables import Table
@@ -15,6 +17,10 @@ class Result:
             if isinstance(value, np.ndarray):
                 vars(self)[name] = read_only(value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Result.__post_init__(self)  # a pickle forgets that an array was read-only
+
     def _table(self) -> Table:
         raise NotImplementedError
 
@@ -23,6 +29,13 @@ class Result:
 
     def _repr_html_(self) -> str:
         return self._table().html()
+
+
+def names_at(names: np.ndarray | None, positions: np.ndarray) -> np.ndarray:
+    """The names of some columns, which are "x0", "x1" and so on if X has none."""
+    if names is not None:
+        return names[positions]
+    return np.fromiter((f"x{at}" for at in positions.tolist()), object, len(positions))
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

@@ -1,23 +1,35 @@
 """Plots of plain arrays. Each draws on `ax`, or on a new figure, and returns the Axes."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from .._backend.devices import Array, to_host
 from .._backend.ops import special
-from .._input.checks import check_count, check_fraction, import_extra, some
-from .tables import format_cell
+from .._input.checks import check_fraction, some
+from .display import names_at
+from .drawing import (
+    AS_TEXT,
+    BLUE,
+    GREY,
+    LIGHT_BLUE,
+    RED,
+    Axes,
+    as_text,
+    axes,
+    dots,
+    name_points,
+    name_ticks,
+    visible,
+    whole_ticks,
+)
 
-Axes: TypeAlias = Any
-
-BLUE, LIGHT_BLUE, RED, GREY = "#1f5fa8", "#7fb0dd", "#c8402f", "#8c8c8c"
-GRID = (1200, 500)  # of the points in one cell of this grid, only one is drawn
 MAX_TERMS = 40
-MAX_GROUP_TICKS = 30
+MAX_LINEAR_RANKS = 30
+MAX_LINEAR_HEIGHT = 100  # a taller plot would flatten all but its best few points
 CHI2_MEDIAN = 0.454936423119572  # with 1 degree of freedom
+DASHES: dict[str, Any] = {"color": RED, "linestyle": "--", "linewidth": 1}
 
 
 def ranked_scores(
@@ -25,6 +37,7 @@ def ranked_scores(
     ranking: Array,
     chosen: Array,
     names: Any = None,
+    rank_by: str = "score",
     *,
     label: int = 5,
     ax: Axes = None,
@@ -32,22 +45,24 @@ def ranked_scores(
     """Scores against rank. `ranking` and `chosen` hold positions among the scores and names."""
     ranking, selected = to_host(ranking), np.zeros(scores.shape, bool)
     selected[to_host(chosen)] = True
-    scores, selected = to_host(scores)[ranking], selected[ranking]
-    ax = _axes(ax, "rank", "score")
-    rank = np.arange(1, len(scores) + 1)
-    kept = np.flatnonzero(selected)
-    shown = _visible(np.log(rank), scores, selected)
-    for members, colour, name in [
-        (shown[~selected[shown]], GREY, "not selected"),
-        (shown[selected[shown]], BLUE, f"selected ({len(kept):,})"),
-    ]:
-        _dots(ax, rank[members], scores[members], colour, label=name)
-    if len(kept):
-        ax.axvline(kept[-1] + 1.5, color=RED, linestyle="--", linewidth=1, label="cut-off")
-    ax.set_xscale("log")
+    scores, kept = to_host(scores)[ranking], np.flatnonzero(selected[ranking])
+    ax = axes(ax, f"rank by {rank_by}", "score")
+    rank = np.arange(1.0, len(scores) + 1)
+    if len(rank) > MAX_LINEAR_RANKS:
+        ax.set_xscale("log")
+        ax.xaxis.set_major_formatter("{x:,.0f}")
+    else:
+        whole_ticks(ax.xaxis)
+    passed = np.setdiff1d(visible(ax, rank, scores), kept)
+    dots(ax, rank[passed], scores[passed], GREY)
+    shown = kept[visible(ax, rank[kept], scores[kept])]
+    dots(ax, rank[shown], scores[shown], BLUE, label=f"selected ({len(kept):,})")
+    if len(kept) and kept[-1] + 1 < len(rank):
+        ax.axvline(kept[-1] + 1.5, label="cut-off", **DASHES)
     ax.margins(y=0.08)
-    ax.legend(frameon=False, loc="upper right")
-    _name_points(ax, rank, scores, lambda at: _name(names, ranking[at]), rank - 1, label)
+    ax.legend(loc="upper right", edgecolor="none", framealpha=0.9)
+    best = np.flatnonzero(scores[: len(kept) or None] > 0)
+    name_points(ax, rank, scores, lambda at: _name(names, ranking[at]), best, label)
     return ax
 
 
@@ -70,40 +85,44 @@ def manhattan(
     height = _heights(log_pvalue)
     alpha = check_fraction("alpha", alpha, 0.05)
     x, group, ticks = _lay_out(len(height), groups, positions)
-    ax = _axes(ax, "feature" if positions is None else "position", "-log10 p", (8, 3.2))
+    along = "" if ticks else "feature" if positions is None else "position"
+    ax = axes(ax, along, "-log10 p", (8, 3.2))
+    _fit_heights(ax, np.nanmax(height))
     tested = n_tests or np.count_nonzero(~np.isnan(height))
     threshold = math.log10(max(tested, 1) / alpha)
-    shown = _visible(x, height)
+    shown = visible(ax, x, height)
     for parity, colour in enumerate([BLUE, LIGHT_BLUE]):
         members = shown[group[shown] % 2 == parity]
-        _dots(ax, x[members], height[members], colour)
-    ax.axhline(threshold, color=RED, linestyle="--", linewidth=1, label=f"Bonferroni, {alpha:g}")
-    if ticks:
-        middles, labels = zip(*ticks[:: -(-len(ticks) // MAX_GROUP_TICKS)], strict=True)
-        ax.set_xticks(middles, [_as_text(one) for one in labels])
-        ax.set_xlabel("")
+        dots(ax, x[members], height[members], colour)
+    ax.axhline(threshold, label=f"Bonferroni, {alpha:g}", **DASHES)
     ax.margins(x=0.01, y=0.08)
     ax.set_ylim(bottom=0)
-    ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
+    if ticks:
+        name_ticks(ax, *ticks)
+    elif positions is None:
+        whole_ticks(ax.xaxis)
+    _legend_above(ax)
     hits = shown[height[shown] >= threshold]
-    _name_points(ax, x, height, lambda at: _name(names, at), hits[np.argsort(-height[hits])], label)
+    name_points(ax, x, height, lambda at: _name(names, at), hits[np.argsort(-height[hits])], label)
     return ax
 
 
 def pvalue_qq(log_pvalue: Array, *, ax: Axes = None) -> Axes:
     """Observed against expected -log10 p, with a pointwise 95% band and the inflation factor."""
     height = _heights(log_pvalue).ravel()
-    observed = np.sort(height[~np.isnan(height)])[::-1]
-    count = len(observed)
-    ax = _axes(ax, "expected -log10 p", "observed -log10 p", (4.2, 4))
-    expected = -np.log10((np.arange(count) + 0.5) / count)
+    height.sort()
+    count = np.count_nonzero(~np.isnan(height))
+    observed = height[:count][::-1]
+    ax = axes(ax, "expected -log10 p", "observed -log10 p", (4.2, 4))
+    _fit_heights(ax, observed[0])
+    expected = math.log10(count) - np.log10(np.arange(0.5, count))
     # The k-th smallest of n uniform values follows Beta(k, n + 1 - k).
     rank = np.unique(np.geomspace(1, count, 200).round())
     band = (-np.log10(special("betaincinv", rank, count + 1 - rank, q)) for q in (0.025, 0.975))
     ax.fill_between(-np.log10((rank - 0.5) / count), *band, color=GREY, alpha=0.2, linewidth=0)
     ax.plot([0, expected[0]], [0, expected[0]], color=GREY, linewidth=1)
-    shown = _visible(expected, observed)
-    _dots(ax, expected[shown], observed[shown], BLUE)
+    shown = visible(ax, expected, observed)
+    dots(ax, expected[shown], observed[shown], BLUE)
     median = observed[(count - 1) // 2 : count // 2 + 1].mean() * -math.log(10)
     inflation = special("ndtri_exp", np.array(median - math.log(2))) ** 2 / CHI2_MEDIAN
     ax.text(0.04, 0.96, f"inflation \u03bb = {inflation:.2f}", transform=ax.transAxes, va="top")
@@ -122,13 +141,17 @@ def coefficients(
         shown = np.sort(np.argsort(-np.abs(coef) / (upper - lower), kind="stable")[:MAX_TERMS])
     share = f" ({len(shown)} strongest of {len(coef):,} terms)" if len(shown) < len(coef) else ""
     title = f"coefficient and {100 * level:g}% interval{share}"
-    ax = _axes(ax, title, "", (5.5, 1 + 0.26 * max(len(shown), 3)))
+    labels = [as_text(names[at]) for at in shown]
+    ax = axes(ax, title, "", (5 + 0.08 * max(map(len, labels)), 1 + 0.26 * max(len(shown), 3)))
     coef, lower, upper, rows = coef[shown], lower[shown], upper[shown], np.arange(len(shown))
     colours = np.where((lower > 0) | (upper < 0), BLUE, GREY).tolist()
     ax.axvline(0, color="black", linewidth=0.6)
     ax.hlines(rows, lower, upper, colors=colours)
     ax.scatter(coef, rows, c=colours, s=22, zorder=3)
-    ax.set_yticks(rows, [_as_text(names[at]) for at in shown])
+    for row in rows[np.isnan(lower)]:
+        note = "not estimated" if np.isnan(coef[row]) else "no interval"
+        ax.text(0.02, row, note, transform=ax.get_yaxis_transform(), va="center", color=GREY)
+    ax.set_yticks(rows, labels, **AS_TEXT)
     ax.set_ylim(len(shown) - 0.5, -0.5)
     return ax
 
@@ -136,26 +159,31 @@ def coefficients(
 def residuals_by_fit(
     fitted: Array, residuals: Array, *, name: str = "residual", ax: Axes = None
 ) -> Axes:
-    """Residuals against fitted values, with their means in ranges of equal count."""
+    """Residuals against fitted values, with their means in ranges of about equal count."""
     x, y = _complete(fitted, residuals)
-    ax = _axes(ax, "fitted value", name)
+    ax = axes(ax, "fitted value", name)
     ax.axhline(0, color="black", linewidth=0.6)
-    shown = _visible(x, y)
-    _dots(ax, x[shown], y[shown], BLUE)
+    shown = visible(ax, x, y)
+    dots(ax, x[shown], y[shown], BLUE)
     if (ranges := min(len(x) // 12, 20)) > 1:
-        pieces = np.array_split(np.argsort(x), ranges)
-        ax.plot([x[at].mean() for at in pieces], [y[at].mean() for at in pieces], color=RED)
+        # Equal fitted values share a range, or the order of the rows would draw a pattern.
+        edges = np.sort(x)[np.arange(1, ranges) * len(x) // ranges]
+        member = np.searchsorted(edges, x, "right")
+        sizes = np.bincount(member)
+        means = (np.bincount(member, one)[sizes > 0] / sizes[sizes > 0] for one in (x, y))
+        ax.plot(*means, color=RED, label="local mean")
+        _legend_above(ax)
     return ax
 
 
 def normal_qq(studentized: Array, *, ax: Axes = None) -> Axes:
     """Studentised residuals against the quantiles of a standard normal."""
     observed = np.sort(_complete(studentized)[0])
-    expected = special("ndtri", (np.arange(len(observed)) + 0.5) / max(len(observed), 1))
-    ax = _axes(ax, "normal quantile", "studentised residual", (4.2, 4))
+    expected = special("ndtri", np.arange(0.5, len(observed)) / len(observed))
+    ax = axes(ax, "normal quantile", "studentised residual", (4.2, 4))
     ax.axline((0, 0), slope=1, color=GREY, linewidth=1)
-    shown = _visible(expected, observed)
-    _dots(ax, expected[shown], observed[shown], BLUE)
+    shown = visible(ax, expected, observed)
+    dots(ax, expected[shown], observed[shown], BLUE)
     return ax
 
 
@@ -163,13 +191,13 @@ def influence(
     leverage: Array, studentized: Array, cooks: Array, *, label: int = 3, ax: Axes = None
 ) -> Axes:
     """Studentised residuals against leverage, naming the rows of largest Cook's distance."""
-    x, y, cooks = to_host(leverage), to_host(studentized), to_host(cooks)
-    ax = _axes(ax, "leverage", "studentised residual")
+    rows, x, y, cooks = _complete(np.arange(leverage.shape[0]), leverage, studentized, cooks)
+    ax = axes(ax, "leverage", "studentised residual")
     ax.axhline(0, color="black", linewidth=0.6)
-    shown = _visible(x, y)
-    _dots(ax, x[shown], y[shown], BLUE)
+    shown = np.union1d(visible(ax, x, y), np.argmax(cooks))
+    dots(ax, x[shown], y[shown], BLUE)
     ax.margins(0.08)
-    _name_points(ax, x, y, str, shown[np.argsort(-cooks[shown])], label)
+    name_points(ax, x, y, lambda at: rows[at], shown[np.argsort(-cooks[shown])], label)
     return ax
 
 
@@ -185,18 +213,8 @@ def position_of(argument: str, wanted: Any, labels: Any, count: int) -> int:
     return int(at)
 
 
-def _axes(ax: Axes, x_label: str, y_label: str, size: tuple[float, float] = (6, 3.8)) -> Axes:
-    if ax is None:
-        pyplot = import_extra("matplotlib.pyplot", "plot", "Plotting")
-        ax = pyplot.subplots(figsize=size, layout="constrained")[1]
-        ax.spines[["top", "right"]].set_visible(False)
-    ax.set(xlabel=x_label, ylabel=y_label)
-    return ax
-
-
-def _dots(ax: Axes, x: np.ndarray, y: np.ndarray, colour: str, **options: Any) -> None:
-    many = len(x) > 5000  # a picture inside a PDF or SVG keeps the file small
-    ax.plot(x, y, ".", color=colour, markersize=3 if many else 6, rasterized=many, **options)
+def _legend_above(ax: Axes) -> None:
+    ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
 
 
 def _heights(log_pvalue: Array) -> np.ndarray:
@@ -209,80 +227,49 @@ def _heights(log_pvalue: Array) -> np.ndarray:
     return height
 
 
+def _fit_heights(ax: Axes, tallest: float) -> None:
+    if tallest > MAX_LINEAR_HEIGHT:
+        ax.set_yscale("symlog", linthresh=10)
+        ax.yaxis.set_major_formatter("{x:,.0f}")
+        ax.set_ylabel(f"{ax.get_ylabel()} (log scale above 10)")
+
+
 def _complete(*arrays: Array) -> list[np.ndarray]:
     on_host = [to_host(one) for one in arrays]
     keep = np.all([np.isfinite(one) for one in on_host], axis=0)
-    return [one[keep] for one in on_host]
+    if not keep.any():
+        raise ValueError(
+            "No row has such a residual to plot: the fit is exact, or has too few rows. "
+            "plot('coefficients') needs none."
+        )
+    return on_host if keep.all() else [one[keep] for one in on_host]
 
 
-def _visible(x: np.ndarray, y: np.ndarray, kind: np.ndarray | None = None) -> np.ndarray:
-    """The positions of the finite points, less those that would hide behind one of their kind."""
-    finite = np.flatnonzero(np.isfinite(x) & np.isfinite(y))
-    if len(finite) <= 20_000:
-        return finite
-    cell = np.zeros(len(finite), np.int64) if kind is None else kind[finite].astype(np.int64)
-    for values, size in zip((x[finite], y[finite]), GRID, strict=True):
-        scaled = (values - values.min()) / (np.ptp(values) or 1)
-        cell = cell * size + (scaled * (size - 1)).astype(np.int64)
-    owner = np.full(cell.max() + 1, -1)
-    owner[cell] = finite
-    extremes = finite[[np.argmax(y[finite]), np.argmin(y[finite])]]
-    return np.union1d(owner[owner >= 0], extremes)
-
-
-def _lay_out(
-    count: int, groups: Any, positions: Any
-) -> tuple[np.ndarray, np.ndarray, list[tuple[float, Any]]]:
-    """Each feature's place on the axis and its group's number, and each group's middle and name."""
+def _lay_out(count: int, groups: Any, positions: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Each feature's place on the axis and its group's number; the groups' middles and names."""
     for name, given in {"groups": groups, "positions": positions}.items():
         if given is not None and np.shape(given) != (count,):
             raise ValueError(
                 f"{name} must hold one value for each of the {count:,} features; got shape "
                 f"{np.shape(given)}."
             )
-    x = np.arange(count, dtype=float) if positions is None else to_host(positions).astype(float)
+    x = None if positions is None else to_host(positions).astype(float)
     if groups is None:
-        return x, np.zeros(count, int), []
+        return np.arange(count, dtype=float) if x is None else x, np.broadcast_to(0, count), None
     import pandas as pd
 
-    group, labels = pd.factorize(pd.Series(to_host(groups)), use_na_sentinel=False)
-    start, end = pd.Series(x).groupby(group).agg(["min", "max"]).fillna(0).to_numpy().T
-    extent = end - start
-    left = np.cumsum(extent + 0.01 * (extent.sum() or 1)) - extent
-    return x + (left - start)[group], group, list(zip(left + extent / 2, labels, strict=True))
-
-
-def _name_points(
-    ax: Axes, x: np.ndarray, y: np.ndarray, name_of: Callable, best: np.ndarray, label: int
-) -> None:
-    """Name up to `label` of the `best` points, leaving out a name that would cover another."""
-    label = check_count("label", label, 0)
-    ax.autoscale_view()
-    to_axes = ax.transScale + ax.transLimits
-    taken: list[Any] = []
-    for at in best[: 10 * label].tolist():
-        if len(taken) == label:
-            break
-        leftward = to_axes.transform((x[at], y[at]))[0] > 0.8
-        text = ax.annotate(
-            _as_text(name_of(at)),
-            (x[at], y[at]),
-            (-4 if leftward else 4, 2),
-            textcoords="offset points",
-            ha="right" if leftward else "left",
-            fontsize="small",
-        )
-        text.set_in_layout(False)
-        box = text.get_window_extent()
-        if box.count_overlaps(taken):
-            text.remove()
-        else:
-            taken.append(box)
+    column = pd.Series(groups if isinstance(groups, pd.Series | list) else to_host(groups))
+    group, labels = pd.factorize(column, use_na_sentinel=False)
+    if x is None:  # so that groups whose features alternate leave no gaps
+        x = pd.Series(group).groupby(group).cumcount().to_numpy(float)
+    start, end = np.full((2, len(labels)), np.nan)
+    np.fmin.at(start, group, x)
+    np.fmax.at(end, group, x)
+    extent = np.nan_to_num(end - start)
+    gap = (extent.sum() or 1) * min(0.01, 0.25 / len(labels))
+    left = np.cumsum(extent + gap) - extent
+    return x + (left - start)[group], group, (left + extent / 2, labels)
 
 
 def _name(names: Any, feature: int) -> Any:
-    return f"x{feature}" if names is None else names[feature]
-
-
-def _as_text(name: Any) -> str:
-    return format_cell(name).replace("$", r"\$")  # a pair of dollar signs would start mathematics
+    return names_at(names, np.array([feature]))[0]

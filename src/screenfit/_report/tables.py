@@ -5,8 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
+from unicodedata import combining, east_asian_width
 
-MAX_CELL_WIDTH = 40
+import numpy as np
+
+MAX_CELL_WIDTH = 48
+KEPT_END = 18
 
 
 class Formatted(str):
@@ -27,13 +31,32 @@ def _format_pvalue(log_pvalue: float) -> str:
 
 
 def format_cell(value: Any, digits: int = 5) -> str:
-    if value is None:
-        return ""
     if isinstance(value, float):
         return "NaN" if math.isnan(value) else f"{value:.{digits}g}"
+    return format_label(value)
+
+
+def format_label(label: Any) -> str:
+    """A name, level or class. A long one loses its middle, since many differ only at one end."""
+    text = "" if label is None else str(label)
+    if len(text) > MAX_CELL_WIDTH:
+        text = f"{text[: MAX_CELL_WIDTH - 3 - KEPT_END]}...{text[-KEPT_END:]}"
     # Control characters would break the layout, or drive the terminal.
-    text = "".join(one if one.isprintable() else repr(one)[1:-1] for one in str(value))
-    return text if len(text) <= MAX_CELL_WIDTH else text[: MAX_CELL_WIDTH - 3] + "..."
+    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+
+
+def as_objects(labels: np.ndarray) -> np.ndarray:
+    """Labels as Python objects, which a table never rounds."""
+    if labels.dtype.kind not in "mM" or np.datetime_data(labels.dtype)[0] != "ns":
+        return labels.astype(object)
+    import pandas as pd  # NumPy would turn these into whole numbers
+
+    return pd.Index(labels.ravel()).to_numpy(object).reshape(labels.shape)
+
+
+def _width(text: str) -> int:
+    """The columns that a terminal gives the text."""
+    return sum(0 if combining(one) else 1 + (east_asian_width(one) in "WF") for one in text)
 
 
 def plural(count: int, noun: str) -> str:
@@ -42,7 +65,10 @@ def plural(count: int, noun: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    """A title, lines that describe the whole, host columns of equal length, and footnotes."""
+    """A title, lines that describe the whole, host columns of equal length, and footnotes.
+
+    Floats are rounded, except in an array of objects, which holds labels.
+    """
 
     title: str
     header: Sequence[str]
@@ -51,23 +77,21 @@ class Table:
 
     def _cells(self) -> tuple[list[list[str]], list[bool]]:
         """Each column as text under its heading, and whether it is aligned to the right."""
-        columns = [
-            (name, values.tolist() if hasattr(values, "tolist") else list(values))
-            for name, values in self.columns.items()
-        ]
-        return (
-            [[format_cell(one) for one in (name, *values)] for name, values in columns],
-            [
-                all(isinstance(one, int | float | Formatted) for one in values)
-                for _, values in columns
-            ],
-        )
+        columns, right = [], []
+        for name, values in self.columns.items():
+            are_labels = isinstance(values, np.ndarray) and values.dtype == object
+            cells = as_objects(values) if isinstance(values, np.ndarray) else list(values)
+            write: Any = format_label if are_labels else format_cell
+            columns.append([format_label(name), *map(write, cells)])
+            right.append(all(isinstance(one, int | float | Formatted) for one in cells))
+        return columns, right
 
     def text(self) -> str:
-        padded = [
-            [(cell.rjust if right else cell.ljust)(max(map(len, column))) for cell in column]
-            for column, right in zip(*self._cells(), strict=True)
-        ]
+        padded = []
+        for column, right in zip(*self._cells(), strict=True):
+            width = max(map(_width, column))
+            gaps = [(" " * (width - _width(cell)), cell) for cell in column]
+            padded.append([gap + cell if right else cell + gap for gap, cell in gaps])
         rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
         return "\n".join([self.title, *self.header, "", *rows, *self.footer])
 
@@ -88,7 +112,7 @@ class Table:
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
             f"<p><strong>{escape(self.title)}</strong>{header}</p>"
-            '<table style="border-collapse:collapse">'
+            '<table style="border-collapse:collapse;white-space:pre">'
             f'<thead><tr style="border-bottom:1px solid">{row(heading, "th")}</tr></thead><tbody>'
             + "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in body)
             + f"</tbody></table><p><small>{footer}</small></p></div>"

@@ -1,6 +1,8 @@
 """The contingency tables themselves, with their labels."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from .._input.classes import interval_labels, read_response
 from .._input.parts import Features, Part
 from .._input.sources import label_values, read_features, read_vector, with_names
 from .._report.display import SHOWN_ROWS, Result
-from .._report.tables import Table, plural
+from .._report.tables import Table, as_objects, plural
 from .pieces import Piece
 from .prepare import make_reading, make_scheduler, make_target
 from .summed import run_on_counts
@@ -64,22 +66,34 @@ class CountTables(Result):
         import pandas as pd
 
         return pd.DataFrame(
-            to_host(self[feature]),
+            self._counts(self._position(feature)),
             pd.Index(self.levels(feature), name="level"),
             pd.Index(self.classes, name="class"),
+            copy=False,
         )
 
     def to_frame(self) -> Any:
         """A pandas frame with a row for each cell that is not empty."""
         import pandas as pd
 
-        return pd.DataFrame(self._columns(slice(None)))
+        return pd.DataFrame(self._columns(slice(None)), copy=False)
+
+    @cached_property
+    def _by_name(self) -> dict[Any, int | None]:
+        """The position of each name, or None for one that repeats."""
+        names = [] if self.names is None else self.names.tolist()
+        found: dict[Any, int | None] = dict(zip(names, range(len(names)), strict=True))
+        if len(found) < len(names):
+            found |= {name: None for at, name in enumerate(names) if found[name] != at}
+        return found
 
     def _position(self, feature: Any) -> int:
-        found = Features((), (0, len(self)), CPU, self.names).find("feature", [feature])
-        if len(found) != 1:
-            raise ValueError(f"{len(found)} columns are named {feature!r}. Give a position.")
-        return int(found[0])
+        if isinstance(feature, Hashable) and feature in self._by_name:
+            if (position := self._by_name[feature]) is None:
+                raise ValueError(f"Several columns are named {feature!r}. Give a position.")
+            return position
+        (position,) = Features((), (0, len(self)), CPU).find("feature", [feature])
+        return int(position)
 
     def _span(self, position: int) -> slice:
         return slice(*np.searchsorted(self._cells.feature, [position, position + 1]))
@@ -94,7 +108,7 @@ class CountTables(Result):
     def _columns(self, span: slice) -> dict[str, np.ndarray]:
         cells = self._cells
         return {
-            "feature": cells.feature[span]
+            "feature": cells.feature[span].copy()
             if self.names is None
             else self.names[cells.feature[span]],
             "level": cells.labels[cells.level[span]],
@@ -104,10 +118,11 @@ class CountTables(Result):
 
     def _table(self) -> Table:
         cut = plural(int(self.binned.sum()), "column")
+        columns = self._columns(slice(SHOWN_ROWS))
         return Table(
             f"Count tables of {plural(len(self), 'feature')}",
             [f"{plural(len(self.classes), 'class')}; {cut} cut into intervals; on {self.device}"],
-            self._columns(slice(SHOWN_ROWS)),
+            columns | {"class": as_objects(columns["class"])},
             [f"{plural(len(self._cells.rows), 'cell')} in all; table(feature) gives one table."],
         )
 
@@ -173,7 +188,7 @@ def count_tables(
 
 
 def _occurring_cells(block: Block, piece: Piece, missing_is_level: bool) -> _Cells:
-    (tables,) = piece.tables(missing_is_level)
+    tables = piece.tables(missing_is_level)
     counts = to_host(tables.cells).T
     column, cell = np.nonzero(counts)
     keys = cell if tables.keys is None else to_host(tables.keys)[cell, column]
@@ -190,10 +205,11 @@ def _occurring_cells(block: Block, piece: Piece, missing_is_level: bool) -> _Cel
 
 def _level_labels(part: Part, piece: Piece) -> np.ndarray:
     """(columns, levels) objects, or one row for all columns."""
-    edges = (to_host(edge).T for edge in (piece.levels.lowest, piece.levels.highest))
-    lowest, highest = (label_values(part, np.where(edge == edge, edge, 0)) for edge in edges)
-    labels = lowest.astype(object)
+    low, high = (to_host(edge).T for edge in (piece.levels.lowest, piece.levels.highest))
+    counts = 1 + np.count_nonzero(high[:, 1:] > high[:, :-1], axis=1)
+    lowest, highest = (label_values(part, np.where(one == one, one, 0)) for one in (low, high))
+    labels = as_objects(lowest)
     for column in np.flatnonzero(to_host(piece.levels.binned)):
-        count = len(np.unique(highest[column]))
-        labels[column, :count] = interval_labels(lowest[column, :count], highest[column, :count])
+        used = column, slice(counts[column])
+        labels[used] = interval_labels(lowest[used], highest[used])
     return labels

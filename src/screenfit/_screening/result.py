@@ -1,6 +1,6 @@
 """The result of `screen`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ from .._backend.devices import Array, Device, device_of, to_host
 from .._backend.multiplicity import CORRECTIONS, adjust
 from .._input.checks import check_choice
 from .._input.subset import match_columns, take_columns
-from .._report.display import SHOWN_ROWS, Result, read_only
-from .._report.tables import Table, format_pvalues, plural
+from .._report.display import SHOWN_ROWS, Result, names_at, read_only
+from .._report.tables import Table, as_objects, format_pvalues, plural
 from .methods import METHODS
 from .prune import NO_PROXY
 from .scores import NO_CLASS, Findings
@@ -102,11 +102,8 @@ class ScreenResult(Result):
     def adjusted(self, method: str = "bh") -> Array:
         """P-values adjusted by "bh", "holm", "bonferroni" or, after permutations, "maxT"."""
         check_choice("method", method, (*CORRECTIONS, "maxT"))
-        if self._max_t is None and (method == "maxT" or self.method == "kolmogorov"):
-            raise ValueError(
-                f"adjusted({method!r}) of method={self.method!r} needs permutations, and this "
-                "screen made none. Call screen with permutations=999."
-            )
+        if method == "maxT" or self.method == "kolmogorov":
+            self._need_permutations(f"adjusted({method!r})")
         if method == "maxT":
             return self._max_t
         return adjust(self.perm_pvalue if self.method == "kolmogorov" else self.pvalue, method)
@@ -147,21 +144,31 @@ class ScreenResult(Result):
         check_choice("kind", kind, ["scores", "manhattan", "qq"])
         names, log_pvalue = self._setting.names, self.log_pvalue
         if kind == "scores":
-            return plots.ranked_scores(self.score, self.ranking, self.selected, names, **options)
-        if self.method == "kolmogorov" and self.perm_pvalue is not None:
+            ranked = (self.score, self.ranking, self.selected)
+            return plots.ranked_scores(*ranked, names, self.rank_by, **options)
+        if self.method == "kolmogorov":
+            self._need_permutations(f"plot({kind!r})")
             log_pvalue = np.log(to_host(self.perm_pvalue))
         if kind == "qq":
             return plots.pvalue_qq(log_pvalue, **options)
         return plots.manhattan(log_pvalue, names, **options)
 
+    def _need_permutations(self, call: str) -> None:
+        if self._max_t is None:
+            raise ValueError(
+                f"{call} of method={self.method!r} needs permutations, and this screen made none. "
+                "Call screen with permutations=999."
+            )
+
     def _names_at(self, positions: np.ndarray) -> np.ndarray:
-        if self._setting.names is None:
-            return np.array([f"x{at}" for at in positions.tolist()], dtype=object)
-        return self._setting.names[positions]
+        return names_at(self._setting.names, positions)
 
     def _classes_of(self, numbers: np.ndarray) -> np.ndarray:
-        labels = [*self._setting.class_labels.tolist(), None]  # the last is for NO_CLASS
-        return np.fromiter(labels, object, len(labels))[numbers]
+        return np.append(as_objects(self._setting.class_labels), [None])[numbers]  # NO_CLASS is -1
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached labels, which are slow to pickle."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def _table(self) -> Table:
         device, setting = device_of(self.score), self._setting
@@ -197,9 +204,10 @@ class ScreenResult(Result):
         if lost := setting.rows - setting.rows_used:
             header.append(f"{plural(lost, 'row')} left out for a missing y, stratum or covariate")
         footer = []
-        if not 0 < kept == width <= SHOWN_ROWS:
-            what = "selected features" if kept else "features, none of them selected"
-            footer.append(f"The best {best.shape[0]} {what}; to_frame() has all.")
+        if tested and not kept == width <= SHOWN_ROWS:
+            what = "selected" if kept else "features, none of them selected"
+            share = "The" if best.shape[0] == kept else f"The best {best.shape[0]} of the"
+            footer.append(f"{share} {kept or width:,} {what}; to_frame() has all features.")
         if skipped:
             footer.append(f"{skipped:,} skipped as near copies of a selected feature; see proxy.")
         if tested < width:
