@@ -80,7 +80,7 @@ def log_pvalues(tables):
         parts = np.array_split(tables, 1 + tables.size // 2**21, axis=-1)
         blocks = (Tables.of_grid(np.ascontiguousarray(one), one[..., 0].sum(0)) for one in parts)
         with CPU.activate():
-            found.append(np.concat([calibration.test([one]).log_pvalue for one in blocks]))
+            found.append(np.concat([calibration.test(one).log_pvalue for one in blocks]))
     return found
 
 

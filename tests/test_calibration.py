@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import screenfit as sf
 from benchmarks import thin_tables as study
-from screenfit._screening import thin_memo
+from screenfit._screening import thin, thin_memo
 from screenfit._screening.thin_cells import TILTS
 from screenfit._screening.thin_saddle import cumulants
 
@@ -222,7 +222,7 @@ def test_a_pvalue_depends_on_its_table_alone(
     assert_allclose(sf.screen(X, y, **shared, device="cpu").log_pvalue, whole, rtol=1e-9)
     limit_work_space(200_000)
     monkeypatch.setattr(thin_memo, "MEMO_BYTES", 10_000)
-    monkeypatch.setattr(thin_memo, "BATCH_MARGINS", 3)
+    monkeypatch.setattr(thin, "BATCH_MARGINS", 3)
     assert_array_equal(log_pvalue(X, y, n_jobs=2), whole)
 
 
@@ -253,14 +253,14 @@ def test_log_pvalue_keeps_falling_to_the_most_extreme_table(backend, levels, cla
 def test_distinct_margins_never_share_a_fingerprint():
     small = np.array(np.triu_indices(3000))
     totals = np.vstack([small, 10_000 - small.sum(axis=0)])
-    assert np.diff(np.sort(thin_memo._fingerprint(totals, 0x9E3779B97F4A7C15))).all()
+    assert np.diff(np.sort(thin_memo.Margins(totals, totals[:, :1]).fingerprints())).all()
 
 
 def test_a_failed_build_reaches_every_waiting_caller():
     memo, totals = thin_memo.MarginMemo(lambda _: 1 / 0), np.array([[3], [40]])
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
-            next(memo.batches(thin_memo.Margins(totals, totals, np.ones(1))))
+            memo.get(thin_memo.Margins(totals, totals))
 
 
 def test_a_small_thin_screen_loads_no_compiler():

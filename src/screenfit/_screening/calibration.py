@@ -2,7 +2,6 @@
 
 import math
 import threading
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,11 @@ from .._backend.tails import chi2_log_tail
 from .contingency import CountTerms
 from .null_mean import null_mean_g
 from .tables import Tables
-from .thin import build_nulls, own_log_tail
+from .thin import SMOOTH_FLOOR, thin_log_tail
 from .thin_memo import MarginMemo, Margins
+from .thin_nulls import build_nulls
 from .thin_strata import LEAST_TAIL, MAX_DF, MAX_G, build_spectra, summed_log_tail
 
-FLOOR = 1.5  # a smooth tail is raised to this many times the table's own probability
 THICK_COUNT = 20.0  # with this much expected in every cell, the chi-square tail is sharp
 SMALL_TABLE = 200
 MIN_EXCESS = 2.0
@@ -48,61 +47,59 @@ class Calibration:
     def __reduce__(self) -> tuple[type, tuple[int, Device, bool]]:
         return Calibration, self._arguments  # another process starts its own memos and locks
 
-    def test(self, strata: list[Tables]) -> GTest:
-        """Statistics, df and null means add up over the strata."""
-        xp = namespace(strata[0].cells)
-        g, log_probability = map(add_up, zip(*map(self.terms.likelihood, strata), strict=True))
-        df = add_up([tables.df for tables in strata])
+    def test(self, tables: Tables, pvalues: bool = True) -> GTest:
+        """Statistics, df and null means add up over the strata.
+
+        Without `pvalues`, the tail that ranks the features stands in for them, which costs less.
+        """
+        xp = namespace(tables.cells)
+        g, log_probability = self.terms.total_likelihood(tables)
+        df = tables.total(tables.df)
         tail_df = xp.astype(xp.maximum(df, 1), xp.float64)
-        if not self.calibrate:
-            log_tail = chi2_log_tail(g, tail_df)
-            return GTest(g, df, xp.ones_like(g), log_tail, log_tail)
-
-        means = [null_mean_g(tables) for tables in strata]
-        scale = xp.maximum(add_up(means) / tail_df, 1.0)
+        mean = tables.total(null_mean_g(tables)) if self.calibrate else tail_df
+        scale = xp.maximum(mean / tail_df, 1.0)
         log_tail = chi2_log_tail(g / scale, tail_df)
-        log_pvalue = log_tail if len(strata) == 1 else _widened_tail(g, tail_df, scale)
-        log_pvalue = xp.maximum(log_pvalue, log_probability + math.log(FLOOR))
-        log_pvalue = self._sharpen(
-            strata, means, GTest(g, df, scale, log_tail, log_pvalue), log_probability
-        )
-        return GTest(g, df, scale, log_tail, xp.minimum(log_pvalue, 0.0))
+        test = GTest(g, df, scale, log_tail, log_tail)
+        if not (self.calibrate and pvalues):
+            return test
+        smooth = log_tail if tables.strata == 1 else _widened_tail(g, tail_df, scale)
+        test = test._replace(log_pvalue=xp.maximum(smooth, log_probability + SMOOTH_FLOOR))
+        log_pvalue = self._sharpen(tables, test, mean, log_probability)
+        return test._replace(log_pvalue=xp.minimum(log_pvalue, 0.0))
 
-    def _sharpen(
-        self, strata: list[Tables], means: list[Array], test: GTest, log_probability: Array
-    ) -> Array:
-        """The log p-values, with those of thin tables taken from the null of their own margins."""
+    def _sharpen(self, tables: Tables, test: GTest, mean: Array, log_probability: Array) -> Array:
+        """The log p-values, with those of thin tables taken from the null of their margins."""
         device = device_of(test.g)
-        xp, excess = device.xp, test.g - add_up(means)
-        wanted = reduce(xp.logical_or, (needs_own_null(tables, excess) for tables in strata))
-        if len(strata) > 1:  # a convolution costs more, so it is kept for where it counts
-            small = add_up([tables.n_obs for tables in strata]) <= SMALL_TABLE
+        xp, excess = device.xp, test.g - mean
+        wanted = excess > MIN_EXCESS
+        if tables.strata > 1:  # a convolution costs more, so it is kept for where it counts
+            small = tables.total(tables.n_obs) <= SMALL_TABLE
             wanted &= (test.df <= MAX_DF) & (small | (test.log_tail < math.log(STRATA_LEVEL)))
-        (thin,) = xp.nonzero(wanted)
+        (features,) = xp.nonzero(wanted)
+        if features.shape[0] == 0:
+            return test.log_pvalue
+        levels, classes = _margins_of(tables, features)
+        (thin,) = xp.nonzero(_needs_own_null(levels, classes, xp.take(excess, features)))
         if thin.shape[0] == 0:
             return test.log_pvalue
 
-        def fetch(array: Array) -> np.ndarray:
-            part = to_host(array if array.shape[-1] == 1 else xp.take(array, thin, axis=-1))
-            return np.broadcast_to(part, (*array.shape[:-1], thin.shape[0]))
-
-        margins = [
-            Margins(fetch(tables.level_totals), fetch(tables.class_totals), fetch(mean))
-            for tables, mean in zip(strata, means, strict=True)
-        ]
-        g, smooth, floor = fetch(test.g), fetch(test.log_pvalue), fetch(log_probability)
-        if len(strata) == 1:
-            with self.turn:
-                own, slope = own_log_tail(self.nulls, margins[0], g)
-            # An exact tail holds the table already; its floor only stands in where it underflows.
-            own = np.where(np.isnan(own), smooth, own)
-            floor = floor + math.log(FLOOR) * (slope < 0)
-        else:
-            with self.turn:
+        features = xp.take(features, thin)
+        margins = Margins(
+            *(to_host(one).reshape(one.shape[0], -1) for one in _margins_of(tables, features))
+        )
+        g, mean, smooth, floor = (
+            to_host(xp.take(one, features))
+            for one in (test.g, mean, test.log_pvalue, log_probability)
+        )
+        with self.turn:
+            if tables.strata == 1:
+                own = thin_log_tail(self.nulls, margins, g, mean, floor)
+                own = np.where(np.isnan(own), smooth, own)
+            else:
                 own = summed_log_tail(self.spectra, margins, g)
-            off_the_grid = (g > MAX_G) | (own <= math.log(LEAST_TAIL))
-            own = np.where(off_the_grid, np.minimum(own, smooth), own)
-        return put_columns(test.log_pvalue, thin, device.put(np.maximum(own, floor)))
+                off_the_grid = (g > MAX_G) | (own <= math.log(LEAST_TAIL))
+                own = np.maximum(np.where(off_the_grid, np.minimum(own, smooth), own), floor)
+        return put_columns(test.log_pvalue, features, device.put(own))
 
 
 def _widened_tail(g: Array, df: Array, scale: Array) -> Array:
@@ -112,8 +109,21 @@ def _widened_tail(g: Array, df: Array, scale: Array) -> Array:
     return chi2_log_tail(xp.minimum(scaled, df + (scaled - df) / xp.sqrt(scale)), df)
 
 
-def needs_own_null(tables: Tables, excess: Array) -> Array:
-    """Which tables are thin, with a G that is `excess` above its mean.
+def _margins_of(tables: Tables, features: Array) -> list[Array]:
+    """Level and class totals as (totals, features, strata). One feature may stand for all."""
+    xp = namespace(features)
+
+    def chosen(totals: Array) -> Array:
+        by_stratum = xp.reshape(totals, (totals.shape[0], tables.strata, -1))
+        if totals.shape[1] > 1:
+            by_stratum = xp.take(by_stratum, features, axis=2)
+        return xp.permute_dims(by_stratum, (0, 2, 1))
+
+    return [chosen(tables.level_totals), chosen(tables.class_totals)]
+
+
+def _needs_own_null(levels: Array, classes: Array, excess: Array) -> Array:
+    """Which features have a thin stratum, for a G that is `excess` above its mean.
 
     The chi-square tail fails once G is large enough to have emptied a cell, which adds about twice
     the cell's expected count. Near the mean, where p-values are large, it is left alone.
@@ -121,12 +131,12 @@ def needs_own_null(tables: Tables, excess: Array) -> Array:
     xp = namespace(excess)
     level, klass = (
         xp.astype(xp.min(xp.where(totals > 0, totals, xp.max(totals)), axis=0), xp.float64)
-        for totals in (tables.level_totals, tables.class_totals)
+        for totals in (levels, classes)
     )
-    n = xp.astype(tables.n_obs, xp.float64)
+    n = xp.astype(xp.sum(classes, axis=0), xp.float64)
     least_expected = level * (klass / n)
-    reached = (excess > 2 * least_expected - MIN_EXCESS) | (n <= SMALL_TABLE)
-    return (least_expected < THICK_COUNT) & (excess > MIN_EXCESS) & reached
+    reached = (excess[:, None] > 2 * least_expected - MIN_EXCESS) | (n <= SMALL_TABLE)
+    return xp.any((least_expected < THICK_COUNT) & reached, axis=1)
 
 
 def add_up(arrays: "list[Array] | tuple[Array, ...]") -> Array:

@@ -33,7 +33,7 @@ class TableScorer:
 
     def score(self, piece: Piece, tables: Tables) -> Scores:
         xp = namespace(tables.cells)
-        test = self.calibration.test([tables.of_strata(at, at + 1) for at in range(tables.strata)])
+        test = self.calibration.test(tables)
         statistic, scale, log_tail, log_pvalue = test.g, test.scale, test.log_tail, test.log_pvalue
         if self.method == "chi2":
             statistic, scale = tables.total(pearson(tables)), xp.ones_like(scale)

@@ -83,7 +83,7 @@ class GapScorer:
     def __call__(self, block: Block, data: Any) -> Iterator[tuple[np.ndarray, Scores]]:
         for columns, source in self.sources(block, data):
             if isinstance(source, Piece):
-                yield columns, self._scores(table_gaps(source.tables(False)[0]))
+                yield columns, self._scores(table_gaps(source.tables(False)))
             else:
                 yield columns, self._scores(source.gaps(self.tabulator.classes.compact))
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from .._backend.devices import Array, namespace
 from .._input.classes import Classes
-from .calibration import add_up
 from .categorical import TableScorer
 from .coded import Codes, DenseCodes
 from .contingency import pearson
@@ -73,7 +72,8 @@ def _one_by_one(
         shuffled = Classes(first_of_stratum + codes, classes.count, device)
         if isinstance(source, SortedRows):
             return source.gaps(shuffled).size()
-        return add_up([*map(statistic, source.tables(missing_is_level, strata, shuffled))])
+        tables = source.tables(missing_is_level, strata, shuffled)
+        return tables.total(statistic(tables))
 
     for first in range(0, len(labels.on_host), ROWS_PER_TILE):
         some = labels.on_host[first : first + ROWS_PER_TILE]

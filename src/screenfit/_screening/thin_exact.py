@@ -1,9 +1,9 @@
-"""The exact null of G under fixed margins, by a recursion over the columns of the table.
+"""The exact null of G under fixed margins, when few observations lie outside the largest row.
 
-Given its margins, a table's probability is proportional to the product of its cells' Poisson
-probabilities, and G is the sum of their deviances. So tables are filled cell by cell, and partial
-tables that leave the same row totals with nearly the same G are merged. A margin drops out when it
-needs too many partial tables: its null then has many atoms, which suits the saddlepoint.
+Those observations are dealt to the columns in turn. A column of c rows that gets counts k, K in
+all, has c! / ((c - K)! prod k!) ways to, and adds a term to G that does not involve the row totals.
+So margins with the same columns share one recursion. Partial tables that leave the same counts to
+deal, with nearly the same G, are merged.
 """
 
 from itertools import pairwise
@@ -12,141 +12,167 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.ops import special
+from .thin_memo import Margins, Null, group, ranges
 
-TIE = 1e-4  # values of G this close are equal
 MERGE_WIDTH = 0.25  # partial tables merge, at their mean G, within intervals of this width
-ENUMERATED_CELLS = 6  # 2 x 2 and 3 x 2 tables are listed without merging
-MAX_ENUMERATED = 3000
-MAX_MERGED = 6000  # partial tables at any one cell
-MAX_STATES = 25  # or more in narrow tables and fewer in wide ones, to keep states x columns within:
-STATES_BY_COLUMNS = 600, 3200
-LOG_UNDERFLOW = -600.0
-
-
-class Cells(NamedTuple):
-    """The weight and deviance of count k in cell (i, j) of a margin are at `origin[i, j] + k`."""
-
-    origin: np.ndarray  # (rows, columns, margins)
-    weight: np.ndarray
-    deviance: np.ndarray
+MAX_TABLES = 6000  # so few are worth listing even if none merge
+MAX_WORK = 40_000
+MAX_STEPS = 600
+MAX_DEALT = 200
+WAYS_SCALE = 20.0  # ways shrink by this / n for each observation, which keeps them in range
+FAMILIES_AT_ONCE = 16
 
 
 class Partial(NamedTuple):
-    """Partly filled tables, in the order of their margins."""
+    """Partly filled tables. A family is the margins that differ only in their two largest rows."""
 
-    margin: np.ndarray
-    left: np.ndarray  # (rows, tables): what each row has yet to place
+    family: np.ndarray
+    left: np.ndarray  # (rows but the largest, tables): what the family's largest has yet to deal
     weight: np.ndarray
-    g: np.ndarray
+    g: np.ndarray  # but for a constant
 
     def take(self, index: np.ndarray) -> "Partial":
         return Partial(*(field.take(index, axis=-1) for field in self))
 
-    def fill(self, cells: Cells, row: int, column: int, count: np.ndarray) -> None:
-        entry = cells.origin[row, column].take(self.margin) + count
-        self.weight[:] *= cells.weight.take(entry)
-        self.g[:] += cells.deviance.take(entry)
-        self.left[row] -= count
+    def join(self, other: "Partial") -> "Partial":
+        return Partial(*(np.concat(pair, axis=-1) for pair in zip(self, other, strict=True)))
 
 
-def log_states(totals: np.ndarray) -> np.ndarray:
-    """ln of the number of remainders that sorted totals can leave; the largest is implied."""
-    return np.log1p(totals[:, :-1]).sum(axis=1)
+def few_atoms(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Which margins the recursion is quick on. Totals are sorted, and may start with zeros."""
+    dealt, width = rows[:, :-1], np.count_nonzero(columns, axis=1)[:, None]
+    total = dealt.sum(axis=1)
+    log_tables = -(np.log(dealt + width) + special("betaln", dealt + 1.0, width)).sum(axis=1)
+    moves = (dealt + 1) * np.minimum(dealt / 2 + 1, columns[:, -2:-1] + 1)
+    steps = np.count_nonzero(_steps_needed(columns[:, :-1], total)[0], axis=1)
+    # The values of G that merged tables take grow with the total, and more slowly on a lattice.
+    lattice = np.count_nonzero(np.diff(columns, prepend=0), axis=1) == 1
+    work = moves.prod(axis=1) * total * steps / np.where(lattice, 3, 1)
+    quick = (log_tables < np.log(MAX_TABLES + 0.5)) | (work <= MAX_WORK)
+    return quick & (steps <= MAX_STEPS) & (total <= MAX_DEALT)
 
 
-def worth_trying(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Which margins the recursion stands a chance of finishing."""
-    width = np.count_nonzero(columns, axis=1)
-    limit = np.clip(MAX_STATES * width, *STATES_BY_COLUMNS) // width
-    few_states = log_states(rows) < np.log(limit + 0.5)
-    # The smallest tables have at most two free cells, whose ranges bound the number of tables.
-    ranges = np.minimum(rows[:, -3:-1, None], columns[:, None, -3:-1]) + 1.0
-    two_free = np.count_nonzero(rows, axis=1) * width <= ENUMERATED_CELLS
-    return np.where(two_free, ranges.prod(axis=(1, 2)) <= MAX_ENUMERATED, few_states)
+def exact_nulls(rows: np.ndarray, columns: np.ndarray) -> list[Null]:
+    """The null of each margin. Totals are sorted, and `columns` may start with zeros."""
+    first, family = group(Margins(rows.T[:-2], columns.T).fingerprints())
+    most = rows[first, :-1]
+    np.maximum.at(most[:, -1], family, rows[:, -2])
+    nulls: dict[int, Null] = {}
+    for start in range(0, first.size, FAMILIES_AT_ONCE):
+        run = slice(start, start + FAMILIES_AT_ONCE)
+        (members,) = ((family >= start) & (family < run.stop)).nonzero()
+        tables = _deal(most[run], columns[first[run]])
+        spare = most[family[members], -1] - rows[members, -2]
+        found = _finish(tables, family[members] - start, spare, rows[members], columns[members])
+        nulls.update(zip(members.tolist(), found, strict=True))
+    return [nulls[at] for at in range(len(rows))]
 
 
-def exact_nulls(rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray | None]:
-    """The null of each margin, or None, in the form that `thin.py` describes.
+def _steps_needed(columns: np.ndarray, total: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Which columns take a step, how many equal ones follow each, and how many go before it.
 
-    Totals are sorted, and `columns` may start with zeros. The margins are either all of at most
-    `ENUMERATED_CELLS` cells or all of more.
+    Of a run of equal columns, no more can get an observation than there are to deal.
     """
-    n_margins, n_rows = rows.shape
-    merged = n_rows * columns.shape[1] > ENUMERATED_CELLS
-    budget, slack = (MAX_MERGED, MERGE_WIDTH) if merged else (MAX_ENUMERATED, TIE)
-    cells = _cells(rows, columns)
-    tables = Partial(np.arange(n_margins), rows.T.copy(), np.ones(n_margins), np.zeros(n_margins))
-    last = columns.shape[1] - 1
-    for column in range(last):
-        if merged:
-            tables = _merge(tables, rows)
-        room = columns[:, column].take(tables.margin)
-        for row in range(n_rows - 1):
-            low = np.maximum(room - tables.left[row + 1 :].sum(axis=0), 0)
-            choices = np.minimum(tables.left[row], room) - low + 1
-            choices *= (np.bincount(tables.margin, choices, n_margins) <= budget)[tables.margin]
-            if not choices.any():
-                return [None] * n_margins
-            parent, count = _ranges(low, choices)
-            tables, room = tables.take(parent), room.take(parent) - count
-            tables.fill(cells, row, column, count)
-        tables.fill(cells, n_rows - 1, column, room)
-    for row in range(n_rows):
-        tables.fill(cells, row, last, tables.left[row])
-    ends = np.searchsorted(tables.margin, np.arange(n_margins + 1))
-    return [
-        _steps(tables.g[start:end], tables.weight[start:end], slack) if end > start else None
-        for start, end in pairwise(ends.tolist())
-    ]
+    place = np.arange(columns.shape[1])
+    starts = np.diff(columns, prepend=-1) > 0
+    before = place - np.maximum.accumulate(starts * place, axis=1)
+    stops = np.where(np.roll(starts, -1, axis=1), place, place[-1])
+    after = np.minimum.accumulate(stops[:, ::-1], axis=1)[:, ::-1] - place
+    return (columns > 0) & (after < total[:, None]), after, before
 
 
-def _ranges(low: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ranges `low[i]` to `low[i] + size[i]` end to end: the i of each value, and the values."""
-    owner = np.repeat(np.arange(size.size), size)
-    return owner, np.arange(owner.size) + (low + size - size.cumsum()).take(owner)
+def _deal(most: np.ndarray, columns: np.ndarray) -> Partial:
+    """Each way to fill all columns but the last with at most `most`, in the order of the families.
 
-
-def _cells(rows: np.ndarray, columns: np.ndarray) -> Cells:
-    row, column, n = rows.T[:, None], columns.T[None], rows.sum(axis=1)
-    low = np.maximum(row + column - n, 0)
-    size = np.minimum(row, column) - low + 1
-    cell, count = _ranges(low.ravel(), size.ravel())
-    expected = np.maximum(row * (column / n), 1e-300).take(cell)
-    k = count.astype(float)
-    k_log_k = k * np.log(np.maximum(k, 1.0))
-    half_deviance = k_log_k - k * np.log(expected) - k + expected
-    # The last term keeps the likeliest count's weight near 1, so that products stay in range.
-    log_weight = (
-        k_log_k - k - special("gammaln", k + 1) - half_deviance + np.log1p(6 * expected) / 2
+    With f the ways to put something in one column, r equal columns make (1 + f)^r. Horner's rule
+    takes its terms from the highest power that can occur.
+    """
+    count, total = len(most), most.sum(axis=1)
+    needed, after, before = _steps_needed(columns[:, :-1], total)
+    # A family with fewer steps starts with idle ones.
+    steps = needed.argsort(axis=1, kind="stable")[:, -needed.sum(axis=1).max() :]
+    needed, after, before, size = (
+        np.take_along_axis(one, steps, axis=1).T for one in (needed, after, before, columns)
     )
-    origin = size.cumsum().reshape(size.shape) - size - low
-    return Cells(origin, np.exp(log_weight), 2 * half_deviance)
+    factor, fresh = needed * (before + 1) / (after + 1), (before == 0) | (after == total - 1)
+    dealt = np.arange(total.max() + 1)
+    ways, gain = _column_terms(size[..., None], dealt, columns.sum(axis=1)[:, None])
+    ways *= factor[..., None] * (dealt > 0)
+    cell_ways, cell_gain = _cell_terms(dealt)
+
+    base = tables = Partial(np.arange(count), most.T, np.ones(count), np.zeros(count))
+    for step in range(len(size)):
+        if fresh[step].all():
+            base = tables
+        elif fresh[step].any():
+            kept = base.take(np.flatnonzero(~fresh[step].take(base.family)))
+            base = kept.join(tables.take(np.flatnonzero(fresh[step].take(tables.family))))
+        entry, room = tables.family * dealt.size, size[step].take(tables.family)
+        for row in range(most.shape[1]):
+            parent, k = ranges(0, np.minimum(tables.left[row], room) + 1)
+            tables, entry = tables.take(parent), entry.take(parent) + k
+            room = room.take(parent) - k if row + 1 < most.shape[1] else room
+            tables.left[row] -= k
+            tables.weight[:] *= cell_ways.take(k)
+            tables.g[:] += cell_gain.take(k)
+        tables.weight[:] *= ways[step].take(entry)
+        tables.g[:] += gain[step].take(entry)
+        tables = _merge(tables.join(base), most.max(axis=0))
+    return tables
 
 
-def _merge(tables: Partial, rows: np.ndarray) -> Partial:
-    state = tables.left[0]
-    for row in range(1, rows.shape[1] - 1):
-        state = state * (rows[:, row] + 1).take(tables.margin) + tables.left[row]
+def _finish(
+    tables: Partial, family: np.ndarray, spare: np.ndarray, rows: np.ndarray, columns: np.ndarray
+) -> list[Null]:
+    """The last column takes what is left. A margin has `spare` less to deal than its family."""
+    edges = tables.family.searchsorted(np.arange(family.max() + 2))
+    margin, index = ranges(edges.take(family), np.diff(edges).take(family))
+    left = tables.left.take(index, axis=1)
+    left[-1] -= spare.take(margin)
+    (fits,) = ((left[-1] >= 0) & (left.sum(axis=0) <= columns[:, -1].take(margin))).nonzero()
+    margin, index, left = margin.take(fits), index.take(fits), left.take(fits, axis=1)
+
+    total, n = rows[:, :-1].sum(axis=1), rows.sum(axis=1)
+    dealt = np.arange(total.max() + 1)
+    ways, gain = _column_terms(columns[:, -1:], dealt, n[:, None])
+    cell_ways, cell_gain = _cell_terms(dealt)
+    # G is 0 for a table of one column.
+    gain -= (_column_terms(n, total, n)[1] + cell_gain.take(rows[:, :-1]).cumsum(axis=1)[:, -1])[
+        :, None
+    ]
+    entry = margin * dealt.size + left.sum(axis=0)
+    weight = tables.weight.take(index) * ways.take(entry) * cell_ways.take(left).prod(axis=0)
+    g = tables.g.take(index) + gain.take(entry) + cell_gain.take(left).sum(axis=0)
+    ends = margin.searchsorted(np.arange(len(rows) + 1)).tolist()
+    return [Null.of_atoms(g[a:b], weight[a:b], MERGE_WIDTH) for a, b in pairwise(ends)]
+
+
+def _cell_terms(k: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What a count adds to a table's ways and to G."""
+    k = k.astype(float)
+    return np.exp(k * np.log(WAYS_SCALE) - special("gammaln", k + 1)), 2 * special("xlogy", k, k)
+
+
+def _column_terms(size: np.ndarray, dealt: np.ndarray, n: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The same for a column's share, `dealt`, which for the ways must count up from 0."""
+    size = np.maximum(size, 1)
+    rest = np.maximum(size - dealt, 0)
+    ways = np.where(dealt > 0, np.maximum(size - dealt + 1, 0) / n, 1.0).cumprod(axis=-1)
+    return ways, 2 * (dealt * (np.log(n / size) + 1) + special("xlogy", rest, rest / size))
+
+
+def _merge(tables: Partial, most: np.ndarray) -> Partial:
+    key = tables.family
+    for left, size in zip(tables.left, most + 1, strict=True):
+        key = key * size + left
     interval = (tables.g * (1 / MERGE_WIDTH)).astype(np.int64)
-    key = (tables.margin * (state.max() + 1) + state) * (interval.max() + 1) + interval
-    if key.max() > 16 * key.size:  # too sparse to count in place
-        key = np.unique(key, return_inverse=True)[1]
+    key = key * (interval.max() + 1) + interval
+    if key.max() > 16 * key.size + 4096:  # too sparse to count in place
+        key = group(key)[1]
     weight = np.bincount(key, tables.weight)
     kept = np.flatnonzero(weight > 0)
     member = np.empty(weight.size, np.int64)
     member[key] = np.arange(key.size)
-    weight = weight.take(kept)
+    member, weight = member.take(kept), weight.take(kept)
     g = np.bincount(key, tables.weight * tables.g).take(kept) / weight
-    return tables.take(member.take(kept))._replace(weight=weight, g=g)
-
-
-def _steps(g: np.ndarray, weight: np.ndarray, slack: float) -> np.ndarray:
-    """The tail at G counts every atom down to `G - slack`, which covers what merging moved."""
-    order = g.argsort()
-    tail = weight.take(order[::-1]).cumsum()[::-1]
-    null = np.zeros((3, g.size + 1))
-    null[0, 1:] = g.take(order) + slack
-    np.log(tail / tail[0], out=null[1, :-1])
-    null[1, -1] = null[1, -2]
-    null[1, null[1] < LOG_UNDERFLOW] = -np.inf
-    return null
+    return Partial(tables.family.take(member), tables.left.take(member, axis=1), weight, g)

@@ -1,27 +1,77 @@
 """Builds something once for each distinct pair of margins, however many features share it."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
-BATCH_TOTALS = 1 << 16  # these bound the work space
-BATCH_MARGINS = 192
+from .._backend.ops import split_mix
+
 MEMO_BYTES = 16 << 20
 ENTRY_BYTES = 400
+LOG_UNDERFLOW = -600.0
+# Without a salt, the hash of 2 x would now and then be twice that of x.
+LEVEL_SALT, CLASS_SALT = 1 << 40, 1 << 50
 
 
 class Margins(NamedTuple):
     """On the host. Totals are unsorted and padded with zeros."""
 
-    levels: np.ndarray  # (levels, features)
-    classes: np.ndarray  # (classes, features)
-    null_mean: np.ndarray  # E0[G]
+    levels: np.ndarray  # (levels, tables)
+    classes: np.ndarray  # (classes, tables), or (classes, 1) if all share them
 
-    def take(self, features: np.ndarray) -> "Margins":
-        return Margins(*(field[..., features] for field in self))
+    @property
+    def width(self) -> int:
+        return self.levels.shape[1]
+
+    def take(self, tables: np.ndarray) -> "Margins":
+        shared = self.classes.shape[1] == 1
+        classes = self.classes if shared else self.classes.take(tables, axis=1)
+        return Margins(self.levels.take(tables, axis=1), classes)
+
+    def lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many levels occur, and how many classes."""
+        return np.count_nonzero(self.levels, axis=0), np.count_nonzero(self.classes, axis=0)
+
+    def fingerprints(self) -> np.ndarray:
+        return _fingerprint(self.levels, LEVEL_SALT) + _fingerprint(self.classes, CLASS_SALT)
+
+    def sides(self) -> np.ndarray:
+        """(2, tables, totals): the level totals and the class totals, each rising from zeros."""
+        sides = np.zeros((2, self.width, max(len(self.levels), len(self.classes))), np.int64)
+        for side, totals in zip(sides, self, strict=True):
+            side[:, -len(totals) :] = np.sort(totals.T, axis=1)
+        return sides
+
+
+class Null(NamedTuple):
+    """From each edge to the next, ln P(G >= g) is `log_tail + slope * (g - edge)`.
+
+    The first edge is 0. An exact null has no slopes, and its last edge is its largest G.
+    """
+
+    pieces: np.ndarray  # (3, pieces): edges, log tails and slopes
+    mean: float
+    exact: bool
+
+    @classmethod
+    def of_atoms(cls, g: np.ndarray, weight: np.ndarray, slack: float) -> "Null":
+        """The tail at G counts every atom down to `G - slack`, which covers errors in them."""
+        order = g.argsort()
+        g, weight = g.take(order), weight.take(order)
+        tail = weight[::-1].cumsum()[::-1]
+        pieces = np.zeros((3, g.size + 1))
+        pieces[0, 1:] = g + slack
+        np.log(tail / tail[0], out=pieces[1, :-1])
+        pieces[1, -1] = pieces[1, -2]
+        pieces[1, pieces[1] < LOG_UNDERFLOW] = -np.inf
+        return cls(pieces, float((g * weight).sum() / tail[0]), True)
+
+    @property
+    def nbytes(self) -> int:
+        return self.pieces.nbytes
 
 
 class MarginMemo:
@@ -33,52 +83,48 @@ class MarginMemo:
         self._built: dict[int, tuple[Future[list[Any]], int]] = {}
         self._bytes = 0
 
-    def batches(self, margins: Margins) -> Iterator[tuple[np.ndarray, list[Any], np.ndarray]]:
-        """Features ordered by margin, what was built for each margin, and how many share it."""
-        keys = _fingerprint(margins.levels, 0x9E3779B97F4A7C15)
-        keys += _fingerprint(margins.classes, 0xD6E8FEB86659FD93)
-        order = keys.argsort()
-        keys = keys.take(order)
-        starts = np.flatnonzero(np.concat([[True], keys[1:] != keys[:-1], [True]]))
-        totals = len(margins.levels) + len(margins.classes)
-        size = min(max(BATCH_TOTALS // totals, 1), BATCH_MARGINS)
-        for first in range(0, starts.size - 1, size):
-            bounds = starts[first : first + size + 1]
-            built = self._get(keys[bounds[:-1]].tolist(), margins.take(order[bounds[:-1]]))
-            yield order[bounds[0] : bounds[-1]], built, np.diff(bounds)
-
-    def _get(self, keys: list[int], margins: Margins) -> list[Any]:
+    def get(self, margins: Margins) -> list[Any]:
         """Build the margins that no thread has claimed, then wait for the rest."""
+        keys = margins.fingerprints().tolist()
+        new: list[int] = []
         mine: Future[list[Any]] = Future()
         with self._lock:
             if self._bytes > MEMO_BYTES:
                 self._built, self._bytes = {}, 0
-            new = [index for index, key in enumerate(keys) if key not in self._built]
-            self._built.update((keys[index], (mine, place)) for place, index in enumerate(new))
+            for index, key in enumerate(keys):
+                if key not in self._built:
+                    self._built[key] = mine, len(new)
+                    new.append(index)
             places = [self._built[key] for key in keys]
         if new:
             try:
-                fresh = margins.take(np.array(new))
-                # Rounding hides the last bits, which may depend on the block that came first.
                 with np.errstate(all="ignore"):
-                    built = self._build(fresh._replace(null_mean=fresh.null_mean.round(6)))
+                    built = self._build(margins.take(np.array(new)))
             except BaseException as error:
                 mine.set_exception(error)
                 raise
             mine.set_result(built)
             with self._lock:
-                self._bytes += sum(ENTRY_BYTES + getattr(one, "nbytes", 0) for one in built)
+                self._bytes += sum(ENTRY_BYTES + one.nbytes for one in built)
         return [batch.result()[place] for batch, place in places]
 
 
+def group(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The position of one entry for each distinct key, and which of those each entry equals."""
+    order = keys.argsort()
+    ordered = keys.take(order)
+    new = np.concat([[True], ordered[1:] != ordered[:-1]])
+    which = np.empty(keys.size, np.intp)
+    which[order] = new.cumsum() - 1
+    return order[new], which
+
+
+def ranges(low: np.ndarray | int, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges `low[i]` to `low[i] + size[i]` end to end: the i of each value, and the values."""
+    owner = np.repeat(np.arange(size.size), size)
+    return owner, np.arange(owner.size) + (low + size - size.cumsum()).take(owner)
+
+
 def _fingerprint(totals: np.ndarray, salt: int) -> np.ndarray:
-    """A 64-bit hash of each feature's totals that ignores their order and zeros."""
-    if totals.strides[1] == 0:
-        totals = totals[:, :1]
-    # Without the salt, the hash of 2 x would now and then be twice that of x.
-    mixed = totals.astype(np.uint64) + np.uint64(salt)
-    for factor, shift in ((0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31)) * 2:  # SplitMix64's
-        mixed *= np.uint64(factor)
-        mixed ^= mixed >> np.uint64(shift)
-    mixed *= totals > 0
-    return mixed.sum(axis=0)
+    """A 64-bit hash of each column of totals that ignores their order and zeros."""
+    return (split_mix(totals.astype(np.uint64) + np.uint64(salt)) * (totals > 0)).sum(axis=0)

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._backend.ops import special
 from .thin_cells import TILTS, cell_terms, column_outcomes, longest_short_column
+from .thin_memo import Null
 
 MAX_ROWS = 64
 MAX_STEPS = 30
@@ -53,14 +54,10 @@ class Sums(NamedTuple):
     covariance: np.ndarray
 
 
-def saddlepoint_nulls(
-    rows: np.ndarray, columns: np.ndarray, null_mean: np.ndarray
-) -> list[np.ndarray | None]:
-    """The null of each margin, or None, in the form that `thin.py` describes.
-
-    Totals are sorted, and `columns` may start with zeros. `null_mean` is E0[G].
-    """
-    g, z, t = _knots(cumulants(rows, columns), null_mean, _too_coarse(rows, columns))
+def saddlepoint_nulls(rows: np.ndarray, columns: np.ndarray) -> list[Null | None]:
+    """The null of each margin, or None. Totals are sorted, and `columns` may start with zeros."""
+    g, z, t = _knots(cumulants(rows, columns), _too_coarse(rows, columns))
+    means = g[:, 0].tolist()
     # Atoms lie further apart near the top of G's range, which only tilts past 1 reach.
     g += _continuity_correction(rows, columns)[:, None] * np.maximum(t, 1)
     # r* is nearly straight in sqrt(G), whatever the degrees of freedom.
@@ -69,7 +66,9 @@ def saddlepoint_nulls(
     nulls[:, 0, 1:], nulls[:, 1, 1:], nulls[:, 1, 0] = edge, log_tail, log_tail[:, 0]
     nulls[:, 2, 1:-1] = np.diff(log_tail) / np.maximum(np.diff(edge), 1e-9)
     nulls[:, 2, -1] = -t[:, -1] / 2  # Chernoff's bound goes on at the last tilt's rate
-    return [null if tilt > 0 else None for null, tilt in zip(nulls, t[:, -1], strict=True)]
+    return [
+        Null(nulls[at], mean, False) if t[at, -1] > 0 else None for at, mean in enumerate(means)
+    ]
 
 
 def cumulants(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -178,10 +177,9 @@ def _long_columns(p: Problems) -> tuple[Sums, np.ndarray, np.ndarray]:
 
 def _add(terms: np.ndarray) -> np.ndarray:
     """The sum along the first axis, in order, so that the batch cannot change its rounding."""
-    total = np.zeros(terms.shape[1:])
-    for term in terms:
-        total += term
-    return total
+    if terms.size > len(terms) or not terms.size:
+        return np.add.reduce(np.ascontiguousarray(terms))
+    return terms.cumsum(axis=0)[-1]  # along a contiguous axis, NumPy would add in pairs
 
 
 def _log_det(covariance: np.ndarray, flipped: np.ndarray) -> np.ndarray:
@@ -192,7 +190,7 @@ def _log_det(covariance: np.ndarray, flipped: np.ndarray) -> np.ndarray:
     return log_det
 
 
-def _knots(k: np.ndarray, null_mean: np.ndarray, coarse: np.ndarray) -> list[np.ndarray]:
+def _knots(k: np.ndarray, coarse: np.ndarray) -> list[np.ndarray]:
     """G, r* and t at the mean and at each tilt. A bad knot repeats the one before it."""
     chord = np.diff(k) / np.diff(TILTS)
     second = 2 * np.diff(chord) / (TILTS[2:] - TILTS[:-2])
@@ -201,15 +199,16 @@ def _knots(k: np.ndarray, null_mean: np.ndarray, coarse: np.ndarray) -> list[np.
     w = np.sqrt(2 * (t * first - k[:, 1:-1]))
     z = w + np.log(t * np.sqrt(second) / w) / w
     z[coarse] = -special("ndtri", np.exp(-np.minimum(w[coarse] ** 2 / 2, 700)))  # Chernoff's bound
-    # The exact mean takes the place of K'(0).
-    g = null_mean[:, None] + 2 * (first - (chord[:, :1] - second[:, :1] * TILTS[1] / 2))
+    slope = chord[:, :1] - second[:, :1] * TILTS[1] / 2  # K'(0)
+    mean = 2 * np.fmax(slope, 0.1)
+    g = mean + 2 * (first - slope)
     # r* is singular at the mean, and nothing is trusted beyond the first tilt that fails.
     central = np.isfinite(second) & ~np.logical_or.accumulate(w > 0.5, axis=1)
     good = np.logical_and.accumulate(central | np.isfinite(z), axis=1) & ~central & (z > 0)
     zero = np.zeros((len(k), 1))
     return [
         np.maximum.accumulate(np.concat([start, np.where(good, one, 0)], axis=1), axis=1)
-        for start, one in ((null_mean[:, None], g), (zero, z), (zero, t))
+        for start, one in ((mean, g), (zero, z), (zero, t))
     ]
 
 
