@@ -15,9 +15,10 @@ from .devices import CPU, Array, device_of, namespace
 from .fusion import fusable
 from .ops import all_true, native
 
-# Larger factors are built from halves by matmul. SciPy's LAPACK has a thread pool of its own,
-# which would fight NumPy's.
-DIRECT_ORDER = 48
+# Between these orders factors are built from halves by matmul. SciPy's LAPACK has a thread pool of
+# its own, whose fight with NumPy's would cost more than it saves.
+DIRECT_ORDER, LARGE_ORDER = 48, 832
+PANEL = 128  # columns of a triangular matrix that are multiplied together
 MANY = 1024  # the height of a stack from which one loop beats a BLAS call for each matrix
 
 
@@ -58,9 +59,8 @@ def inverse_cholesky(gram: Array, kept: Array) -> Array:
     device = device_of(gram)
     xp, size = device.xp, gram.shape[-1]
     direct = device is CPU and size <= DIRECT_ORDER
-    if direct and len(gram) == 1 and all_true(kept):
-        upper, failed = _lapack().dpotrf(gram[0])
-        return np.full(gram.shape, np.nan) if failed else _lapack().dtrtri(upper)[0][None]
+    if device is CPU and len(gram) == 1 and not DIRECT_ORDER < size < LARGE_ORDER:
+        return _by_lapack(gram[0], kept[0])[None]
     both = kept[:, :, None] & kept[:, None, :]
     if direct:
         with suppress(np.linalg.LinAlgError):
@@ -77,6 +77,33 @@ def inverse_cholesky(gram: Array, kept: Array) -> Array:
     factor[:, :half, half:] = -(first @ link) @ second
     factor[:, half:, half:] = second
     return factor
+
+
+def _by_lapack(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    lower = gram.T.copy(order="F")
+    left_out = None if all_true(kept) else np.flatnonzero(~kept)
+    if left_out is not None:
+        lower[left_out] = lower[:, left_out] = 0.0
+        lower[left_out, left_out] = 1.0
+    lower, failed = _lapack().dpotrf(lower, lower=True, overwrite_a=True)
+    if failed:
+        return np.full(gram.shape, np.nan)
+    factor = _lapack().dtrtri(lower, lower=True, overwrite_c=True)[0].T
+    if left_out is not None:
+        factor[left_out, left_out] = 0.0
+    return factor
+
+
+def times_upper(left: Array, upper: Array) -> Array:
+    """`left @ upper` for upper triangular matrices, whose zeros are skipped if they are many."""
+    size = upper.shape[2]
+    if size < 2 * PANEL:
+        return matmul(left, upper)
+    out, step = namespace(left).empty_like(left), max(PANEL, size // 8)
+    for start in range(0, size, step):
+        stop = min(start + step, size)
+        out[:, :, start:stop] = left[:, :, :stop] @ upper[:, :stop, start:stop]
+    return out
 
 
 def triangularize(matrix: Array, sides: Array) -> tuple[Array, Array]:

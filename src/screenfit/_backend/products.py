@@ -4,6 +4,8 @@ The arguments are float64 stacks: x (stack, rows, p), y (stack, rows, r), weight
 None, and origins (stack, p) and (stack, r). With s the root of a row's weight, its design is
 z = s [1, x - x_origin], its response is v = s (y - y_origin), and its residual is e = v - coef z
 for coef (stack, r, 1 + p). A row of weight 0 counts for nothing, whatever it holds.
+
+`design_rows`, `design_and_residuals` and `residual_products` also take x as `SparseRows`.
 """
 
 import math
@@ -14,8 +16,9 @@ import numpy as np
 from . import sparse
 from .devices import Array, Device, device_of, namespace
 from .fusion import fusable
-from .linalg import row_dots
+from .linalg import row_dots, times_upper
 from .ops import sum_by
+from .sparse_rows import SparseRows, sparse_design
 
 LARGE_CELLS = 1 << 19
 FULL_LEVERAGE = 1 - 1e-9
@@ -45,6 +48,10 @@ def shifted(values: Array, weights: Array | None, origin: Array) -> Array:
 
 def design_rows(x: Array, weights: Array | None, origin: Array) -> Array:
     """z."""
+    if isinstance(x, SparseRows):
+        return SparseRows(
+            sparse_design(x.matrix, None if weights is None else weights[0], origin[0])
+        )
     device = device_of(x)
     ones = device.full((*x.shape[:2], 1), 1.0)
     return _weigh(device.xp.concat([ones, x - origin[:, None, :]], axis=2), weights)
@@ -111,18 +118,26 @@ def sandwich_products(
     """
     xp = namespace(x)
     design, spread = design_and_residuals(x, y, weights, x_origin, y_origin, coef)
-    basis = design @ factor
+    basis = times_upper(design, factor)
     leverage = row_dots(basis, basis)[:, :, None]
-    spread *= spread
-    if power:
-        spread /= (1 - leverage) ** power
-        if xp.any(leverage > FULL_LEVERAGE):
-            spread = xp.where(leverage > FULL_LEVERAGE, stand_in[:, None, :], spread)
-    high = xp.sum(xp.astype(leverage[:, :, 0] > HIGH_LEVERAGE, xp.float64), axis=1)
+    spread, high = error_variances(spread, leverage, power, stand_in)
     if outer is not None:
         return (((basis @ outer.mT) ** 2).mT @ spread).mT, high
     scores = basis[:, None, :, :] * xp.sqrt(spread).mT[:, :, :, None]
     return scores.mT @ scores, high
+
+
+def error_variances(
+    residuals: Array, leverage: Array, power: int, stand_in: Array
+) -> tuple[Array, Array]:
+    """u, in place of e, and the number of rows with a high h, for h (stack, rows, 1)."""
+    xp = namespace(residuals)
+    residuals *= residuals
+    if power:
+        residuals /= (1 - leverage) ** power
+        if xp.any(leverage > FULL_LEVERAGE):
+            residuals = xp.where(leverage > FULL_LEVERAGE, stand_in[:, None, :], residuals)
+    return residuals, xp.sum(xp.astype(leverage[:, :, 0] > HIGH_LEVERAGE, xp.float64), axis=1)
 
 
 @fusable("products", when=_is_large)

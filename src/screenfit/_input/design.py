@@ -1,17 +1,20 @@
 """A design matrix that is built block by block, so that dummies and products are never whole."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 
-from .._backend.devices import Array, Device, namespace
+from .._backend import sparse_rows
+from .._backend.devices import CPU, Array, Device, namespace
 from .._backend.ops import pick
+from .._backend.sparse import Sparse
 from .checks import some
 from .parts import MISSING_CODE, Features, Part
-from .stacks import ALL, Key, Matrix, Numbers
+from .stacks import ALL, Key, Matrix, Numbers, row_entries
 
 INTERCEPT = "Intercept"
 
@@ -75,6 +78,17 @@ class Dummies:
             block = xp.where(codes == MISSING_CODE, xp.nan, block)
         return xp.permute_dims(block, (1, 2, 0))
 
+    @cached_property
+    def _by_level(self) -> Sparse:
+        return sparse_rows.level_rows(self.levels, self.first, self.coding)
+
+    @property
+    def entries(self) -> float:
+        return 1.0 if self.coding is None else self._by_level.nnz / self.levels
+
+    def read_sparse(self, rows: Key) -> Sparse:
+        return self._by_level[self.codes[rows]]  # MISSING_CODE takes the last row
+
 
 @dataclass(frozen=True)
 class Design:
@@ -83,10 +97,28 @@ class Design:
     pieces: tuple[tuple[Matrix, ...], ...]
     rows: int
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
-        widths = (np.prod([factor.shape[1] for factor in piece]) for piece in self.pieces)
-        return self.rows, int(sum(widths))
+        return self.rows, sum(math.prod(one.shape[1] for one in piece) for piece in self.pieces)
+
+    @cached_property
+    def entries(self) -> float:
+        def count(one: Matrix, alone: bool) -> float:
+            return row_entries(one) if alone or isinstance(one, Dummies) else one.shape[1]
+
+        return sum(math.prod(count(one, len(piece) == 1) for one in piece) for piece in self.pieces)
+
+    def read_sparse(self, rows: Key) -> Sparse:
+        def read(one: Any, alone: bool) -> Sparse:
+            if alone or isinstance(one, Dummies):
+                return one.read_sparse(rows)
+            return sparse_rows.every_cell(one.read(ALL, rows, ALL, CPU).reshape(-1, one.shape[1]))
+
+        pieces = [
+            reduce(sparse_rows.row_products, (read(one, len(piece) == 1) for one in piece))
+            for piece in self.pieces
+        ]
+        return sparse_rows.joined(pieces, axis=1)
 
     def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
         xp = device.xp

@@ -1,13 +1,17 @@
 """Numbers that are read in blocks: a matrix, or a stack of matrices with any batch axes."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from .._backend import sparse_rows
 from .._backend.devices import CPU, Array, Device, device_of
 from .._backend.grouping import take_rows
 from .._backend.ops import is_kind, pick
+from .._backend.sparse import Sparse
 from .frames import as_frame
 from .parts import Part, as_floats, computable
 from .sources import as_array
@@ -29,6 +33,11 @@ class Matrix(Protocol):
         A stack takes `fits` from its flattened batch axes. A plain matrix has one fit, unless
         `rows` is an index array (fits, rows).
         """
+
+
+def row_entries(matrix: Matrix) -> float:
+    """About how many entries a row has in `matrix.read_sparse(rows)`. Infinite without that."""
+    return getattr(matrix, "entries", math.inf)
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,30 @@ class Numbers:
             return block[None, :, :]
         return xp.reshape(block, (*rows.shape, block.shape[1]))
 
+    @cached_property
+    def entries(self) -> float:
+        data, (rows, width) = self.part.data, self.shape[-2:]
+        if data.ndim > 2 or self.part.is_stored or device_of(data) is not CPU:
+            return math.inf
+        if self.part.is_sparse:  # the fullest stretch of rows decides how many a block can take
+            return max(data.nnz / rows, np.diff(data.indptr[::1024]).max(initial=0) / 1024)
+        sample = data[:: max(rows // 64, 1)]
+        found = np.count_nonzero(sample) / len(sample)
+        return found if 4 * found < width else width
+
+    def read_sparse(self, rows: Key) -> Sparse:
+        """Some rows, as float64 CSR on the host."""
+        part, width = self.part, self.shape[1]
+        if not part.is_sparse and self.entries == width:
+            return sparse_rows.every_cell(self.read(ALL, rows, ALL, CPU).reshape(-1, width))
+        if part.is_sparse:
+            block = part.data[rows]
+        else:
+            runs = _runs(rows, max(sparse_rows.DENSE_CELLS // width, 1))
+            pieces = [sparse_rows.nonzero_cells(computable(part.data[run])) for run in runs]
+            block = sparse_rows.joined(pieces, axis=0)
+        return sparse_rows.with_values(block, as_floats(block.data, part.missing_value))
+
     def _cut(self, fits: Key, rows: Key, columns: Key) -> Array:
         data, batch = self.part.data, self.shape[:-2]
         if len(batch) == 1:
@@ -89,6 +122,12 @@ class Numbers:
 def is_plain(data: Any) -> bool:
     """Whether this is a NumPy array of float64, not empty, which needs no checks or conversion."""
     return type(data) is np.ndarray and data.dtype == np.float64 and data.size > 0
+
+
+def _runs(rows: Key, step: int) -> list[Key]:
+    if isinstance(rows, slice):
+        return [slice(at, min(at + step, rows.stop)) for at in range(rows.start, rows.stop, step)]
+    return [rows[at : at + step] for at in range(0, len(rows), step)]
 
 
 def _beside(part: Part, index: np.ndarray) -> Array:

@@ -4,18 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._backend.devices import CPU, to_host
+from .._backend.devices import CPU, Array, to_host
 from .._input.checks import some
 from .._input.design import INTERCEPT, Layout
 from .._input.parts import Part
-from .._input.stacks import Numbers
-from . import projection
+from .._input.stacks import Matrix, Numbers
+from . import projection, row_values
+from .blocks import Block
 from .fit import fit
 from .hypotheses import FTest, collect_tests
-from .problem import Problem
+from .problem import ONE_RESPONSE, Problem
 from .result import OLSResult
 
 NESTED = 1e-16  # the share of a column's sum of squares that may lie outside the larger model
+MANY_COLUMNS = 16
 
 
 def compare(small: OLSResult, large: OLSResult) -> FTest:
@@ -32,8 +34,11 @@ def compare(small: OLSResult, large: OLSResult) -> FTest:
                 f"compare needs classical fits, but {name} has cov={one.cov!r}. For a robust test "
                 "use large.f_test(terms)."
             )
+    for one in (small, large):
+        projection.check_input(one._inputs(), one._estimates)
     _check_same_rows(small, large)
-    _check_nested(small._inputs(), large._inputs())
+    if not _spans_a_mixture(small, large._inputs()):
+        _check_nested(small._inputs(), large._inputs())
     inner, outer = small._estimates, large._estimates
     home, xp = outer.home, outer.home.xp
     with home.activate():
@@ -45,18 +50,18 @@ def compare(small: OLSResult, large: OLSResult) -> FTest:
         gain = xp.maximum(home.put(inner.response.rss) - outer.response.rss, 0.0)
         statistic = xp.where(df_num > 0, gain / df_num / outer.noise(), xp.nan)
         test = statistic, df_num, outer.by_response(outer.design.df_test), gain
-        return collect_tests(outer, [test], "F test of nested models")
+        return collect_tests(outer, test, "F test of nested models")
 
 
 def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
-    def in_both(function: projection.RowFunction) -> list[np.ndarray]:
+    def in_both(function: row_values.RowFunction) -> list[np.ndarray]:
         fits = (small, large)
         return [
-            to_host(projection.for_each_row(one._inputs(), one._estimates, function))
+            to_host(projection.for_each_row(one._inputs(), one._estimates, function, checked=True))
             for one in fits
         ]
 
-    first, second = in_both(projection.weight_used)
+    first, second = in_both(row_values.weight_used)
     groups = [one._inputs().groups for one in (small, large)]
     codes = [np.zeros(0) if one is None else one.codes for one in groups]
     if first.shape != second.shape or not np.array_equal(codes[0], codes[1]):
@@ -71,10 +76,37 @@ def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
         )
     for name, (one, other) in (
         ("weights", (first, second)),
-        ("y", in_both(projection.response_used)),
+        ("y", in_both(row_values.response_used)),
     ):
         if not np.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
             raise ValueError(f"The fits have different {name}. Fit both to the same data.")
+
+
+def _outside(large: Problem, y: Matrix, layout: Layout, share: float) -> np.ndarray:
+    """Whether over `share` of each column of y is left, once regressed on the large model."""
+    model = replace(large.model, responses=layout, many=True)
+    found = fit(replace(large, model=model, y=y))
+    with found.home.activate():
+        response, weight = found.response, found.by_response(found.design.squares[:, :, 0])
+        rounding = 1e-26 * weight * response.y_origin**2
+        return np.max(to_host(response.rss > share * response.ess + rounding), axis=0)
+
+
+def _spans_a_mixture(small: OLSResult, large: Problem) -> bool:
+    """Whether the large model spans one random mixture of many columns, and so each of them."""
+    problem, estimates = small._inputs(), small._estimates
+    width = problem.model.layout.width
+    if width < MANY_COLUMNS or estimates.pattern is not None or not large.model.intercept:
+        return False
+    shares = np.random.default_rng(0).uniform(1, 2, width + 1)
+
+    def mixture(block: Block, tile: row_values.TileFit) -> Array:
+        scaled = tile.xp.where(tile.spreads > 0, problem.device.put(shares) / tile.spreads, 0.0)
+        return tile.times(block.x, scaled[:, :, None])
+
+    values = projection.for_each_row(problem, estimates, mixture, by_response=False, checked=True)
+    y = Numbers(Part(values[..., None]))
+    return not _outside(large, y, ONE_RESPONSE, NESTED / (4 * width**2)).any()
 
 
 def _check_nested(small: Problem, large: Problem) -> None:
@@ -84,13 +116,7 @@ def _check_nested(small: Problem, large: Problem) -> None:
         ones = Numbers(Part(np.broadcast_to(CPU.full((1, 1), 1.0), (large.model.rows, 1))))
         targets.append((ones, Layout(1, (INTERCEPT,))))
     for matrix, layout in targets:
-        model = replace(large.model, responses=layout, many=True)
-        found = fit(replace(large, model=model, y=matrix))
-        with found.home.activate():
-            response, weight = found.response, found.by_response(found.design.squares[:, :, 0])
-            rounding = 1e-26 * weight * response.y_origin**2
-            outside = to_host(response.rss > NESTED * response.ess + rounding).any(axis=0)
-        if outside.any():
+        if (outside := _outside(large, matrix, layout, NESTED)).any():
             raise ValueError(
                 f"The models are not nested: {some(np.array(layout.names, object)[outside])} of "
                 "small cannot be made from the columns of large. Pass the smaller model first; to "

@@ -10,10 +10,19 @@ import numpy as np
 
 from .._backend.devices import Array, device_of, namespace, to_host
 from .._backend.linalg import matmul, row_dots
-from .._backend.ops import put_cells
-from .._backend.products import cluster_products, column_squares, sandwich_products, work_cells
-from .moments import Moments
-from .passes import Block, Rows, Sums
+from .._backend.ops import all_true, put_cells
+from .._backend.products import (
+    cluster_products,
+    column_squares,
+    design_rows,
+    sandwich_products,
+    work_cells,
+)
+from .._backend.sparse_rows import SparseRows
+from . import sparse_sums
+from .blocks import Block
+from .moments import HEAD_ROWS, Moments
+from .passes import Rows, Sums
 from .solve import Solution, count_true
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "CR1", "guarded")
@@ -53,19 +62,29 @@ def robust_errors(
     def scaled(total: Array, scale: Array) -> Array:
         return total * xp.reshape(scale, (height,) + (1,) * (total.ndim - 1))
 
+    fitted = moments.origin, moments.y_origin, solution.coef
+    # Sums of z z' lose as many digits as the normal equations do.
+    sparse = rows.sparse() if full and not solution.by_qr else rows
     if cov in LEVERAGE_POWER:
-        fixed = (moments.origin, moments.y_origin, solution.coef, solution.factor)
-        choice = (LEVERAGE_POWER[cov], solution.rss / df[:, None], None if full else outer)
-        cells = work_cells(rows.device, size, width)
-        total, high = rows.sum(
-            lambda block: sandwich_products(*block[:3], *fixed, *choice),
-            cells and cells + (full * width + 1) * size,
-        )
+        choice = solution.factor, LEVERAGE_POWER[cov], solution.rss / df[:, None]
+        if sparse.is_sparse:
+            total, high = sparse_sums.row_meats(sparse, fitted, *choice)
+        else:
+            cells = work_cells(rows.device, size, width)
+            total, high = rows.sum(
+                lambda block: sandwich_products(
+                    *block[:3], *fitted, *choice, None if full else outer
+                ),
+                cells and cells + (full * width + 1) * size,
+            )
         sandwiches.append(scaled(total, moments.n_obs / df) if cov == "HC1" else total)
         if cov == "guarded":
             rare = _rare_terms(rows, (high > 0) | (not model.intercept), size)
     if model.clustered:
-        total, count = _cluster_sums(rows, moments, solution, None if full else outer)
+        if sparse.is_sparse:
+            total, count = sparse_sums.cluster_meats(sparse, fitted, solution.factor)
+        else:
+            total, count = _cluster_sums(rows, moments, solution, None if full else outer)
         count = xp.where(count > 1, count, xp.nan)
         sandwiches.append(scaled(total, count / (count - 1) * (moments.n_obs - 1) / df))
         df = xp.where(df > 0, count - 1, xp.nan)
@@ -147,14 +166,22 @@ def _rare_terms(rows: Rows, suspect: Array, size: int) -> Array | None:
         return first_used(*(xp.concat(pair, axis=1) for pair in zip(upper, lower, strict=True)))
 
     # If so few rows differ, the commonest value of the first 9 rows is the commonest of all.
-    head, used = rows.sum(lambda block: first_used(block.x, used_rows(block)), 3, merge)
+    first = rows.head(HEAD_ROWS)
+    head, used = first_used(first.x, used_rows(first))
+    if rows.tile.rows > HEAD_ROWS and not all_true(used):
+        head, used = rows.sum(lambda block: first_used(block.x, used_rows(block)), 3, merge)
     head = xp.where(used[:, :, None], head, xp.nan)
     votes = xp.count_nonzero(head[:, :, None, :] == head[:, None, :, :], axis=2)
     mode = xp.take_along_axis(head, xp.argmax(votes, axis=1, keepdims=True), axis=1)
-    (off,) = rows.sum(
-        lambda block: (xp.count_nonzero((block.x != mode) & used_rows(block)[:, :, None], axis=1),),
-        size // 2 + 1,
-    )
+
+    def count_off(block: Block) -> Sums:
+        if not isinstance(block.x, SparseRows):
+            return (xp.count_nonzero((block.x != mode) & used_rows(block)[:, :, None], axis=1),)
+        cells = design_rows(block.x, 1.0 * used_rows(block), mode[:, 0, :]).matrix
+        return (np.bincount(cells.indices[cells.data != 0], minlength=size)[None, 1:],)
+
+    rows = rows.sparse()
+    (off,) = rows.sum(count_off, rows.x_cells // 2 + 1)
     rare = device.zeros((len(chosen), size), xp.bool)
     rare[:, 1:] = (off > 0) & (off < MIN_ROWS_OFF_MODE)  # a constant column is an intercept
     return put_cells(device.zeros((suspect.shape[0], size), xp.bool), (chosen,), rare)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.devices import Array, Device, device_of, namespace
-from .._backend.ops import pick
+from .._backend.ops import all_true, pick
 from .._report.display import read_only
 from .problem import Model
 from .tiles import Tile
@@ -47,6 +47,9 @@ class ByDesign(NamedTuple):
         )
 
     def kept_factor(self) -> Array:
+        """T, which may be `factor` itself."""
+        if self.kept.shape[-1] > 256 and all_true(self.kept):  # a copy would be costly
+            return self.factor
         return namespace(self.factor).where(self.kept[..., None, :], self.factor, 0.0)
 
 
@@ -94,6 +97,8 @@ class Estimates:
         return self.response.rss / xp.where(df > 0, df, xp.nan)
 
     def of_tile(self, tile: Tile, device: Device) -> tuple[ByDesign, ByResponse]:
+        if self.pattern is None and device == self.home and tile.is_all(self.model):
+            return ByDesign(*each(self.design, lambda array: array[:, 0, ...])), self.response
         design = each(self.design, lambda array: device.put(tile.cut(array, False)))
         response = each(self.response, lambda array: device.put(tile.cut(array, True)))
         return ByDesign(*design), ByResponse(*response)

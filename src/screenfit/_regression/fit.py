@@ -9,10 +9,11 @@ from .._backend.linalg import diagonal, matmul, row_dots
 from .._backend.ops import put_block, split_mix
 from .._backend.tails import t_tail
 from .._input.stacks import Key, positions
+from .blocks import Block, RaggedResponses
 from .covariance import robust_errors, zero_row
 from .estimates import ByDesign, ByResponse, Estimates, FitStatus, each
 from .moments import measure
-from .passes import Block, Job, RaggedResponses, Rows
+from .passes import Job, Rows
 from .problem import Problem
 from .solve import count_true, polish, solve
 from .tiles import Tile, length, plan

@@ -4,13 +4,17 @@ That removes any large offset as the mean would, but needs no pass of its own, a
 constant column exactly 0. The intercept takes up the rest of the centring.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .._backend.devices import Array, device_of, namespace
 from .._backend.linalg import diagonal
 from .._backend.ops import all_true, any_true
-from .._backend.products import cross_products, work_cells
-from .passes import Block, Rows, Sums
+from .._backend.products import column_squares, cross_products, design_rows, shifted, work_cells
+from .._backend.sparse_rows import SparseRows
+from .blocks import Block
+from .passes import Rows, Sums
+from .sparse_sums import sum_with_grams
 
 HEAD_ROWS = 256
 
@@ -32,15 +36,49 @@ class _NotFinite(Exception):
 
 
 def measure(rows: Rows) -> Moments:
+    return Moments(*_marking_gaps(rows, _measure))
+
+
+def fingerprint(rows: Rows) -> Sums:
+    """The origins, the diagonal of `gram`, `cross` and `y_squares`, at less cost than `measure`."""
+    if rows.x_cells > max(16, 4 * rows.tile.width) and not rows.sparse().is_sparse:
+        return _marking_gaps(rows, _with_roles_swapped)
+    found = measure(rows)
+    return found.origin, found.y_origin, diagonal(found.gram), found.cross, found.y_squares
+
+
+def _with_roles_swapped(rows: Rows) -> Sums:
+    """As responses, the columns of X are not multiplied by each other."""
+    xp, (origin, y_origin) = rows.device.xp, _origins(rows)
+
+    def sums(block: Block) -> Sums:
+        gram, cross, squares = cross_products(block.y, block.x, block.weights, y_origin, origin)
+        _check_finite(diagonal(gram), squares)
+        return gram, cross, squares
+
+    cells = work_cells(rows.device, 1 + y_origin.shape[1], origin.shape[1])
+    gram, cross, squares = rows.sum(sums, cells)
+    cross = xp.concat([gram[:, 1:, :1], cross[:, :, 1:].mT], axis=2)
+    squares = xp.concat([gram[:, 0, :1], squares], axis=1)
+    return origin, y_origin, squares, cross, diagonal(gram)[:, 1:]
+
+
+def _marking_gaps(rows: Rows, sums: Callable[[Rows], Sums]) -> Sums:
     # Another thread may find the gaps first, so this tile may have begun before they were marked.
     marked = rows.job.has_gaps
     try:
-        return _measure(rows)
+        return sums(rows)
     except _NotFinite:
         if marked:
             raise _out_of_range("large") from None
     rows.job.has_gaps = True
-    return measure(rows)
+    return _marking_gaps(rows, sums)
+
+
+def _check_finite(*sums: Array) -> None:
+    for one in sums:
+        if not all_true(namespace(one).isfinite(one)):
+            raise _NotFinite
 
 
 def _out_of_range(how: str) -> ValueError:
@@ -58,42 +96,65 @@ def check_underflow(moments: Moments) -> None:
             raise _out_of_range("small")
 
 
-def _measure(rows: Rows) -> Moments:
+def _measure(rows: Rows) -> Sums:
     model, xp = rows.job.problem.model, rows.device.xp
     origin, y_origin = _origins(rows)
 
-    def sums(block: Block) -> Sums:
-        x, y, weights, _ = block
-        gram, cross, y_squares = cross_products(x, y, weights, origin, y_origin)
-        if not (all_true(xp.isfinite(diagonal(gram))) and all_true(xp.isfinite(y_squares))):
-            raise _NotFinite
-        if weights is None or not model.weighted:  # the weights, if any, are 0 and 1
-            return gram, cross, y_squares, gram[:, 0, 0]
+    def counts(weights: Array) -> Sums:
+        """The rows used and their log weights, unless the weights are only 0 and 1."""
+        if not model.weighted:
+            return ()
         used = weights > 0
         logs = xp.sum(xp.log(xp.where(used, weights, 1.0)), axis=1)
-        return gram, cross, y_squares, xp.sum(xp.astype(used, xp.float64), axis=1), logs
+        return xp.sum(xp.astype(used, xp.float64), axis=1), logs
 
-    cells = work_cells(rows.device, 1 + origin.shape[1], y_origin.shape[1])
-    return Moments(origin, y_origin, *rows.sum(sums, cells))
+    def sums(block: Block) -> Sums:
+        gram, cross, y_squares = cross_products(*block[:3], origin, y_origin)
+        _check_finite(diagonal(gram), y_squares)
+        return gram, cross, y_squares, *counts(block.weights)
+
+    def sparse_sums(block: Block) -> Any:
+        design = design_rows(block.x, block.weights, origin)
+        responses = shifted(block.y, block.weights, y_origin)
+        cross, y_squares = (design.mT @ responses).mT, column_squares(responses)
+        _check_finite(cross, y_squares)
+        return design, None, (cross, y_squares, *counts(block.weights))
+
+    if (rows := rows.sparse()).is_sparse:
+        gram, cross, y_squares, *counted = sum_with_grams(rows, sparse_sums, 1)
+        _check_finite(diagonal(gram))
+    else:
+        cells = work_cells(rows.device, 1 + origin.shape[1], y_origin.shape[1])
+        gram, cross, y_squares, *counted = rows.sum(sums, cells)
+    return origin, y_origin, gram, cross, y_squares, *(counted or [gram[:, 0, 0]])
 
 
 def _origins(rows: Rows) -> Sums:
-    """The first row, or the first of the largest weight."""
-    head, model = rows.head(HEAD_ROWS), rows.job.problem.model
-    xp = rows.device.xp
-    if not model.intercept:
+    """The first row, or the first of the largest weight. Columns that are mostly 0 stay so."""
+    head, problem, xp = rows.head(HEAD_ROWS), rows.job.problem, rows.device.xp
+    if not problem.model.intercept:
         return xp.zeros_like(head.x[:, 0, :]), xp.zeros_like(head.y[:, 0, :])
     if head.weights is None:
         # Copies, which are small enough to stay in the cache, and do not change with the input.
-        return xp.asarray(head.x[:, 0, :], copy=True), xp.asarray(head.y[:, 0, :], copy=True)
-    found = _heaviest(head)
-    if rows.tile.rows > HEAD_ROWS and (model.weighted or not all_true(found[2] > 0)):
-        found = rows.sum(_heaviest, 0, _heavier)
-    return tuple(xp.where(found[2] > 0, values, 0.0) for values in found[:2])
+        x, y = xp.asarray(head.x[:, 0, :], copy=True), xp.asarray(head.y[:, 0, :], copy=True)
+    else:
+        found = _heaviest(head)
+        if rows.tile.rows > HEAD_ROWS and (problem.model.weighted or not all_true(found[2] > 0)):
+            found = rows.sparse().sum(_heaviest, 0, _heavier)
+        x, y = (xp.where(found[2] > 0, values, 0.0) for values in found[:2])
+    if problem.sparse_entries is not None:
+        used = True if head.weights is None else head.weights[:, :, None] > 0
+        zeros, others = (xp.count_nonzero(one & used, axis=1) for one in (head.x == 0, head.x != 0))
+        x = xp.where(zeros > others, 0.0, x)
+    return x, y
 
 
 def _heaviest(block: Block) -> Sums:
     """A row's x, y and weight."""
+    if isinstance(block.x, SparseRows):
+        row = 0 if block.weights is None else int(block.weights.argmax())
+        block = block.rows(slice(row, row + 1))
+        block = block._replace(x=block.x.dense())
     if block.weights is None:
         return block.x[:, 0, :], block.y[:, 0, :], namespace(block.x).ones_like(block.y[:, 0, :1])
     device = device_of(block.x)

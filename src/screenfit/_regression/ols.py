@@ -9,13 +9,15 @@ import numpy as np
 
 from .._backend.devices import Device, to_host
 from .._input.checks import check_choice, check_flag
+from .arguments import Extras, array_problem, formula_problem
 from .covariance import COVARIANCES
 from .diagnosis import check_size, report
 from .estimates import Estimates, FitStatus
 from .fit import fit
-from .problem import Extras, Options, Problem, array_problem, formula_problem
-from .projection import for_each_row, weight_used
+from .problem import Options, Problem
+from .projection import for_each_row
 from .result import OLSResult
+from .row_values import weight_used
 
 
 def ols(

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._backend.devices import CPU, Array, Device, namespace, to_host
+from .._backend.devices import CPU, Array, Device
 from .._backend.grouping import sort_rows_by
-from .._backend.linalg import matmul
-from .._backend.ops import any_true, pick
+from .._backend.ops import pick
 from .._backend.schedule import Scheduler, one_blas_thread
 from .._input.design import as_numbers
 from .._input.parts import MISSING_CODE
-from .._input.stacks import ALL, Key, Matrix, positions
+from .._input.stacks import ALL, Key, Matrix
+from .blocks import Block, read_block, without_gaps
 from .problem import Problem
 from .tiles import BLOCK_BYTES, CELL_BYTES, Tile, length
 
@@ -24,22 +24,6 @@ CLUSTER_TABLE_BYTES = 8 << 20
 THREADED_TERMS = 2000  # from here on, factoring one design is worth BLAS's own threads
 
 Sums: TypeAlias = tuple[Array, ...]
-
-
-class RaggedResponses(Exception):
-    """Responses that share a tile lack different rows."""
-
-
-class Block(NamedTuple):
-    """Rows of a tile. A row that is left out has weight 0."""
-
-    x: Array  # (stack, rows, p)
-    y: Array  # (stack, rows, r)
-    weights: Array | None  # (stack, rows)
-    clusters: Array | None  # (stack, rows)
-
-    def rows(self, piece: slice) -> "Block":
-        return Block(*(None if one is None else one[:, piece, ...] for one in self))
 
 
 class Slab(NamedTuple):
@@ -75,7 +59,7 @@ class Job:
         self.scheduler.run(
             lambda tile, block: work(Rows(self, tile, block)),
             held,
-            lambda tile: self.read(tile, slice(0, tile.rows)),
+            lambda tile: read_block(self.problem, tile, slice(0, tile.rows)),
             collect,
         )
         model, device = self.problem.model, self.problem.device
@@ -92,96 +76,10 @@ class Job:
             self.run([tile], work, lambda _, outcome: outcomes.append(outcome))
             return outcomes[0]
         with self.problem.device.activate():  # there is nothing to schedule
-            return work(Rows(self, tile, self.read(tile, slice(0, tile.rows))))
-
-    def read(self, tile: Tile, piece: slice) -> Block:
-        problem, device = self.problem, self.problem.device
-        xp, fits, sets = device.xp, length(tile.fits), length(tile.patterns)
-        rows, real = tile.locate(piece)
-
-        def read(matrix: Matrix, columns: Key = ALL) -> Array:
-            return matrix.read(tile.fits, rows, columns, device)
-
-        def spread(block: Array, shared: bool = True) -> Array:
-            if block.shape[0] == fits and sets == 1:
-                return block
-            _, count, width = block.shape
-            width = width if shared else tile.width
-            block = xp.reshape(block, (block.shape[0], count, 1 if shared else sets, width))
-            block = xp.broadcast_to(
-                xp.permute_dims(block, (0, 2, 1, 3)), (fits, sets, count, width)
-            )
-            return xp.reshape(block, (tile.height, count, width))
-
-        x = spread(read(problem.x))
-        y = None if problem.y is None else spread(read(problem.y, tile.responses), shared=False)
-        weights = clusters = None
-        if problem.weights is not None:
-            weights = read(problem.weights)
-            weights = spread(xp.where(weights > 0, weights, 0.0))[:, :, 0]
-        if real is not None:
-            weights = _only(weights, device.put(np.repeat(real, sets, axis=0)))
-        if problem.clusters is not None:
-            codes = read(problem.clusters.codes)
-            if any_true(unknown := xp.isnan(codes)):
-                weights = _only(weights, spread(~unknown)[:, :, 0])
-                codes = xp.where(unknown, 0.0, codes)
-            clusters = spread(xp.astype(codes, xp.int64))[:, :, 0]
-        return Block(x, y, weights, clusters)
+            return work(Rows(self, tile, read_block(self.problem, tile, slice(0, tile.rows))))
 
     def without_gaps(self, block: Block, tile: Tile, piece: slice) -> Block:
-        """The block with weight 0 in each row that has a missing value."""
-        xp, weights = self.problem.device.xp, block.weights
-        for argument, values in (("X", block.x), ("y", block.y)):
-            suspect = ~xp.isfinite(_row_sums(values))
-            if not any_true(suspect):
-                continue
-            cells = values[suspect]
-            if any_true(xp.isinf(cells)):
-                self._refuse_infinity(argument, to_host(values), tile, piece)
-            gaps = xp.isnan(cells)
-            if argument == "y" and not self.patterns_known:
-                uneven = xp.any(gaps, axis=1)
-                if tile.width == self.problem.model.responses.width:
-                    uneven &= ~xp.all(gaps, axis=1)
-                if any_true(uneven if weights is None else uneven & (weights[suspect] > 0)):
-                    raise RaggedResponses
-            missing = xp.zeros_like(suspect)
-            missing[suspect] = xp.any(gaps, axis=1)
-            weights = _only(weights, ~missing)
-        return block._replace(weights=weights)
-
-    def _refuse_infinity(self, argument: str, values: np.ndarray, tile: Tile, piece: slice) -> None:
-        model = self.problem.model
-        unit, row, column = np.argwhere(np.isinf(values))[0].tolist()
-        value, (fit, pattern) = values[unit, row, column], divmod(unit, length(tile.patterns))
-        rows = tile.locate(piece)[0]
-        place = f"row {piece.start + row if isinstance(rows, slice) else rows[fit, row]}"
-        if argument == "X":
-            place += f", column {model.layout.names[column]!r}"
-        elif model.many:
-            at = positions(tile.responses, model.responses.width)[pattern * tile.width + column]
-            place += f", response {model.response_names[at]!r}"
-        if model.batch and model.groups is None:
-            where = np.unravel_index(positions(tile.fits, model.fits)[fit], model.batch)
-            place += f", fit {[int(one) for one in where]}"
-        raise ValueError(
-            f"{argument} holds {value} in {place} (counting from 0). Replace it by a number, or "
-            "by NaN to leave the row out. The log of 0 and division by 0 are common causes."
-        )
-
-
-def _only(weights: Array | None, used: Array) -> Array:
-    xp = namespace(used)
-    return xp.astype(used, xp.float64) if weights is None else xp.where(used, weights, 0.0)
-
-
-def _row_sums(values: Array) -> Array:
-    if values.shape[2] == 1:
-        return values[:, :, 0]
-    xp = namespace(values)
-    ones = xp.ones_like(values[:, :1, :]).mT
-    return matmul(values, ones)[:, :, 0]
+        return without_gaps(self.problem, block, tile, piece, self.patterns_known)
 
 
 def add(first: Sums, second: Sums) -> Sums:
@@ -191,14 +89,29 @@ def add(first: Sums, second: Sums) -> Sums:
 class Rows:
     """The rows of one tile."""
 
-    def __init__(self, job: Job, tile: Tile, held: Block | None) -> None:
+    def __init__(self, job: Job, tile: Tile, held: Block | None, is_sparse: bool = False) -> None:
         self.job, self.tile, self.device = job, tile, job.problem.device
-        self._held, self._gaps_marked = held, False
+        self._held, self._gaps_marked, self.is_sparse = held, False, is_sparse
+
+    def sparse(self) -> "Rows":
+        """The same rows, which come as `SparseRows` if they are many and mostly zeros."""
+        problem, tile = self.job.problem, self.tile
+        if tile.streamed and tile.height == 1 and problem.sparse_entries is not None:
+            return Rows(self.job, tile, None, is_sparse=True)
+        return self
+
+    @property
+    def x_cells(self) -> int:
+        """The floats that a row of X takes."""
+        problem = self.job.problem
+        return (
+            2 * (problem.sparse_entries or 0) + 4 if self.is_sparse else problem.model.layout.width
+        )
 
     def _block(self, piece: slice) -> Block:
         job, tile = self.job, self.tile
         if self._held is None:
-            block = job.read(tile, piece)
+            block = read_block(job.problem, tile, piece, self.is_sparse)
             return job.without_gaps(block, tile, piece) if job.has_gaps else block
         if job.has_gaps and not self._gaps_marked:
             self._held = job.without_gaps(self._held, tile, slice(0, tile.rows))
@@ -239,7 +152,10 @@ class Rows:
         # Pieces must be tall enough that adding up their sums costs little.
         size = max(PIECE_BYTES, row_bytes * max(128, 4 * columns))
         for piece in self.job.scheduler.split(rows, row_bytes, size):
-            yield slice(start + piece.start, start + piece.stop), function(block.rows(piece))
+            yield (
+                slice(start + piece.start, start + piece.stop),
+                function(block if length(piece) == rows else block.rows(piece)),
+            )
 
     def _visit(self, work: Callable[[Block, int], list], collect: Callable[..., None]) -> None:
         def hand_over(_: Any, outcomes: list) -> None:
@@ -249,7 +165,7 @@ class Rows:
         tile, scheduler = self.tile, self.job.scheduler
         if self._held is not None:
             return hand_over(None, work(self._block(slice(0, tile.rows)), 0))
-        columns = self.job.problem.model.layout.width + 2 + tile.width
+        columns = self.x_cells + 2 + tile.width
         row_bytes, stored = CELL_BYTES * tile.height * columns, self.job.problem.stored
         if stored is None or tile.order is not None:
             blocks = scheduler.split(tile.rows, row_bytes, BLOCK_BYTES)
@@ -302,4 +218,4 @@ class Rows:
             start, size = ends[[some.start]], ends[[some.stop]] - ends[some.start]
             if size[0]:
                 part = replace(tile, rows=int(size[0]), order=order, starts=start, sizes=size)
-                yield Rows(self.job, part, None), some.start, length(some)
+                yield Rows(self.job, part, None, self.is_sparse), some.start, length(some)

@@ -15,20 +15,11 @@ from .._input.groups import read_groups
 from .._input.stacks import count_axes, settle
 from .._report.display import SHOWN_ROWS, Result
 from .._report.tables import Table
-from . import projection
+from . import projection, row_values
+from .arguments import Side, common_batch, look_up, over, read_design, read_keys, read_weights
 from .estimates import Estimates, FitStatus
 from .labels import long_table
-from .problem import (
-    Model,
-    Problem,
-    Side,
-    common_batch,
-    look_up,
-    over,
-    read_design,
-    read_keys,
-    read_weights,
-)
+from .problem import Model, Problem
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -70,12 +61,12 @@ def predict(
     by: Any,
 ) -> Any:
     problem, estimates = _new_rows(estimates, scope, X, weights, by)
-    mean = projection.for_each_row(problem, estimates, projection.predicted)
+    mean = projection.for_each_row(problem, estimates, row_values.predicted)
     xp = problem.home.xp
     with estimates.home.activate():
         aliased = bool(estimates.home.xp.any(estimates.design.status >= int(FitStatus.ALIASED)))
     if aliased:
-        plain = projection.for_each_row(problem, estimates, projection.fitted)
+        plain = projection.for_each_row(problem, estimates, row_values.fitted)
         with problem.home.activate():
             lost = int(xp.count_nonzero(xp.isnan(mean) & ~xp.isnan(plain)))
         if lost:
@@ -86,7 +77,7 @@ def predict(
             )
     if interval is None:
         return mean
-    margin = projection.margin(estimates.model.options.cov, level, interval == "prediction")
+    margin = row_values.margin(estimates.model.options.cov, level, interval == "prediction")
     half = projection.for_each_row(problem, estimates, margin)
     model = (
         problem.model if problem.groups is None else replace(problem.model, batch=(), groups=None)

@@ -1,24 +1,22 @@
-"""Reads the arguments of `ols` into one form: a stack of designs, each with its responses."""
+"""The one form of every regression: a stack of designs, each with its responses."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from .._backend.devices import CPU, Device, choose_device, device_of, to_host
+from .._backend.devices import CPU, Device
 from .._backend.schedule import Scheduler
-from .._input.align import check_indexes
-from .._input.datatable import DataTable
-from .._input.design import INTERCEPT, Layout, as_numbers, matrix_design
-from .._input.frames import as_frame
-from .._input.groups import Clusters, Groups, number_clusters, read_groups, stacked_clusters
+from .._input.design import INTERCEPT, Layout
+from .._input.groups import Clusters, Groups
 from .._input.parts import Part
-from .._input.sources import Vector, read_features, read_vector
-from .._input.stacks import ALL, Matrix, Numbers, count_axes, is_plain, read_stack, settle
+from .._input.stacks import Matrix, Numbers, row_entries
 
 ONE_RESPONSE = Layout(1)
+SPARSE_SHARE = 1 / 6  # of a row's cells, up to which it pays to pass over the zeros
 
 
 @dataclass(frozen=True)
@@ -77,241 +75,15 @@ class Problem:
         """X, if it is read from a store."""
         return self.x.part if isinstance(self.x, Numbers) and self.x.part.is_stored else None
 
+    @cached_property
+    def sparse_entries(self) -> int | None:
+        """The entries in a row of a large X, if they are so few that the CPU skips the rest."""
+        rows, width = self.model.rows, self.model.layout.width
+        if self.device is not CPU or 64 * rows * width < CPU.work_bytes():
+            return None
+        entries = row_entries(self.x)
+        return math.ceil(entries) if entries + 1 <= SPARSE_SHARE * width else None
+
     def scheduler(self) -> Scheduler:
         options = self.model.options
         return Scheduler(self.device, options.n_jobs, options.progress)
-
-
-class Side(NamedTuple):
-    """X or y, once read."""
-
-    matrix: Matrix
-    layout: Layout
-    home: Device = CPU
-    labels: Any = None  # of its rows, in pandas
-
-
-class Extras(NamedTuple):
-    """Further values for each row, given as they are, by a column's name, or not at all."""
-
-    weights: Any
-    clusters: Any
-    by: Any
-
-    def names(self, table: DataTable) -> tuple[str, ...]:
-        named = (one for one in (self.weights, self.clusters) if isinstance(one, str))
-        return (*named, *key_names(self.by, table))
-
-
-def formula_problem(
-    text: str, data: Any, extras: Extras, options: Options, used: np.ndarray | None = None
-) -> Problem:
-    from .._input import formula
-
-    table, scope = DataTable(data, "data"), formula.caller_names()
-    taken = extras.names(table)
-    left, right = formula.parse(text, [name for name in table.names if name not in taken])
-    y = Side(*formula.formula_response(left, table, scope))
-    x = Side(*formula.formula_design(right, table, scope, used), CPU, table.index)
-    problem = _assemble(x, y, y.layout.width > 1, right.intercept, extras, table, options)
-    return replace(problem, scope=scope)
-
-
-def array_problem(
-    X: Any,
-    y: Any,
-    intercept: bool,
-    extras: Extras,
-    options: Options,
-    used: np.ndarray | None = None,
-) -> Problem:
-    if isinstance(X, Mapping):
-        X = DataTable(X, "X").select([str(name) for name in X])
-    X, table = settle(X, "X"), None
-    by_name = any(isinstance(one, str | list | tuple) for one in (y, *extras))
-    if by_name and count_axes(X) == 2 and as_frame(X) is not None:
-        table = DataTable(X, "X")
-        if taken := (*extras.names(table), *([y] if isinstance(y, str) else [])):
-            X = table.select([name for name in table.names if name not in taken])
-    x = read_design(X, intercept, used=used)
-    response, many = _read_response(look_up("y", y, table), max(count_axes(X), 2))
-    return _assemble(x, response, many, intercept, extras, table, options)
-
-
-def _assemble(
-    x: Side,
-    y: Side,
-    many: bool,
-    intercept: bool,
-    extras: Extras,
-    table: DataTable | None,
-    options: Options,
-) -> Problem:
-    if not (x.layout.width or intercept):
-        raise ValueError("The model has no terms. Give it a column or an intercept.")
-    rows, weights, clusters, vector, groups = x.matrix.shape[-2], None, None, None, None
-    inputs = {"X": (x.matrix, x.labels), "y": (y.matrix, y.labels)}
-    if extras.weights is not None:
-        weights, _ = inputs["weights"] = read_weights(
-            look_up("weights", extras.weights, table), rows
-        )
-    if extras.clusters is not None:
-        given = settle(look_up("clusters", extras.clusters, table), "clusters")
-        if _is_stack(given, rows):
-            clusters = stacked_clusters(given)
-            inputs["clusters"] = clusters.codes, None
-        else:
-            vector = read_vector(given, "clusters")
-            inputs["clusters"] = vector.part.data, vector.index
-    keys = read_keys(extras.by, table)
-    batch = common_batch(inputs, keys)
-    if keys:
-        groups = read_groups(keys)
-    if vector is not None:
-        clusters = number_clusters(vector, None if groups is None else groups.codes, (rows,))
-
-    model = Model(
-        layout=x.layout,
-        intercept=intercept,
-        batch=batch if groups is None else groups.labels.shape,
-        rows=rows,
-        responses=y.layout,
-        many=many,
-        options=options,
-        weighted=weights is not None,
-        clustered=clusters is not None,
-        groups=None if groups is None else groups.labels,
-        by=key_names(extras.by, table),
-    )
-    return Problem(
-        model,
-        over(x.matrix, batch),
-        over(y.matrix, batch),
-        x.home,
-        choose_device(options.device, x.home),
-        weights=over(weights, batch),
-        clusters=clusters and replace(clusters, codes=clusters.codes.over(batch)),
-        groups=groups,
-        index=y.labels if x.labels is None else x.labels,
-    )
-
-
-def over(matrix: Any, batch: tuple[int, ...]) -> Any:
-    return matrix.over(batch) if isinstance(matrix, Numbers) else matrix
-
-
-def read_design(
-    X: Any, intercept: bool, known: Any = None, argument: str = "X", used: np.ndarray | None = None
-) -> Side:
-    if count_axes(X) > 2:
-        stack = read_stack(X, argument)
-        return Side(stack, Layout(stack.shape[-1]), device_of(stack.part.data))
-    if is_plain(X) and X.ndim == 2 and not (known and known.levels):
-        return Side(Numbers(Part(X)), Layout(X.shape[1]))
-    features = read_features(X, argument)
-    return Side(*matrix_design(features, intercept, known, used), features.home, features.index)
-
-
-def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
-    axes = count_axes(y := settle(y, "y"))
-    many = axes >= design_axes
-    if axes > 2 or (axes == 2 and not many):
-        stack = read_stack(y, "y", add_axis=not many)
-        return Side(stack, Layout(stack.shape[-1])), many
-    if is_plain(y) and axes == 1:
-        return Side(Numbers(Part(y[:, None])), ONE_RESPONSE), many
-    features = read_features(y, "y")
-    for part in features.parts:
-        if part.labels is not None:
-            raise TypeError(
-                f"y must hold numbers or booleans, but it holds text such as {part.labels[0]!r}. "
-                "Convert it; for two classes, compare it with one of them, as in y == 'case'."
-            )
-    matrix, layout = matrix_design(features, True)
-    if not isinstance(matrix, Numbers) or matrix.part.is_stored:  # blocks are cut from one array
-        matrix = Numbers(Part(matrix.read(ALL, ALL, ALL, CPU)[0]))
-    return Side(matrix, layout, features.home, features.index), many
-
-
-def look_up(argument: str, value: Any, table: DataTable | None) -> Any:
-    """The values, or the column that they name."""
-    if not isinstance(value, str):
-        return value
-    if table is None:
-        raise TypeError(
-            f"{argument}={value!r} names a column, but there is no data frame to take it from. "
-            "Pass the values themselves."
-        )
-    return table.column(value)
-
-
-def key_names(by: Any, table: DataTable | None) -> tuple[str, ...]:
-    """The columns that `by` names. A list that is not all names holds the labels themselves."""
-    names = (by,) if isinstance(by, str) else by if isinstance(by, list | tuple) else ()
-    if table is None or not all(isinstance(name, str) and name in table for name in names):
-        return ()
-    return tuple(names) if len(set(names)) == len(names) else ()
-
-
-def read_keys(by: Any, table: DataTable | None) -> list[Vector]:
-    if by is None:
-        return []
-    if table is not None and (names := key_names(by, table)):
-        return [table.vector(name) for name in names]
-    by = settle(look_up("by", by, table), "by")
-    if count_axes(by) == 2 and as_frame(by) is not None:
-        table = DataTable(by, "by")
-        return [table.vector(name) for name in table.names]
-    return [read_vector(by, "by")]
-
-
-def _is_stack(values: Any, rows: int) -> bool:
-    return count_axes(values) > 1 and as_frame(values) is None and values.shape != (rows, 1)
-
-
-def read_weights(weights: Any, rows: int) -> tuple[Numbers, Any]:
-    """The weights and their pandas index."""
-    if _is_stack(weights := settle(weights, "weights"), rows):
-        numbers, index = read_stack(weights, "weights", add_axis=True), None
-        values = numbers.part.data[..., 0]
-    else:
-        vector = read_vector(weights, "weights")
-        if vector.part.labels is not None:
-            raise TypeError(f"weights must be numbers; got text such as {vector.part.labels[0]!r}.")
-        numbers, index, values = as_numbers(vector.part), vector.index, vector.floats()
-    home = device_of(values)
-    with home.activate():
-        values = home.put(values, home.xp.float64)
-        wrong = (values < 0) | (values == math.inf)
-        if home.xp.any(wrong):
-            at = tuple(np.argwhere(to_host(wrong))[0].tolist())
-            raise ValueError(
-                f"weights must be finite and not negative, but weights{list(at)} is "
-                f"{float(values[at])}. A weight of 0 leaves a row out."
-            )
-    return numbers, index
-
-
-def common_batch(inputs: Mapping[str, tuple[Any, Any]], keys: list[Vector]) -> tuple[int, ...]:
-    """The batch axes of inputs (each a matrix and its pandas index) that describe the same rows."""
-    every = [*inputs.items(), *(("by", (key.part.data, key.index)) for key in keys)]
-    shapes = [(name, tuple(matrix.shape)) for name, (matrix, _) in every]
-    first, rows = shapes[0][0], shapes[0][1][-2]
-    for name, shape in shapes:
-        if shape[-2] != rows:
-            raise ValueError(
-                f"{first} has {rows:,} rows but {name} has {shape[-2]:,}. X is (..., rows, "
-                "columns), y is (..., rows) or (..., rows, responses), and the rest have one value "
-                "for each row. Transpose what is the other way round."
-            )
-    check_indexes(**{name: index for name, (_, index) in every})
-    batches = {name: shape[:-2] for name, shape in shapes if len(shape) > 2}
-    listed = ", ".join(f"{name} has {batch}" for name, batch in batches.items())
-    if batches and keys:
-        raise ValueError(f"by needs one design without batch axes, but {listed}.")
-    try:
-        return np.broadcast_shapes(*batches.values()) if batches else ()
-    except ValueError:
-        raise ValueError(
-            f"The batch axes do not broadcast: {listed}. Each must be equal to the others or 1."
-        ) from None

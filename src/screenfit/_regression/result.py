@@ -13,7 +13,8 @@ from .._backend.tails import t_quantile
 from .._input.checks import check_choice, check_fraction
 from .._report.display import Result
 from .._report.tables import Table
-from . import hypotheses, projection, summary
+from . import hypotheses, projection, row_values, summary
+from .constraints import find_terms, read_constraints
 from .estimates import Estimates, FitStatus, frozen
 from .fit import fit
 from .hypotheses import FTest
@@ -42,7 +43,7 @@ def _by_term(name: str, doc: str) -> Any:
     return property(read, doc=doc)
 
 
-def _by_row(function: projection.RowFunction, doc: str, by_response: bool = True) -> Any:
+def _by_row(function: row_values.RowFunction, doc: str, by_response: bool = True) -> Any:
     def read(self: "OLSResult") -> Array:
         return projection.for_each_row(self._inputs(), self._estimates, function, by_response)
 
@@ -69,13 +70,13 @@ class OLSResult(Result):
     pvalue = _by_term("pvalue", "Two-sided p-values from the t distribution.")
     log_pvalue = _by_term("log_pvalue", "Their natural logs, finite where they underflow.")
 
-    fitted = _by_row(projection.fitted, "The projection of y onto the design.")
-    residuals = _by_row(projection.residuals, "`y - fitted`, not weighted.")
-    standardized_residuals = _by_row(projection.standardized, "Residuals over their errors.")
-    studentized_residuals = _by_row(projection.studentized, "The same, with sigma from the rest.")
-    cooks_distance = _by_row(projection.cooks_distance, "Each row's influence on the fit.")
+    fitted = _by_row(row_values.fitted, "The projection of y onto the design.")
+    residuals = _by_row(row_values.residuals, "`y - fitted`, not weighted.")
+    standardized_residuals = _by_row(row_values.standardized, "Residuals over their errors.")
+    studentized_residuals = _by_row(row_values.studentized, "The same, with sigma from the rest.")
+    cooks_distance = _by_row(row_values.cooks_distance, "Each row's influence on the fit.")
     leverage = _by_row(
-        projection.leverage,
+        row_values.leverage,
         "The hat matrix's diagonal (..., rows), or as y if responses lack different rows.",
         by_response=False,
     )
@@ -148,7 +149,7 @@ class OLSResult(Result):
     @on_demand
     def _overall(self) -> FTest:
         test = hypotheses.overall_test(self._with_covariances)
-        return hypotheses.collect_tests(self._estimates, [test], "Overall F test")
+        return hypotheses.collect_tests(self._estimates, test, "Overall F test")
 
     @property
     def fvalue(self) -> Array:
@@ -209,14 +210,12 @@ class OLSResult(Result):
         if (terms is None) == (R is None) or (q is not None and R is None):
             raise TypeError("f_test takes either a list of terms, or R= with an optional q=.")
         if R is None:
-            matrix, target = hypotheses.picking(model, hypotheses.find_terms(model, terms)), None
+            matrix, target = np.array(find_terms(model, terms)), None
         else:
-            matrix, target = hypotheses.read_constraints(model, R, q)
+            matrix, target = read_constraints(model, R, q)
         with self._estimates.home.activate():
             test = hypotheses.wald(self._with_covariances, matrix, target)
-            return hypotheses.collect_tests(
-                self._estimates, [test], f"F test, {self.cov} covariance"
-            )
+            return hypotheses.collect_tests(self._estimates, test, f"F test, {self.cov} covariance")
 
     def anova(self) -> FTest:
         """Test each term after all others that do not contain it (type II)."""

@@ -20,11 +20,15 @@ from .._backend.linalg import (
 )
 from .._backend.ops import all_true, any_true, pick, put_cells
 from .._backend.products import design_rows, residual_products, shifted, work_cells
+from .._input.stacks import ALL
+from .blocks import Block
 from .moments import Moments, check_underflow
-from .passes import Block, Rows, Sums
+from .passes import Rows, Sums
 
 # The sum of the variance inflation factors above which each solver moves a fit to QR.
 QR_LIMITS = {"auto": 1e4, "cholesky": 1e13, "qr": -1.0}
+SPARSE_QR_LIMIT = 1e7  # QR would fill in the zeros
+RIDGE = 1e-11  # lets Cholesky pass over dependent columns, whose inflation is then 1 / RIDGE
 MAX_AMPLIFICATION = 1e4  # of rounding errors in y'y minus the explained sum of squares
 MAX_ERROR_GROWTH = 1e9  # inflation x amplification x rows; a pass over few rows is cheap anyway
 MAX_POLISHED_CELLS = 1 << 14
@@ -46,6 +50,7 @@ class Solution(NamedTuple):
     coef: Array  # of v on z (stack, r, 1 + p)
     ess: Array  # the explained sum of squares, without the intercept's share (stack, r)
     rss: Array  # (stack, r)
+    by_qr: bool  # whether the normal equations were too inexact for some fit
     refined: bool  # whether rounding was large enough to call for a pass over the residuals
 
 
@@ -62,26 +67,30 @@ def count_true(mask: Array) -> Array:
 
 
 def solve(rows: Rows, moments: Moments) -> Solution:
-    xp, solver = rows.device.xp, rows.job.problem.model.options.solver
+    xp, limit = rows.device.xp, QR_LIMITS[rows.job.problem.model.options.solver]
+    if limit > 0 and rows.sparse().is_sparse:
+        limit = max(limit, SPARSE_QR_LIMIT)
     squares = diagonal(moments.gram)
     kept, enough = _candidates(rows, moments, squares)
-    factor, dependence = inverse_cholesky(moments.gram, kept), None
+    factor, dependence, by_qr = inverse_cholesky(moments.gram, kept), None, False
     effects = matmul(moments.cross, factor)
-    variance = row_dots(factor, factor)
-    inflation = dots(variance, squares)
-    # A column also needs QR if its spread is near the rounding of its values.
-    offsets = dots(variance[:, 1:], (1e-11 * moments.origin) ** 2) * squares[:, 0]
-    if not all_true(easy := inflation + offsets <= QR_LIMITS[solver]):
-        hard = np.flatnonzero(to_host(~easy))
+    variance, inflation, easy = _conditioning(moments, factor, limit)
+    if not all_true(easy):
         noise = LENGTH_NOISE * xp.sqrt(_lengths(moments)) + SPREAD_NOISE * _spreads(moments.gram)
-        inputs = (pick(one, hard) for one in (moments.origin, moments.y_origin, kept, noise))
-        found = _by_qr(rows.some(hard), *inputs)
-        wholes = factor, xp.zeros_like(factor), kept, effects
-        factor, dependence, kept, effects = (
-            put_cells(whole, (hard,), part) for whole, part in zip(wholes, found, strict=True)
-        )
-        variance = row_dots(factor, factor)
-        inflation = dots(variance, squares)
+        alone = rows.tile.streamed and rows.tile.height == 1
+        singular = alone and limit > 0 and not any_true(inflation < 0.01 / RIDGE)
+        if singular and (found := _without_dependent(rows, moments, kept, noise, limit)):
+            factor, dependence, kept = found
+            effects = matmul(moments.cross, factor)
+        else:
+            hard, by_qr = np.flatnonzero(to_host(~easy)), True
+            inputs = (pick(one, hard) for one in (moments.origin, moments.y_origin, kept, noise))
+            parts = _by_qr(rows.some(hard), *inputs)
+            wholes = factor, xp.zeros_like(factor), kept, effects
+            factor, dependence, kept, effects = (
+                put_cells(whole, (hard,), part) for whole, part in zip(wholes, parts, strict=True)
+            )
+        variance, inflation, _ = _conditioning(moments, factor, limit)
 
     coef, slopes = matmul(effects, factor.mT), effects[:, :, 1:]
     ess = row_dots(slopes, slopes)
@@ -89,13 +98,24 @@ def solve(rows: Rows, moments: Moments) -> Solution:
     reach = matmul(xp.abs(coef), xp.sqrt(squares)[:, :, None])[:, :, 0] ** 2
     allowed = xp.minimum(MAX_ERROR_GROWTH / (inflation * (moments.n_obs + 1000)), MAX_AMPLIFICATION)
     refined = dependence is not None or any_true(reach + 1e-280 > allowed[:, None] * rss)
-    if refined:
+    if refined := refined or (
+        limit > QR_LIMITS["auto"] and any_true(inflation > QR_LIMITS["auto"])
+    ):
         check_underflow(moments)
         coef, rss = _refine(rows, moments, factor, coef)
     plain = enough is None and dependence is None
     return Solution(
-        factor, dependence, kept, plain, enough, variance, inflation, coef, ess, rss, refined
+        factor, dependence, kept, plain, enough, variance, inflation, coef, ess, rss, by_qr, refined
     )
+
+
+def _conditioning(moments: Moments, factor: Array, limit: float) -> Sums:
+    """The unscaled variances, the inflation, and whether the normal equations will do."""
+    squares, variance = diagonal(moments.gram), row_dots(factor, factor)
+    inflation = dots(variance, squares)
+    # A column also needs QR if its spread is near the rounding of its values.
+    offsets = dots(variance[:, 1:], (1e-11 * moments.origin) ** 2) * squares[:, 0]
+    return variance, inflation, (inflation <= limit) & (offsets <= QR_LIMITS["auto"])
 
 
 def _candidates(rows: Rows, moments: Moments, squares: Array) -> tuple[Array, Array | None]:
@@ -127,6 +147,43 @@ def _spreads(gram: Array) -> Array:
     return xp.sqrt(xp.where(about_mean > 0, about_mean, 0.0))
 
 
+def _without_dependent(
+    rows: Rows, moments: Moments, wanted: Array, noise: Array, limit: float
+) -> Sums | None:
+    """The factor, dependences and kept columns of one fit, if it is easy but for aliased columns.
+
+    The normal equations only point to such columns. A pass over the rows then measures what is
+    left of each, by the same rule as QR, which this spares.
+    """
+    device, gram, squares = rows.device, moments.gram, diagonal(moments.gram)
+    xp, size = device.xp, squares.shape[1]
+    ridged = inverse_cholesky(gram + device.eye(size) * (RIDGE * squares[:, None, :]), wanted)
+    kept = wanted & (matmul(squares[:, None, :], ridged * ridged)[:, 0, :] < 0.01 / RIDGE)
+    suspects = np.flatnonzero(to_host(wanted & ~kept)[0])
+    factor = inverse_cholesky(gram, kept)
+    if not (len(suspects) and all_true(_conditioning(moments, factor, limit)[2])):
+        return None
+    places = device.put(suspects)[None, :, None] - device.arange(size)
+
+    def on_earlier(cross: Array) -> Array:
+        return xp.where(places > 0, matmul(cross, factor), 0.0)
+
+    def left_over(block: Block) -> Sums:
+        nothing = device.zeros((1, len(suspects)))
+        y = xp.broadcast_to(nothing[:, None, :], (1, block.x.shape[1], len(suspects)))
+        return residual_products(block.x, y, block.weights, moments.origin, nothing, -weights)
+
+    effects = on_earlier(pick(gram, ALL, suspects))
+    weights = xp.astype(places == 0, xp.float64) - matmul(effects, factor.mT)
+    cross, lengths = rows.sparse().sum(left_over, 3 * (rows.sparse().x_cells + len(suspects)))
+    effects = on_earlier(cross)
+    weights = weights - matmul(effects, factor.mT)
+    allowed = matmul(xp.abs(weights), noise[:, :, None])[:, :, 0]
+    if not all_true(lengths - row_dots(effects, effects) <= allowed * allowed):
+        return None
+    return factor, put_cells(xp.zeros_like(factor), (ALL, ALL, suspects), weights.mT), kept
+
+
 def _by_qr(rows: Rows, origin: Array, y_origin: Array, wanted: Array, noise: Array) -> Sums:
     """The factor, the dependences, the kept columns and the effects, without squaring z."""
     device = device_of(origin)
@@ -154,7 +211,7 @@ def _by_qr(rows: Rows, origin: Array, y_origin: Array, wanted: Array, noise: Arr
 def _refine(rows: Rows, moments: Moments, factor: Array, coef: Array) -> tuple[Array, Array]:
     """Fit the residuals themselves, for the digits that cancelled."""
     xp = namespace(coef)
-    cross, squares = rows.sum(
+    cross, squares = rows.sparse().sum(
         lambda block: residual_products(*block[:3], moments.origin, moments.y_origin, coef),
         work_cells(rows.device, coef.shape[2], coef.shape[1]),
     )

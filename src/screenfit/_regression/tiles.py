@@ -13,7 +13,7 @@ from .._backend.devices import Array, namespace
 from .._backend.ops import pick
 from .._backend.schedule import Scheduler
 from .._input.stacks import ALL, Key
-from .problem import Problem
+from .problem import Model, Problem
 
 BLOCK_BYTES = 64 << 20
 CELL_BYTES = 16  # a float, and as much again for the passes over it
@@ -40,6 +40,11 @@ class Tile:
     @property
     def width(self) -> int:
         return length(self.responses) // length(self.patterns)
+
+    def is_all(self, model: Model) -> bool:
+        """Whether this has every fit and response, in order."""
+        in_order = isinstance(self.fits, slice) and isinstance(self.responses, slice)
+        return in_order and (self.height, self.width) == (model.fits, model.responses.width)
 
     def locate(self, piece: slice) -> tuple[Key, np.ndarray | None]:
         """The input's rows for a piece of the tile's, and which of them are not padding."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..devices import CPU, Array
 from ..products import FULL_LEVERAGE, HIGH_LEVERAGE, has_kernel
+from ..sparse_rows import SparseRows
 from . import summing_kernel
 from .blocks import (
     LANES,
@@ -36,29 +37,23 @@ def _pack(x: Array, y: Array, weights: Array, x_origin: Array, y_origin: Array) 
     return x, y, NO_WEIGHTS if weights is None else weights, x_origin, y_origin
 
 
-def _is_mostly_zero(x: Array, x_origin: Array) -> bool:
-    """Whether z looks like many dummies or a sparse matrix, going by a few of its rows."""
-    if x.shape[2] < 128:
-        return False
-    return bool(np.mean(x[0, :: -(-x.shape[1] // 16)] != x_origin[0]) < 0.05)
-
-
 def cross_products(*inputs: Array) -> Any:
-    data = x, _, _, x_origin, y_origin = _pack(*inputs)
+    data = x, _, _, _, y_origin = _pack(*inputs)
     (height, width), size = y_origin.shape, x.shape[2] + 1
-    thin = _is_mostly_zero(x, x_origin) and width <= LANES
-    if not (thin or has_kernel(CPU, size, width)):
+    if not has_kernel(CPU, size, width):
         return NotImplemented
     sums = (
         np.zeros((height, size, size)),
         np.zeros((height, width, size)),
         np.zeros((height, width)),
     )
-    (_thin_cross if thin else _cross)(data, *sums)
+    _cross(data, *sums)
     return sums
 
 
 def residual_products(*inputs: Array) -> Any:
+    if isinstance(inputs[0], SparseRows):
+        return NotImplemented
     coef = inputs[5]
     sums = np.empty(coef.shape), np.zeros(coef.shape[:2])
     _residual(_pack(*inputs[:5]), coef, *sums)
@@ -106,30 +101,6 @@ def _cross(data: Data, gram: Array, cross: Array, squares: Array) -> None:
         take(sums, size, cross, fit)
         for response in range(width if has_room else 0):
             squares[fit, response] = sums[size + response, size + response]
-
-
-@any_layout(1)
-def _thin_cross(data: Data, gram: Array, cross: Array, squares: Array) -> None:
-    """`_cross`, from only the entries of z that are not 0."""
-    height, width, size = cross.shape
-    buffer, filled = new_buffer(size, width), np.empty(size + 1, np.uint64)
-    for fit in range(height):
-        for start in range(0, data[0].shape[1], len(buffer)):
-            count = load(data, fit, start, buffer)
-            add_squares(buffer, count, size, squares, fit)
-            for row in buffer[:count]:
-                found = 0
-                for term in range(size):
-                    if row[term] != 0:
-                        filled[found] = term
-                        found += 1
-                for at in range(found):
-                    one = filled[at]
-                    for other in range(at, found):
-                        gram[fit, one, filled[other]] += row[one] * row[filled[other]]
-                    for response in range(width):
-                        cross[fit, response, one] += row[one] * row[size + response]
-        take_symmetric(gram[fit], gram[fit])
 
 
 @any_layout(2)

@@ -1,0 +1,170 @@
+"""Rows of a design that are mostly zeros, such as dummies, held on the host as CSR.
+
+A row with k entries adds k^2 products to z'z, however many columns there are. Entries may be stored
+zeros and in any order within their row, but no cell is stored twice.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .fusion import fusable
+from .ops import true_cells
+from .sparse import Sparse
+
+DENSE_CELLS = 1 << 19  # in one dense piece of a sparse matrix
+BLAS_SPEED = 40  # dense products in the time of one sparse one
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """A sparse matrix that acts as a stack (1, rows, columns) in products with dense stacks."""
+
+    matrix: Sparse
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 1, *self.matrix.shape
+
+    @property
+    def size(self) -> int:
+        return int(self.matrix.nnz)
+
+    @property
+    def mT(self) -> "SparseRows":
+        return SparseRows(self.matrix.T)
+
+    def __matmul__(self, stack: np.ndarray) -> np.ndarray:
+        return (self.matrix @ stack[0])[None]
+
+    def __abs__(self) -> "SparseRows":
+        return SparseRows(with_values(self.matrix, np.abs(self.matrix.data)))
+
+    def __getitem__(self, key: tuple[Any, ...]) -> "SparseRows":
+        """`[:, rows]`, for a slice of rows."""
+        return SparseRows(self.matrix[key[1]])
+
+    def dense(self) -> np.ndarray:
+        return self.matrix.toarray()[None]
+
+    def rows_with(self, test: np.ufunc) -> np.ndarray:
+        """The row of each entry that passes the test."""
+        entries = np.flatnonzero(test(self.matrix.data))
+        return np.searchsorted(self.matrix.indptr, entries, "right") - 1
+
+
+def _csr(*arguments: Any, **options: Any) -> Sparse:
+    from scipy.sparse import csr_array
+
+    return csr_array(*arguments, **options)
+
+
+def with_values(matrix: Sparse, values: np.ndarray) -> Sparse:
+    return _csr((values, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def every_cell(block: np.ndarray) -> Sparse:
+    """A dense block with its zeros stored, so that their products with NaN are NaN."""
+    rows, width = block.shape
+    columns = np.tile(np.arange(width, dtype=np.int32), rows)
+    starts = np.arange(0, block.size + 1, width, dtype=np.int32)
+    return _csr((block.reshape(-1), columns, starts), shape=block.shape)
+
+
+def nonzero_cells(block: np.ndarray) -> Sparse:
+    rows, columns = (at.astype(np.int32) for at in true_cells(block != 0))
+    return _csr((block[rows, columns], (rows, columns)), shape=block.shape)
+
+
+def level_rows(levels: int, first: int, coding: np.ndarray | None) -> Sparse:
+    """A row of dummies for each level, and a last one with NaN. Each stores at least one entry."""
+    if coding is None:
+        rows = np.arange(first, levels)
+        columns, values, width = rows - first, np.ones(len(rows)), len(rows)
+    else:
+        rows, columns = true_cells(coding != 0)
+        values, width = coding[rows, columns], coding.shape[1]
+    every = np.arange(levels + 1)
+    empty = every[np.bincount(rows, minlength=levels + 1) == 0]
+    values = np.concatenate([values, np.where(empty == levels, np.nan, 0.0)])
+    cells = (np.concatenate(pair, dtype=np.int32) for pair in ((rows, empty), (columns, 0 * empty)))
+    return _csr((values, tuple(cells)), shape=(levels + 1, width))
+
+
+def row_products(left: Sparse, right: Sparse) -> Sparse:
+    """In each row, every entry of `left` times every entry of `right`, which varies slowest."""
+    (rows, width), counts = left.shape, np.diff(right.indptr)
+    repeated = left if (counts == 1).all() else left[np.repeat(np.arange(rows), counts)]
+    counts = np.diff(repeated.indptr)
+    values = repeated.data * np.repeat(right.data, counts)
+    columns = repeated.indices + np.repeat(right.indices * width, counts)
+    shape = (rows, width * right.shape[1])
+    return _csr((values, columns, repeated.indptr[right.indptr]), shape=shape)
+
+
+def joined(matrices: Sequence[Sparse], axis: int) -> Sparse:
+    from scipy.sparse import hstack, vstack
+
+    return matrices[0] if len(matrices) == 1 else (hstack if axis else vstack)(matrices, "csr")
+
+
+def _is_large(matrix: Sparse, *_: Any) -> bool:
+    return bool(matrix.nnz >= 1 << 16)
+
+
+@fusable("sparse_rows", when=_is_large)
+def sparse_design(x: Sparse, weights: np.ndarray | None, origin: np.ndarray) -> Sparse:
+    """The rows s [1, x - origin] of `products.py`. Where the origin is not 0 a column fills up."""
+    ones = every_cell(np.ones((x.shape[0], 1)))
+    design = joined([ones, x - ones @ _csr(origin[None, :])], axis=1)
+    if weights is None:
+        return design
+    roots = np.repeat(np.sqrt(weights), np.diff(design.indptr))
+    return with_values(design, np.where(roots > 0, design.data * roots, 0.0))
+
+
+def add_gram(matrix: Sparse, weights: np.ndarray | None, gram: np.ndarray) -> None:
+    """Add matrix' diag(weights) matrix to the upper triangle of `gram`. The rest may change."""
+    (rows, width), counts = matrix.shape, np.diff(matrix.indptr).astype(np.float64)
+    if BLAS_SPEED * (counts @ counts) < rows * width**2:
+        return add_sparse_gram(matrix, np.ones(rows) if weights is None else weights, gram)
+    step = max(DENSE_CELLS // width, width // 2)
+    for piece in (slice(start, start + step) for start in range(0, rows, step)):
+        block = matrix[piece].toarray()
+        block *= 1.0 if weights is None else np.sqrt(weights[piece, None])
+        gram += block.T @ block
+    return None
+
+
+@fusable("sparse_rows", when=_is_large)
+def add_sparse_gram(matrix: Sparse, weights: np.ndarray, gram: np.ndarray) -> None:
+    weighted = with_values(matrix, matrix.data * np.repeat(weights, np.diff(matrix.indptr)))
+    cells = (matrix.T @ weighted).tocoo()
+    gram[cells.row, cells.col] += cells.data
+
+
+def mirror(gram: np.ndarray) -> np.ndarray:
+    """Copy the upper triangle to the lower, in place and in strips that stay in the cache."""
+    for start in range(0, len(gram), 64):
+        strip = slice(start, start + 64)
+        corner = np.triu(gram[strip, strip], 1)
+        gram[strip, strip] = np.triu(gram[strip, strip]) + corner.T
+        gram[strip.stop :, strip] = gram[strip, strip.stop :].T
+    return gram
+
+
+@fusable("sparse_rows", when=_is_large)
+def quadratic_forms(matrix: Sparse, metric: np.ndarray) -> np.ndarray:
+    """z' metric z for each row z, where the metric is symmetric."""
+    step = max(DENSE_CELLS // len(metric), 1)
+    pieces = (matrix[start : start + step] for start in range(0, matrix.shape[0], step))
+    return np.concatenate([piece.multiply(piece @ metric).sum(axis=1) for piece in pieces])
+
+
+def sums_in_groups(matrix: Sparse, weights: np.ndarray, groups: np.ndarray, count: int) -> Sparse:
+    """The weighted sum of the rows in each of `count` groups."""
+    starts = np.arange(len(groups) + 1, dtype=np.int32)
+    members = _csr((weights, groups.astype(np.int32), starts), shape=(len(groups), count))
+    return members.T.tocsr() @ matrix
