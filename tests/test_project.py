@@ -20,8 +20,15 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     text, namespace = page.read_text(encoding="utf-8"), {}
     for example in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         exec(compile(example, page.name, "exec"), namespace)
-    for target in re.findall(r"\]\((?!https?:)([\w./-]+)(?:#[\w-]+)?\)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", text):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path), (target, anchor)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings}
 
 
 def imports(path):

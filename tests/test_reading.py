@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import screenfit as sf
+from screenfit._backend import fusion
+from screenfit._screening import blocks
 
 from .reference import assert_same_screen, crosstab, g_and_df, mixed_columns
 
@@ -171,3 +173,38 @@ def test_count_tables_carry_the_users_labels():
     assert tables.to_frame().groupby("feature")["count"].sum().eq(40).all()
     assert [table.shape for table in tables] == [(3, 2), (2, 2), (3, 2), (2, 2), (2, 2)]
     assert "2 columns cut" in repr(tables)
+
+
+def word_like_columns(seed):
+    """Sparse columns of many lengths, with ties, negative, whole, infinite and missing values."""
+    rng = np.random.default_rng(seed)
+    rows, width = 240, 360
+    kind = rng.integers(0, 6, width)
+    draws = [
+        rng.random((rows, width)),
+        rng.geometric(0.6, (rows, width)),
+        rng.normal(size=(rows, width)).round(1),
+        rng.integers(-3, 14, (rows, width)),
+        rng.choice([0.5, 2, np.inf], (rows, width)),
+        rng.choice([1, 3, np.nan], (rows, width)),
+    ]
+    stored = rng.random((rows, width)) < rng.choice([0, 0.01, 0.02, 0.1, 0.5, 1], width)
+    y = rng.integers(0, 12, rows).astype(float)
+    y[rng.random(rows) < 0.05 * (seed % 2)] = np.nan
+    return np.where(stored, np.choose(kind, draws), 0), y
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_sparse_columns_read_as_dense_ones_in_any_grouping(backend, kernels, monkeypatch, seed):
+    X, y = word_like_columns(seed)
+    with monkeypatch.context() as plain:
+        plain.setattr(fusion, "FORCED", False)
+        expected = sf.screen(X, y, calibrate=False)
+        cells = sf.count_tables(X, y).to_frame()
+    monkeypatch.setattr(blocks, "PIECE_CELLS", 3000)
+    with_zeros = sparse.csc_array(np.where(X == 0, -99 * (np.arange(360) % 3 == 0), X))
+    with_zeros.data[with_zeros.data == -99] = 0
+    for matrix in (sparse.csr_array(X), with_zeros, X):
+        assert_same_screen(sf.screen(matrix, y, calibrate=False, device=backend.device), expected)
+        found = sf.count_tables(matrix, y, device=backend.device).to_frame()
+        pd.testing.assert_frame_equal(found, cells)

@@ -81,7 +81,7 @@ def test_hits_print_pickle_prune_and_transform():
     assert "4 of 46 features selected" in repr(hits)
     assert "text" in hits._repr_html_()
     assert sf.screen(X, y, top=1).names[0] == f"x{sf.screen(X, y).ranking[0]}"
-    assert hits.plot().get_xlabel() == "rank"
+    assert hits.plot().get_xlabel() == "rank by tail"
     with pytest.raises(AttributeError):
         hits.score = 0
 

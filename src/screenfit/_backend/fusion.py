@@ -1,6 +1,7 @@
 """Swaps a portable array function for a fused kernel when the work is large enough."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,6 +13,23 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Tests set this to True or False to force or forbid kernels whatever the size.
 FORCED: bool | None = None
+
+LARGE_CELLS = 1 << 20
+_job_cells: ContextVar[int] = ContextVar("job_cells", default=0)
+
+
+def is_large(size: int, least: int = LARGE_CELLS) -> bool:
+    """For `when`. A large job is worth its kernels even where it is cut into small steps."""
+    return size > (least >> 6 if _job_cells.get() > 2 * LARGE_CELLS else least)
+
+
+def within_job(cells: int, work: Callable[..., Any], *args: Any) -> Any:
+    """`work(*args)`, as one step of a job on this many cells."""
+    before = _job_cells.set(cells)
+    try:
+        return work(*args)
+    finally:
+        _job_cells.reset(before)
 
 
 def fusable(module: str, when: Callable[..., bool]) -> Callable[[Function], Function]:

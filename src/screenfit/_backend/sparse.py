@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .devices import CPU, Array, Device, device_of, to_host
+from .devices import CPU, Array, Device, device_of, namespace, to_host
 from .fusion import fusable
-from .ops import put_columns, sum_by
+from .ops import pick, put_columns, stable_argsort, sum_by
 
 Sparse: TypeAlias = Any
 
@@ -41,6 +41,35 @@ class Entries(NamedTuple):
         cell = xp.astype(self.rows, xp.int64) * shape[1] + xp.astype(self.columns, xp.int64)
         flat = device.zeros(shape[0] * shape[1], self.values.dtype)
         return xp.reshape(put_columns(flat, cell, self.values), shape)
+
+
+class Columns(NamedTuple):
+    """Stored entries, column by column: column j has `size[j]` of them from `start[j]` on."""
+
+    rows: Array
+    values: Array
+    start: Array
+    size: Array
+
+    @classmethod
+    def of_entries(cls, entries: Entries, width: int) -> "Columns":
+        xp = namespace(entries.values)
+        order, size = stable_argsort(entries.columns), sum_by(entries.columns, width)
+        rows, values = xp.take(entries.rows, order), xp.take(entries.values, order)
+        return cls(rows, values, xp.cumulative_sum(size) - size, size)
+
+    def take(self, columns: np.ndarray | slice) -> "Columns":
+        """Some of the columns, with no entry copied."""
+        return self._replace(start=pick(self.start, columns), size=pick(self.size, columns))
+
+    def entries(self) -> Entries:
+        device = device_of(self.size)
+        xp = device.xp
+        ends = xp.cumulative_sum(self.size)
+        count = int(ends[-1])
+        columns = xp.cumulative_sum(sum_by(ends, count + 1)[:-1])
+        at = device.arange(count) + xp.take(self.start + self.size - ends, columns)
+        return Entries(xp.take(self.rows, at), columns, xp.take(self.values, at))
 
 
 def is_sparse(matrix: Any) -> bool:

@@ -4,19 +4,34 @@ Either way a level is a run of the sorted column, so a column's reading is where
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from .._backend.devices import Array, device_of, namespace, to_host
-from .._backend.fusion import fusable
+from .._backend.fusion import fusable, is_large
 from .._backend.ops import is_kind, sort_rows
-from .ordered import OrderedColumns, count_up_to
-from .parts import MISSING_CODE
+from .ordered import OrderedColumns, count_up_to, patterns
+from .parts import MISSING_CODE, Part
 
 MAX_WHOLE_LEVELS = 10
 ROWS_PER_GROUP = 10
 FEW_LEVELS = 32  # up to here, comparing with every level beats searching for the right one
 SAMPLE_CELLS = 1 << 13
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How columns become levels."""
+
+    bins: int
+    as_levels: np.ndarray  # for each input column, whether every distinct value is a level
+    whole_too: bool  # whether the same holds for columns of a few whole numbers
+    missing_is_level: bool
+
+    def levels_in(self, part: Part, positions: np.ndarray) -> np.ndarray:
+        """`as_levels` for some of a part's columns, given their positions in the input."""
+        return self.as_levels[positions] | (part.labels is not None or part.is_boolean)
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ def guess_values(cells: Array, most: int, whole: bool, missing_value: float | No
         sample = columns[:: cells.shape[0] * columns.shape[1] // SAMPLE_CELLS | 1, :]
     sample = to_host(sample)
     values, counts = np.unique(sample, return_counts=True)
+    values[values == 0] = 0  # not -0.0
     missing = is_missing(values, missing_value)
     usable = np.flatnonzero(~missing & (_is_whole(values) | (not whole)))
     chosen = missing.copy()
@@ -54,36 +70,60 @@ def is_missing(values: np.ndarray, missing_value: float | None) -> np.ndarray:
     return (values != values) | (values.astype(float) == missing_value)
 
 
-def reads_as_number(labels: np.ndarray) -> np.ndarray:
-    import pandas as pd
+@dataclass(frozen=True)
+class Cuts:
+    """Where the levels of sorted columns end. Columns that are read alike may share an entry."""
 
-    if not isinstance(labels[0], str):
-        return np.zeros(len(labels), bool)
-    return ~np.isnan(pd.to_numeric(labels.astype(object), errors="coerce").astype(float))
+    ends: Array  # (levels, entries), padded with the column's size
+    binned: Array
+    entry: np.ndarray  # of each column
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How many levels each column has, on the host."""
+        ends = self.ends
+        return to_host(namespace(ends).count_nonzero(ends < ends[-1, :], axis=0))[self.entry] + 1
+
+    def levels(self, ordered: OrderedColumns, columns: np.ndarray | None = None) -> Levels:
+        """Of all the columns, or of some, with no more rows than those need."""
+        ends, entry = self.ends, self.entry
+        if columns is not None:
+            ends = ends[: int(self.counts[columns].max()), :]
+            ordered, entry = ordered.take(columns), entry[columns]
+        xp, at = namespace(ends), device_of(ends).put(entry)
+        ends = xp.take(ends, at, axis=1)
+        starts = xp.concat([xp.zeros_like(ends[:1, :]), ends[:-1, :]])
+        lowest, highest = ordered.at(starts) + 0, ordered.at(ends - 1) + 0  # -0.0 becomes 0.0
+        return Levels(lowest, highest, xp.take(self.binned, at))
 
 
-def many_numbers(numeric: np.ndarray) -> bool:
-    """Given which of a column's strings read as numbers, whether it may hold measurements."""
-    return bool(numeric.sum() > max(MAX_WHOLE_LEVELS, 0.8 * len(numeric)))
-
-
-def read_levels(ordered: OrderedColumns, bins: int, as_levels: Array, whole_too: bool) -> Levels:
+def find_cuts(ordered: OrderedColumns, bins: int, as_levels: np.ndarray, whole_too: bool) -> Cuts:
     """Apply the rule.
 
     Columns marked in `as_levels` take every distinct value as a level, and with `whole_too` so do
     columns of a few whole numbers. The others are cut.
     """
-    device = device_of(ordered.values)
-    xp, size = device.xp, ordered.size
+    device, entry = device_of(ordered.values), np.arange(len(as_levels))
+    # The rule sees only a column's pattern, and most short or untied columns share theirs.
+    if (pattern := patterns(ordered.values, ordered)) is not None:
+        kinds, entry = np.unique(pattern + as_levels, return_inverse=True)
+        examples = np.empty(len(kinds), np.int64)
+        examples[entry] = np.arange(len(entry))
+        ordered, as_levels = ordered.take(examples), as_levels[examples]
+    xp, size, as_levels = device.xp, ordered.size, device.put(as_levels)
     ends, kept = few_values(ordered, as_levels, whole_too)
     if xp.any(as_levels & ~kept):
         ends = _either(kept | ~as_levels, ends, _distinct_values(ordered), size)
     binned = ~(kept | as_levels)
     if xp.any(binned):
         ends = _either(binned, _quantile_cuts(ordered, bins), ends, size)
-    ends = _without_repeats(ends, size)
-    starts = xp.concat([xp.zeros_like(ends[:1, :]), ends[:-1, :]])
-    return Levels(ordered.at(starts), ordered.at(ends - 1), binned)
+    return Cuts(_without_repeats(ends, size), binned, entry)
+
+
+def read_levels(
+    ordered: OrderedColumns, bins: int, as_levels: np.ndarray, whole_too: bool
+) -> Levels:
+    return find_cuts(ordered, bins, as_levels, whole_too).levels(ordered)
 
 
 def _is_whole(values: Array) -> Array:
@@ -115,7 +155,10 @@ def _distinct_values(ordered: OrderedColumns) -> Array:
     device = device_of(ordered.values)
     xp = device.xp
     position = device.arange(max(1, int(xp.max(ordered.size))))[:, None]
-    return xp.where(ordered.at(position) != ordered.at(position + 1), position + 1, ordered.size)
+    values = ordered.at(position)
+    changes = xp.concat([values[1:, :] != values[:-1, :], values[:1, :] != values[:1, :]])
+    most = int(xp.max(xp.count_nonzero(changes, axis=0))) + 1
+    return sort_rows(xp.where(changes, position + 1, ordered.size).T)[:, :most].T
 
 
 def _quantile_cuts(ordered: OrderedColumns, bins: int) -> Array:
@@ -191,7 +234,7 @@ def _search_levels(values: Array, columns: Array, levels: Levels) -> Array:
     return xp.where(values == values, xp.astype(codes, xp.int32), MISSING_CODE)
 
 
-@fusable("ordered", when=lambda block, bounds: block.size > 1 << 20)
+@fusable("ordered", when=lambda block, bounds: is_large(block.size))
 def count_bounds_passed(block: Array, bounds: Array) -> Array:
     """How many of its column's bounds each cell exceeds, as int8, and -1 for NaN."""
     xp = namespace(block)

@@ -1,11 +1,15 @@
 """Order statistics of many columns at once, dense or sparse."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from .._backend.devices import Array, device_of, namespace
-from .._backend.fusion import fusable
-from .._backend.ops import is_kind, sort_rows, stable_argsort, sum_by
-from .._backend.sparse import Entries
+from .._backend.fusion import fusable, is_large
+from .._backend.ops import is_kind, pick, sort_rows, stable_argsort, sum_by
+from .._backend.sparse import Columns
 
 
 @dataclass(frozen=True)
@@ -34,35 +38,24 @@ class OrderedColumns:
         return cls(values, start, stored)
 
     @classmethod
-    def of_entries(cls, entries: Entries, shape: tuple[int, int]) -> "OrderedColumns":
-        device = device_of(entries.values)
-        xp, (rows, width) = device.xp, shape
-        present = entries.values == entries.values
-        values, columns = entries.values[present], entries.columns[present]
-        values = xp.take(values, order_entries(columns, values))
-        stored = sum_by(columns, width)
-        start = xp.cumulative_sum(stored) - stored
-        # One spare value lets a column with nothing stored be looked up like the rest.
-        values = xp.concat([values, device.zeros(1, values.dtype)])
-        negatives = count_up_to(
-            values, start, stored, device.zeros((1, width), values.dtype), False
-        )
-        return cls(values, start, stored, rows - sum_by(entries.columns, width), negatives[0, :])
+    def of_stored(cls, columns: Columns, rows: int) -> "OrderedColumns":
+        values, start, stored = sort_stored(columns.values, columns)
+        zero = device_of(values).zeros((1, start.shape[0]), values.dtype)
+        negatives = count_up_to(values, start, stored, zero, False)[0, :]
+        return cls(values, start, stored, rows - columns.size, negatives)
 
-    @property
+    def take(self, columns: np.ndarray) -> "OrderedColumns":
+        fields = (self.start, self.stored, self.zeros, self.negatives)
+        start, stored, *sparse = (pick(one, columns) for one in fields if one is not None)
+        return OrderedColumns(self.values, start, stored, *sparse)
+
+    @cached_property
     def size(self) -> Array:
         return self.stored if self.zeros is None else self.stored + self.zeros
 
     def at(self, position: Array) -> Array:
         """The value at each position; the last one for a position past the end."""
-        xp = namespace(position)
-        position = xp.maximum(xp.minimum(position, self.size - 1), 0)
-        if self.zeros is None or self.negatives is None:
-            return gather(self.values, self.start + position)
-        past_zeros = position >= self.negatives + self.zeros
-        stored = xp.where(past_zeros, position - self.zeros, xp.minimum(position, self.negatives))
-        found = gather(self.values, self.start + stored)
-        return xp.where(past_zeros | (position < self.negatives), found, 0)
+        return values_at(self.values, self, position)
 
     def rank(self, value: Array, inclusive: bool) -> Array:
         """How many of the column's values lie below each value, or at or below it."""
@@ -70,6 +63,45 @@ class OrderedColumns:
         if self.zeros is None:
             return count
         return count + namespace(count).where(value >= 0 if inclusive else value > 0, self.zeros, 0)
+
+
+def _has_many(values: Array, *_: Any) -> bool:
+    return is_large(values.size, 1 << 18)
+
+
+@fusable("ordered", when=_has_many)
+def values_at(values: Array, ordered: OrderedColumns, position: Array) -> Array:
+    xp, zeros, negatives = namespace(position), ordered.zeros, ordered.negatives
+    position = xp.maximum(xp.minimum(position, ordered.size - 1), 0)
+    if zeros is None or negatives is None:
+        return gather(values, ordered.start + position)
+    past_zeros = position >= negatives + zeros
+    stored = xp.where(past_zeros, position - zeros, xp.minimum(position, negatives))
+    return xp.where(past_zeros | (position < negatives), gather(values, ordered.start + stored), 0)
+
+
+@fusable("ordered", when=_has_many)
+def sort_stored(values: Array, columns: Columns) -> tuple[Array, Array, Array]:
+    """The first three fields of `OrderedColumns`."""
+    device = device_of(values)
+    _, column, values = columns.entries()
+    xp, present = device.xp, values == values
+    values, column = values[present], column[present]
+    stored = sum_by(column, columns.size.shape[0])
+    # One spare value lets a column with nothing stored be looked up like the rest.
+    values = xp.concat(
+        [xp.take(values, order_entries(column, values)), device.zeros(1, values.dtype)]
+    )
+    return values, xp.cumulative_sum(stored) - stored, stored
+
+
+@fusable("ordered", when=lambda values, ordered: _has_many(values) and ordered.start.size > 256)
+def patterns(values: Array, ordered: OrderedColumns) -> np.ndarray | None:
+    """A 64-bit hash of where each column has ties, zeros, negative values and whole numbers.
+
+    It serves to skip work, and array operations would take longer to find it than they save.
+    """
+    return None
 
 
 def order_entries(columns: Array, values: Array) -> Array:
@@ -85,7 +117,7 @@ def gather(values: Array, positions: Array) -> Array:
     return xp.reshape(xp.take(values, xp.reshape(positions, (-1,))), positions.shape)
 
 
-@fusable("ordered", when=lambda values, *_: values.size > 1 << 20)
+@fusable("ordered", when=lambda values, *rest: _has_many(values) or _has_many(rest[2]))
 def count_up_to(values: Array, start: Array, size: Array, targets: Array, inclusive: bool) -> Array:
     """Binary search for `targets[:, j]` in the sorted run `values[start[j]:start[j] + size[j]]`."""
     xp = namespace(values)

@@ -1,6 +1,6 @@
 """Cuts the columns into blocks whose tables fit the work space."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from .coded import SparseBlock
 FEATURE_BYTES = 240  # one feature's statistics and their temporaries
 CELL_BYTES = 8
 ENTRY_BYTES = 16
+PIECE_CELLS = 1 << 19  # as many cells as take the time of one more round of statistics
 DENSE_BLOCK_BYTES = 24 << 20
 SPARSE_BLOCK_BYTES = 128 << 20  # each block of a CSR matrix visits every row, so they are few
 
@@ -57,3 +58,22 @@ def split_sparse(part: Part, column_bytes: int, scheduler: Scheduler, passes: in
     used = column_bytes * sample + np.linspace(0, stored, len(sample))
     edges = np.unique(np.interp(np.linspace(0, total, count + 1), used, sample).round())
     return [slice(int(start), int(stop)) for start, stop in pairwise(edges)]
+
+
+def split_by_cost(costs: np.ndarray, scheduler: Scheduler) -> list[slice]:
+    """Runs of columns that fit the work space, given the bytes that each column needs."""
+    used = costs.cumsum()
+    marks = [run.stop for run in scheduler.split(int(used[-1]), 1, SPARSE_BLOCK_BYTES)]
+    edges = np.unique([0, *used.searchsorted(marks, "right")])
+    return [slice(int(start), int(stop)) for start, stop in pairwise(edges)]
+
+
+def group_by_levels(levels: np.ndarray, classes: int) -> Iterator[np.ndarray]:
+    """Groups of columns whose tables can be padded to one size with little waste."""
+    columns, waste, low = np.bincount(levels), 0, 0
+    present = np.flatnonzero(columns).tolist()
+    for count, following in pairwise([*present, None]):
+        waste += 0 if following is None else columns[low : count + 1].sum() * (following - count)
+        if following is None or waste * classes > PIECE_CELLS:
+            yield np.flatnonzero((levels >= low) & (levels <= count))
+            waste, low = 0, count + 1

@@ -8,8 +8,9 @@ import numpy as np
 from .._backend.devices import Array, Device, device_of, namespace
 from .._backend.fusion import fusable
 from .._backend.ops import sum_by
-from .._backend.sparse import Entries
+from .._backend.sparse import Columns, Entries
 from .._input.classes import Classes
+from .._input.levels import Levels, entry_codes
 from .._input.parts import Part
 from .counts import count_entries, count_values, find_values
 
@@ -121,3 +122,44 @@ def count_stored(class_codes: Array, guess: SparseGuess, classes: Classes) -> tu
     """`SparseGuess.count`. The class codes come first because they say where to count."""
     _, columns, slots = guess.codes.entries
     return guess.codes.count(classes), sum_by(columns[slots < 0], guess.codes.width)
+
+
+@fusable("sparse", when=lambda _, block, wanted: block.part.data.nnz > 1 << 18)
+def group_stored(class_codes: Array, block: SparseBlock, wanted: np.ndarray) -> Columns:
+    """The entries that some of a block's columns have in the rows that are counted."""
+    xp, entries = namespace(class_codes), block.entries
+    width = block.columns.stop - block.columns.start
+    if len(wanted) < width:
+        entries = entries.take("columns", block.device.put(wanted), width)
+    counted = xp.take(class_codes, entries.rows) >= 0
+    return Columns.of_entries(Entries(*(array[counted] for array in entries)), len(wanted))
+
+
+@dataclass(frozen=True)
+class SparseCut:
+    """Sparse columns and their levels. With `gaps`, a first slot takes the missing values."""
+
+    stored: Columns
+    levels: Levels
+    gaps: int
+
+    @property
+    def slots(self) -> int:
+        return int(self.levels.highest.shape[0]) + self.gaps
+
+    @cached_property
+    def zero_slot(self) -> Array:
+        bounds = self.levels.highest[:-1, :]
+        return namespace(bounds).count_nonzero(bounds < 0, axis=0) + self.gaps
+
+    def codes(self) -> SparseCodes:
+        entries = self.stored.entries()
+        slots = entry_codes(entries.values, entries.columns, self.levels) + self.gaps
+        width = self.stored.size.shape[0]
+        return SparseCodes(entries._replace(values=slots), self.slots, width, self.zero_slot)
+
+
+@fusable("sparse", when=lambda _, cut, classes: cut.stored.values.size > 1 << 18)
+def count_cut(class_codes: Array, cut: SparseCut, classes: Classes) -> Array:
+    """Counts by slot, for entries whose rows all have a class."""
+    return cut.codes().count(classes)

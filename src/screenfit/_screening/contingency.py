@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.devices import Array, Device, device_of, namespace, to_host
-from .._backend.fusion import fusable
+from .._backend.fusion import fusable, is_large
 from .._backend.ops import special
 from .tables import Tables
 
@@ -89,7 +89,7 @@ class CountTerms:
         return xp.where(g > G_ROUNDING_PER_ROW * self.rows, g, 0.0)
 
 
-@fusable("counts", when=lambda counts, table: counts.size > 1 << 17)
+@fusable("counts", when=lambda counts, table: is_large(counts.size, 1 << 17))
 def lookup_sum(counts: Array, table: Array) -> Array:
     """`out[t, j] = sum over i of table[t, counts[i, j]]`."""
     xp = namespace(counts)
@@ -125,7 +125,7 @@ def most_enriched(tables: Tables, level: Array) -> Array:
     return first_largest_ratio(tables.total(row), tables.total(units))
 
 
-@fusable("counts", when=lambda top, bottom: top.size > 1 << 17)
+@fusable("counts", when=lambda top, bottom: is_large(top.size, 1 << 17))
 def first_largest_ratio(top: Array, bottom: Array) -> Array:
     """For each column, the first row with the largest `top / bottom`. 0 / 0 counts as 0."""
     xp = namespace(top)

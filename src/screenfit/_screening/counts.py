@@ -6,7 +6,7 @@ import numpy as np
 
 from .._backend import sparse
 from .._backend.devices import Array, Namespace, device_of
-from .._backend.fusion import fusable
+from .._backend.fusion import fusable, is_large
 from .._backend.ops import cast_into, in_c_order
 from .._input.classes import Classes
 
@@ -26,7 +26,7 @@ def matches(cells: Array, value: np.generic) -> Array:
     return cells != cells if value != value else cells == value.item()
 
 
-@fusable("counts", when=lambda block, *_: block.size > 1 << 20)
+@fusable("counts", when=lambda block, *_: is_large(block.size))
 def count_values(block: Array, values: np.ndarray, classes: Classes) -> Array:
     """How often each value occurs in each class and column: int32 (values, classes, columns)."""
     device = device_of(block)
@@ -49,7 +49,7 @@ def count_values(block: Array, values: np.ndarray, classes: Classes) -> Array:
     return counts
 
 
-@fusable("counts", when=lambda codes, *_: codes.size > 1 << 20)
+@fusable("counts", when=lambda codes, *_: is_large(codes.size, 1 << 18))
 def count_entries(
     codes: Array, rows: Array, columns: Array, shape: tuple[int, int], classes: Classes
 ) -> Array:
@@ -86,7 +86,7 @@ def _sparse_class_onehot(codes: Array, count: int, dtype: Any) -> sparse.Sparse:
     return sparse.from_entries(entries, (count, codes.shape[0]))
 
 
-@fusable("counts", when=lambda cells, values: cells.size > 1 << 20)
+@fusable("counts", when=lambda cells, values: is_large(cells.size))
 def find_values(cells: Array, values: np.ndarray) -> Array:
     """The position in `values` of each of the 1-D cells, as int8, and -1 if it is not there."""
     xp = device_of(cells).xp

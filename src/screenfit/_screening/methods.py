@@ -9,6 +9,7 @@ from .._backend.devices import Array, to_host
 from .._backend.schedule import Scheduler
 from .._input.checks import some
 from .._input.classes import read_response
+from .._input.levels import Reading
 from .._input.parts import MISSING_CODE, Features, Part
 from .._input.sources import Vector
 from .._regression.scan import covariate_values
@@ -23,7 +24,6 @@ from .kolmogorov import MAX_CLASSES, GapScorer
 from .permutation import permute_classes, permute_response
 from .prepare import make_target
 from .scores import AllScores, Findings, Keeper, score_blocks
-from .tabulate import Reading
 
 
 class Method(NamedTuple):

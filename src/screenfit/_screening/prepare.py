@@ -7,12 +7,12 @@ import numpy as np
 
 from .._backend.devices import choose_device
 from .._backend.schedule import Scheduler
-from .._input.checks import check_choice, check_count, check_flag, check_room, some, warn
+from .._input.checks import check_choice, check_count, check_flag, check_room, some
 from .._input.classes import Classes, Response
-from .._input.levels import MAX_WHOLE_LEVELS, many_numbers, reads_as_number
+from .._input.levels import Reading
 from .._input.parts import MISSING_CODE, Features
 from .._input.sources import Vector
-from .tabulate import Reading, Tabulator
+from .tabulate import Tabulator
 
 MAX_ROWS = 2**31 - 1
 MAX_BINS = 256
@@ -48,29 +48,7 @@ def make_reading(features: Features, bins: Any, categorical: Any, missing: Any) 
         as_levels[slice(None) if for_all else features.find("categorical", categorical)] = (
             categorical if for_all else True
         )
-    _warn_of_numbers_as_text(features, as_levels)
     return Reading(int(bins), as_levels, bool(categorical) if for_all else True, missing == "level")
-
-
-def _warn_of_numbers_as_text(features: Features, as_levels: np.ndarray) -> None:
-    """Such a column may hold measurements or codes, and only the user knows which."""
-    found = []
-    for part in features.parts:
-        if part.labels is None or len(part.labels) <= MAX_WHOLE_LEVELS:
-            continue
-        numeric = reads_as_number(part.labels)
-        if numeric.sum() <= MAX_WHOLE_LEVELS:
-            continue
-        for position, codes in zip(part.positions(), part.data.T, strict=True):
-            used = np.unique(codes[codes != MISSING_CODE])
-            if not as_levels[position] and many_numbers(numeric[used]):
-                found.append(features.name_of(position))
-    if found:
-        warn(
-            f"These columns of X hold numbers stored as text: {some(found)}. Each distinct string "
-            "is read as a level. If they are measurements, convert them to numbers; if they are "
-            "codes, list them in categorical=."
-        )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from .._backend.schedule import Scheduler
 from .._input.align import check_rows
 from .._input.checks import check_choice, check_count, check_flag, check_fraction, check_room, warn
 from .._input.parts import Features
-from .._input.sources import read_features, read_vector, with_names
+from .._input.sources import read_features, read_vector
+from .._input.variables import read_predictors, read_y
 from . import selection
 from .best import BestScores
 from .hits import ScreenHits
@@ -122,8 +123,10 @@ def screen(
             f"could select nothing. Use at least {int(np.ceil(1 / alpha)) - 1:,}."
         )
 
-    features = with_names(read_features(X, "X", missing_value), names)
-    response = read_vector(y, "y")
+    features = read_predictors(
+        X, missing_value, names, categorical, method in ("kolmogorov", "correlation")
+    )
+    response = read_y(y, categorical_y, method == "correlation")
     groups = None if strata is None else read_vector(strata, "strata")
     given = None if covariates is None else read_features(covariates, "covariates")
     check_rows(X=features, y=response, strata=groups, covariates=given)

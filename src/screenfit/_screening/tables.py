@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .._backend.devices import Array, device_of, namespace
+from .._backend.fusion import fusable, is_large
 from .._backend.ops import put_columns, sort_rows, sum_by
 
 
@@ -53,6 +54,11 @@ class Tables:
         device = device_of(codes)
         xp, grid, width = device.xp, levels * count, codes.shape[1]
         by_row = xp.astype(classes, xp.int64)[:, None]
+        if strata * grid <= 2 * codes.shape[0]:  # the whole grid is no larger than the codes
+            slot = xp.astype(codes, xp.int64) * (strata * count) + by_row
+            slot = xp.where((codes >= 0) & (by_row >= 0), slot, strata * grid)
+            counts = _add_up(None, slot, strata * grid + 1)[:-1, :]
+            return cls.of_grid(xp.reshape(counts, (levels, strata * count, width)), None, strata)
         keys = xp.astype(codes, xp.int64) * count + (by_row // count * grid + by_row % count)
         keys, cells = count_runs(xp.where((codes >= 0) & (by_row >= 0), keys, -1))
         cells, keys = xp.where(keys >= 0, cells, 0), xp.maximum(keys, 0)
@@ -145,11 +151,16 @@ class Tables:
         if self.keys is not None:
             wanted = xp.where(self.keys // count == level, self.cells, 0)
             return _add_up(wanted, self.keys % count, count)
-        grid = self.grid()
-        row = grid[-1, ...]
-        for at in range(int(xp.min(level)), grid.shape[0] - 1):
-            row = xp.where(level == at, grid[at, ...], row)
-        return row
+        return level_row(self.grid(), level)
+
+
+@fusable("counts", when=lambda grid, level: is_large(grid.size, 1 << 18))
+def level_row(grid: Array, level: Array) -> Array:
+    """`out[k, j] = grid[level[j], k, j]`."""
+    xp, row = namespace(grid), grid[-1, ...]
+    for at in range(int(xp.min(level)), grid.shape[0] - 1):
+        row = xp.where(level == at, grid[at, ...], row)
+    return row
 
 
 def count_runs(values: Array) -> tuple[Array, Array]:

@@ -163,6 +163,24 @@ def _lookup_sum(counts: Any, table: Any, sums: Any) -> None:
                     total[j] += values[np.uint32(some[j])]
 
 
+def level_row(grid: np.ndarray, level: np.ndarray) -> np.ndarray:
+    lowest = int(level.min())
+    if lowest == len(grid) - 1:
+        return grid[-1]
+    row = grid[-1].copy()
+    _level_row(np.ascontiguousarray(grid), level, lowest, row)
+    return row
+
+
+@kernel
+def _level_row(grid: Any, level: Any, lowest: int, row: Any) -> None:
+    for klass in range(grid.shape[1]):
+        for at in range(lowest, grid.shape[0] - 1):
+            cells, found = grid[at, klass], row[klass]
+            for j in range(len(level)):
+                found[j] = cells[j] if level[j] == at else found[j]
+
+
 def first_largest_ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     rows = np.zeros(top.shape[1], np.int64)
     _first_largest_ratio(np.ascontiguousarray(top), np.ascontiguousarray(bottom), rows)

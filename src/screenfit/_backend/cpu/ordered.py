@@ -1,4 +1,4 @@
-"""Searches in sorted columns."""
+"""Sorted columns: making them, and searching them."""
 
 from typing import Any
 
@@ -6,12 +6,112 @@ import numpy as np
 
 from . import kernel, strided_rows
 
+SEARCHES = 128
+# Lengths to which columns are padded, so that NumPy's vector sort takes many in one call.
+PADDED = np.unique(np.ceil(2.0 ** np.arange(2, 32.5, 0.5)).astype(np.int64))
+
+
+def sort_stored(values: np.ndarray, columns: Any) -> Any:
+    dtype = np.promote_types(values.dtype, np.int32) if values.itemsize < 4 else values.dtype
+    start, stored = np.empty((2, len(columns.size)), np.int64)
+    edges = _lay_out(columns.size, PADDED, start, stored)
+    ordered = np.empty(edges[-1], dtype)
+    last = dtype.type(np.inf if dtype.kind == "f" else np.iinfo(dtype).max)
+    _pad(values, columns.start, columns.size, last, ordered, start, stored)
+    for at in np.flatnonzero(np.diff(edges)):
+        ordered[edges[at] : edges[at + 1]].reshape(-1, PADDED[at]).sort()
+    return ordered, start, stored
+
+
+@kernel
+def _lay_out(size: Any, lengths: Any, start: Any, room: Any) -> Any:
+    """Give each column room beside those of its length. Returns where each length begins."""
+    edges = np.zeros(len(lengths) + 1, np.int64)
+    for j in range(len(size)):
+        kind = 0
+        for length in lengths:
+            kind += length < size[j]
+        start[j], room[j] = edges[kind + 1], kind
+        edges[kind + 1] += lengths[kind]
+    for kind in range(len(lengths)):
+        edges[kind + 1] += edges[kind]
+    for j in range(len(size)):
+        start[j], room[j] = start[j] + edges[room[j]], lengths[room[j]]
+    return edges
+
+
+@kernel
+def _pad(values: Any, first: Any, size: Any, last: Any, padded: Any, start: Any, room: Any) -> None:
+    """Copy the columns, with `last` for NaN and padding. `room` becomes the count of the rest."""
+    for j in range(len(size)):
+        column, target, present = values[first[j] :], padded[start[j] :], 0
+        for i in range(room[j]):
+            target[i] = last
+        for i in range(size[j]):
+            target[i] = column[i] if column[i] == column[i] else last
+            present += column[i] == column[i]
+        room[j] = present
+
+
+def _zeros_of(ordered: Any) -> tuple[np.ndarray, np.ndarray]:
+    if ordered.zeros is None:
+        return np.zeros_like(ordered.start), np.zeros_like(ordered.start)
+    return ordered.zeros, ordered.negatives
+
+
+def values_at(values: np.ndarray, ordered: Any, position: np.ndarray) -> np.ndarray:
+    position = np.broadcast_to(position, (len(position), len(ordered.start)))
+    found = np.empty(position.shape, values.dtype)
+    _values_at(values, ordered.start, ordered.size, *_zeros_of(ordered), position, found)
+    return found
+
+
+@kernel
+def _values_at(
+    values: Any, start: Any, size: Any, zeros: Any, negatives: Any, position: Any, found: Any
+) -> None:
+    for j in range(found.shape[1]):
+        for i in range(found.shape[0]):
+            at = max(min(position[i, j], size[j] - 1), 0)
+            if at >= negatives[j] + zeros[j]:
+                found[i, j] = values[start[j] + at - zeros[j]]
+            else:
+                found[i, j] = values[start[j] + at] if at < negatives[j] else 0
+
+
+def patterns(values: np.ndarray, ordered: Any) -> np.ndarray:
+    found = np.empty(len(ordered.start), np.uint64)
+    _patterns(values, ordered.start, ordered.stored, *_zeros_of(ordered), found)
+    return found
+
+
+@kernel
+def _scramble(state: Any) -> Any:
+    state = np.uint64(state) * np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+@kernel
+def _patterns(values: Any, start: Any, stored: Any, zeros: Any, negatives: Any, found: Any) -> None:
+    for j in range(len(found)):
+        column = values[start[j] : start[j] + stored[j]]
+        total = _scramble(_scramble(zeros[j] << 31 | negatives[j]) + np.uint64(stored[j]))
+        for i in range(len(column)):
+            value = column[i]
+            whole = (np.floor(value) == value) & (value - value == 0)
+            tied = value == column[max(i - 1, 0)]
+            total += _scramble(8 * i + 4 * (value == 0) + 2 * whole + tied)
+        found[j] = total
+
 
 def count_up_to(
     values: np.ndarray, start: np.ndarray, size: np.ndarray, targets: np.ndarray, inclusive: bool
 ) -> np.ndarray:
-    counts = np.empty(targets.shape, np.int64)
-    _count_up_to(values, start, size, np.ascontiguousarray(targets), inclusive, counts)
+    counts = np.zeros(targets.shape, np.int64)
+    if len(values):
+        _count_up_to(values, start, size, np.ascontiguousarray(targets), inclusive, counts)
     return counts
 
 
@@ -19,16 +119,24 @@ def count_up_to(
 def _count_up_to(
     values: Any, start: Any, size: Any, targets: Any, inclusive: bool, counts: Any
 ) -> None:
-    for i in range(targets.shape[0]):
-        for j in range(targets.shape[1]):
-            low, high, target = start[j], start[j] + size[j], targets[i, j]
-            while low < high:
-                middle = (low + high) >> 1
-                if values[middle] < target or (inclusive and values[middle] == target):
-                    low = middle + 1
-                else:
-                    high = middle
-            counts[i, j] = low - start[j]
+    """Many searches take each step together, so that they wait for memory side by side."""
+    rows = max(1, SEARCHES // targets.shape[1])
+    for left in range(0, targets.shape[1], SEARCHES):
+        first, length = start[left : left + SEARCHES], size[left : left + SEARCHES]
+        longest = 1
+        for j in range(len(length)):
+            longest = max(longest, length[j])
+        for top in range(0, targets.shape[0], rows):
+            step = 1 << int(np.log2(longest))
+            while step:
+                for i in range(top, min(top + rows, targets.shape[0])):
+                    found, wanted = counts[i, left:], targets[i, left:]
+                    for j in range(len(length)):
+                        tried = min(found[j] + step, length[j])
+                        value = values[np.uintp(first[j] + max(tried - 1, 0))]
+                        below = (value < wanted[j]) | (inclusive & (value == wanted[j]))
+                        found[j] += (tried - found[j]) * below
+                step >>= 1
 
 
 def count_bounds_passed(block: np.ndarray, bounds: np.ndarray) -> np.ndarray:

@@ -8,11 +8,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..sparse import Entries
+from ..sparse import Columns, Entries
 from . import kernel
 
 SEARCH_FROM = 256  # in a shorter row, a vector pass beats a search's chain of cache misses
 LOOK_AHEAD = 12
+TILE = 512
 
 
 def _emit_prefetch(_: Any, address: Any) -> Any:
@@ -147,3 +148,97 @@ def _add_zeros(counts: Any, zero_slot: int, totals: Any) -> None:
                 others = counts[slot, klass]
                 for j in range(len(zeros)):
                     zeros[j] -= others[j]
+
+
+def group_stored(class_codes: np.ndarray, block: Any, wanted: np.ndarray) -> Any:
+    matrix, columns = block.part.data, block.columns
+    if matrix.dtype.char == "g":
+        return NotImplemented
+    data = matrix.data.view(np.int8) if matrix.dtype == bool else matrix.data
+    spans, by_row = _spans(matrix, columns), matrix.format == "csr"
+    if not by_row and class_codes.min() >= 0:
+        start, stop = spans[wanted].astype(np.int64).T
+        return Columns(matrix.indices, data, start.copy(), stop - start)
+    stored = (spans, matrix.indices, by_row, columns.start, class_codes)
+    sizes = np.zeros(columns.stop - columns.start, np.int32)
+    _measure_columns(*stored, sizes)
+    size = sizes[wanted].astype(np.int64)
+    start = size.cumsum() - size
+    places = np.full(len(sizes), -1)
+    places[wanted] = start
+    rows, values = np.empty(size.sum(), np.int32), np.empty(size.sum(), data.dtype)
+    _fill_columns(*stored, data, places, rows, values)
+    return Columns(rows, values, start, size)
+
+
+@kernel
+def _measure_columns(
+    spans: Any, indices: Any, by_row: bool, start: int, classes: Any, sizes: Any
+) -> None:
+    for line in range(len(spans)):
+        _fetch_span(indices, spans[min(line + LOOK_AHEAD, len(spans) - 1)])
+        for at in range(np.uintp(spans[line, 0]), np.uintp(spans[line, 1])):
+            row, column = (line, indices[at] - start) if by_row else (np.intp(indices[at]), line)
+            sizes[np.uintp(column)] += classes[np.uintp(row)] >= 0
+
+
+@kernel
+def _fill_columns(
+    spans: Any,
+    indices: Any,
+    by_row: bool,
+    start: int,
+    classes: Any,
+    data: Any,
+    places: Any,
+    rows: Any,
+    values: Any,
+) -> None:
+    """`places` says where each column's next entry goes, or is negative to skip the column."""
+    for line in range(len(spans)):
+        ahead = spans[min(line + LOOK_AHEAD, len(spans) - 1)]
+        _fetch_span(indices, ahead)
+        _fetch_span(data, ahead)
+        for at in range(np.uintp(spans[line, 0]), np.uintp(spans[line, 1])):
+            row, column = (line, indices[at] - start) if by_row else (np.intp(indices[at]), line)
+            to = places[np.uintp(column)]
+            if to >= 0 and classes[np.uintp(row)] >= 0:
+                rows[np.uintp(to)], values[np.uintp(to)] = row, data[at]
+                places[np.uintp(column)] = to + 1
+
+
+def count_cut(class_codes: np.ndarray, cut: Any, classes: Any) -> np.ndarray:
+    bounds = np.ascontiguousarray(cut.levels.highest[:-1])
+    counts = np.empty((cut.slots, classes.count, bounds.shape[1]), np.int32)
+    _count_cut(*cut.stored, bounds, cut.gaps, cut.zero_slot, class_codes, classes.totals, counts)
+    return counts
+
+
+@kernel
+def _count_cut(
+    rows: Any,
+    values: Any,
+    start: Any,
+    size: Any,
+    bounds: Any,
+    gaps: int,
+    zero_slot: Any,
+    classes: Any,
+    totals: Any,
+    counts: Any,
+) -> None:
+    """Every row starts as a zero, and each entry moves one to the slot of its value."""
+    for left in range(0, len(size), TILE):
+        slots = zero_slot[left : left + TILE]
+        for slot in range(counts.shape[0]):
+            for klass in range(counts.shape[1]):
+                some, total = counts[slot, klass, left:], totals[klass]
+                for j in range(len(slots)):
+                    some[j] = total if slots[j] == slot else 0
+        for j in range(left, left + len(slots)):
+            for at in range(np.uintp(start[j]), np.uintp(start[j] + size[j])):
+                value, klass, slot = values[at], classes[np.uintp(rows[at])], gaps
+                for level in range(len(bounds)):
+                    slot += value > bounds[level, j]
+                counts[np.uintp(slot if value == value else 0), np.uintp(klass), j] += 1
+                counts[np.uintp(zero_slot[j]), np.uintp(klass), j] -= 1
