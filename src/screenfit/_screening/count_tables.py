@@ -12,7 +12,8 @@ from .._input.align import check_rows
 from .._input.checks import check_flag, check_room
 from .._input.classes import interval_labels, read_response
 from .._input.parts import Features, Part
-from .._input.sources import label_values, read_features, read_vector, with_names
+from .._input.sources import label_values
+from .._input.variables import read_predictors, read_y
 from .._report.display import SHOWN_ROWS, Result
 from .._report.tables import Table, as_objects, plural
 from .pieces import Piece
@@ -142,7 +143,8 @@ def count_tables(
     progress: bool = True,
 ) -> CountTables:
     """Count each column's levels against the classes of y. The arguments are those of `screen`."""
-    features, vector = with_names(read_features(X, "X", missing_value), names), read_vector(y, "y")
+    features = read_predictors(X, missing_value, names, categorical)
+    vector = read_y(y, categorical_y)
     check_rows(X=features, y=vector)
     scheduler = make_scheduler(features, device, n_jobs, progress)
     as_classes = None if categorical_y is None else check_flag("categorical_y", categorical_y)
