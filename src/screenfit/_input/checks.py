@@ -31,8 +31,24 @@ def warn(message: str) -> None:
 
 def some(items: Sequence[Any] | np.ndarray, most: int = 5) -> str:
     """The first few items, for a message."""
-    shown = [repr(item.item() if isinstance(item, np.generic) else item) for item in items[:most]]
-    return ", ".join(shown) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+    shown = ", ".join(map(_brief, items[:most]))
+    return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def _brief(item: Any) -> str:
+    if isinstance(item, np.datetime64 | np.timedelta64):
+        return as_text(np.array([item]))[0]
+    text = repr(item.item() if isinstance(item, np.generic) else item)
+    return text if len(text) <= 80 else f"{text[:60]}...{text[-17:]}"
+
+
+def as_text(values: np.ndarray) -> list[str]:
+    """Whole numbers, dates or durations, without decimals that are all zero."""
+    if values.dtype.kind in "Mm" and np.datetime_data(values.dtype)[0] in ("ms", "us", "ns"):
+        units = (f"{values.dtype.kind}8[{unit}]" for unit in ("s", "ms", "us"))
+        exact = (unit for unit in units if (values.astype(unit) == values).all())
+        values = values.astype(next(exact, values.dtype))
+    return list(map(str, values))
 
 
 def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:

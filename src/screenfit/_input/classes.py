@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from .._backend.devices import Array, Device
-from .checks import some
+from .checks import as_text, some
 from .levels import MAX_WHOLE_LEVELS, dense_codes, read_levels
 from .ordered import OrderedColumns
 from .parts import MISSING_CODE
@@ -60,11 +60,10 @@ def _cut(ranks: np.ndarray, distinct: np.ndarray, bins: int) -> Response:
 
 def interval_labels(lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
     """Text such as "[18, 35]", with as many digits as it takes to tell the intervals apart."""
-    for digits in (4, 8, 17):
-        form = f".{digits}g" if lowest.dtype.kind == "f" else ""
-        labels = [
-            f"[{low:{form}}, {high:{form}}]" for low, high in zip(lowest, highest, strict=True)
-        ]
+    count, edges = len(lowest), np.concatenate([lowest, highest])
+    for form in ("{:.4g}", "{:.8g}", "{:.17g}"):
+        text = [*map(form.format, edges.tolist())] if edges.dtype.kind == "f" else as_text(edges)
+        labels = [*map("[{}, {}]".format, text[:count], text[count:])]
         if len(set(labels)) == len(labels):
             break
     return np.array(labels, dtype=object)

@@ -12,10 +12,10 @@ from .gathered import as_parts
 from .parts import Features
 
 
-def as_frame(data: Any) -> Any:
+def as_frame(data: Any, lazy: bool = False) -> Any:
     """A pandas or narwhals frame for a frame or series of any library, and otherwise None.
 
-    A lazy frame is collected, so call this once and keep the result.
+    A lazy frame is collected each time, unless `lazy`.
     """
     if isinstance(data, np.ndarray | list | tuple):
         return None
@@ -31,7 +31,7 @@ def as_frame(data: Any) -> Any:
 
     wrapped = nw.from_native(data, allow_series=True, pass_through=True)
     if isinstance(wrapped, nw.LazyFrame):
-        return wrapped.collect()
+        return wrapped if lazy else wrapped.collect()
     if isinstance(wrapped, nw.Series):
         return wrapped.to_frame()
     return wrapped if isinstance(wrapped, nw.DataFrame) else None
@@ -39,15 +39,7 @@ def as_frame(data: Any) -> Any:
 
 def is_frame(data: Any) -> bool:
     """Whether `as_frame` gives a frame. This collects nothing."""
-    if isinstance(data, np.ndarray | list | tuple):
-        return False
-    if is_pandas(data):
-        return True
-    import narwhals as nw
-
-    return isinstance(nw.from_native(data, pass_through=True), nw.LazyFrame) or (
-        as_frame(data) is not None
-    )
+    return is_pandas(data) or as_frame(data, lazy=True) is not None
 
 
 def is_pandas(data: Any) -> bool:

@@ -18,7 +18,7 @@ def pandas_parts(frame: Any, describe: Describe) -> Found:
     manager, rows = frame._mgr, frame.shape[0]
     blocks = [block.values for block in manager.blocks]
     owners, places = manager.blknos, manager.blklocs
-    for at in group_positions(_number_dtypes(blocks)[owners]):
+    for at in group_positions(_number_dtypes([block.dtype for block in blocks])[owners]):
         columns, first = None if len(at) == frame.shape[1] else at, blocks[owners[at[0]]]
         if isinstance(first, np.ndarray):
             yield from _plain_parts(blocks, owners[at], places[at], columns, describe)
@@ -34,15 +34,26 @@ def pandas_parts(frame: Any, describe: Describe) -> Found:
 
 
 def arrow_parts(table: Any, describe: Describe) -> Found:
-    arrays = [pd.arrays.ArrowExtensionArray(column) for column in table.columns]
-    for at in group_positions(_number_dtypes(arrays)):
-        columns = None if len(at) == len(arrays) else at
-        yield from _extension_parts([arrays[one] for one in at], len(table), columns, describe)
+    types = table.schema.types
+    for at in group_positions(_number_dtypes(types)):
+        columns = None if len(at) == len(types) else at
+        arrays = list(map(table.column, at.tolist()))
+        yield from _extension_parts(arrays, len(table), columns, describe)
 
 
-def _number_dtypes(arrays: list[Any]) -> np.ndarray:
-    """A number for each array, which is the same for arrays that can be read together."""
-    dtypes = [array.dtype for array in arrays]
+def _join(arrays: list[Any]) -> Any:
+    """pandas extension arrays or Arrow columns, end to end in one extension array."""
+    first = arrays[0]
+    if isinstance(first, pd.api.extensions.ExtensionArray):
+        return first if len(arrays) == 1 else first._concat_same_type(arrays)
+    import pyarrow as pa
+
+    chunks = [chunk for array in arrays for chunk in array.iterchunks()]
+    return pd.arrays.ArrowExtensionArray(pa.chunked_array(chunks, first.type))
+
+
+def _number_dtypes(dtypes: list[Any]) -> np.ndarray:
+    """A number for each dtype, which is the same for those that can be read together."""
     numbers: dict[Hashable, int] = {}
     # Extension dtypes are slow to hash, and many columns share one object.
     known = {
@@ -88,12 +99,11 @@ def _plain_parts(
 
 
 def _extension_parts(arrays: list[Any], rows: int, columns: Any, describe: Describe) -> Found:
-    dtype, shape = arrays[0].dtype, (rows, len(arrays))
+    dtype, shape = _join(arrays[:1]).dtype, (rows, len(arrays))
     arrow = getattr(dtype, "pyarrow_dtype", None)
 
     def flat(key: Key) -> Any:
-        some = arrays[key] if isinstance(key, slice) else [arrays[at] for at in key.tolist()]
-        return some[0] if len(some) == 1 else some[0]._concat_same_type(some)
+        return _join(arrays[key] if isinstance(key, slice) else [arrays[at] for at in key.tolist()])
 
     def gather(key: Key) -> np.ndarray:
         return _numbers(flat(key)).reshape(-1, rows).T
@@ -143,9 +153,9 @@ def _numbers(array: Any) -> np.ndarray:
 
 def _dictionary_parts(arrays: list[Any], rows: int, columns: Any, describe: Describe) -> Found:
     """Arrow's categoricals. One without an order lists its categories as they first came."""
-    categoricals = [array.__arrow_array__().to_pandas().array for array in arrays]
+    categoricals = [_join([array]).__arrow_array__().to_pandas().array for array in arrays]
     if not categoricals[0].ordered:
         categoricals = [one.set_categories(one.categories.sort_values()) for one in categoricals]
-    for at in group_positions(_number_dtypes(categoricals)):
+    for at in group_positions(_number_dtypes([one.dtype for one in categoricals])):
         within = columns if len(at) == len(arrays) else at if columns is None else columns[at]
         yield from _extension_parts([categoricals[one] for one in at], rows, within, describe)

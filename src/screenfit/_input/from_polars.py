@@ -78,7 +78,7 @@ def _parts(frame: Any, names: np.ndarray, columns: Any, describe: Describe) -> F
         codes = _codes(pl.concat(frame.get_columns())).reshape(width, rows).T
         yield coded_part(codes, dtype.categories.to_numpy(), columns, ordered=True)
     elif (held := _PLAIN.get(type(dtype))) is not None:
-        if held.kind in "iu" and frame.null_count().to_numpy().any():
+        if held.kind in "iu" and frame.estimated_size() > rows * width * held.itemsize:  # has nulls
             held = np.result_type(held, np.float32)
         yield Scattered(lambda key: _numbers(some(key), type(dtype)), frame.shape, held, columns)
     elif dtype.is_numeric() or dtype == pl.Null:  # decimals, and 16-bit or 128-bit numbers

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -158,14 +159,12 @@ class Features:
     def find(self, argument: str, columns: Any) -> np.ndarray:
         """The positions of columns given by name, by position or as a mask."""
         width = self.shape[1]
-        by_name: dict[Any, list[int]] = {}
-        for position, name in enumerate([] if self.names is None else self.names.tolist()):
-            by_name.setdefault(name, []).append(position)
+        names = [] if self.names is None else self.names.tolist()
         if hasattr(columns, "dtype"):
             wanted = np.atleast_1d(to_host(columns)).tolist()
         elif isinstance(columns, Iterable) and not isinstance(columns, str | bytes):
             # A tuple may be one name in a MultiIndex.
-            is_name = isinstance(columns, tuple) and columns in by_name
+            is_name = isinstance(columns, tuple) and any(name == columns for name in names)
             wanted = [columns] if is_name else list(columns)
         else:
             wanted = [columns]
@@ -176,7 +175,7 @@ class Features:
                     "Give one value for each column, or a list of names or positions."
                 )
             return np.flatnonzero(wanted)
-        found, unknown = [], []
+        by_name, found, unknown = positions_by_name(names, wanted), [], []
         for one in wanted:
             if isinstance(one, Hashable) and one in by_name:
                 found.extend(by_name[one])
@@ -190,3 +189,12 @@ class Features:
                 f"or positions below {width}."
             )
         return np.array(found, dtype=np.int64)
+
+
+def positions_by_name(names: list[Any], wanted: list[Any]) -> dict[Any, list[int]]:
+    """Where each of the wanted names that occurs is."""
+    sought = {name for name in wanted if isinstance(name, Hashable)}
+    found: dict[Any, list[int]] = {}
+    for position in compress(count(), map(sought.__contains__, names)):
+        found.setdefault(names[position], []).append(position)
+    return found

@@ -166,7 +166,8 @@ def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def label_values(part: Part, values: np.ndarray) -> np.ndarray:
     """The user's own labels for values read from a part."""
     if part.labels is not None:
-        return part.labels[values.astype(np.int64)]
+        labels = part.labels if len(part.labels) else np.array([None])  # all is missing
+        return labels[values.astype(np.int64)]
     if part.dates is not None:
         return values.astype(np.int64).astype(part.dates)
     return values.astype(bool) if part.is_boolean else values
