@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, choose_device, device_of, to_host
+from .._backend.devices import CPU, Array, Device, choose_device, to_host
+from .._backend.ops import any_true, is_kind
 from .._backend.schedule import Scheduler
 from .._input.align import check_rows
 from .._input.checks import (
@@ -18,9 +19,9 @@ from .._input.checks import (
     warn,
 )
 from .._input.design import in_days, matrix_design
-from .._input.parts import MISSING_CODE, Features, as_floats
+from .._input.parts import MISSING_CODE, Features, Part, as_floats
 from .._input.sources import read_features
-from .._input.stacks import ALL, count_axes, settle
+from .._input.stacks import ALL, Matrix, Numbers, count_axes, settle
 from .._input.variables import as_measurements, parse_terms, read_predictors
 from .._report.tables import plural
 from .scan_blocks import as_indicators
@@ -28,6 +29,9 @@ from .scan_fit import ROBUST_POWERS
 from .scan_hits import HitList
 from .scan_result import ScanHits, ScanResult, ScanSetting
 from .scan_run import Findings, Job, Tests, infinite_cell, run_all, too_few_rows
+from .scan_weights import BAND_BYTES
+
+HELD_BYTES = 16 << 20
 
 
 def scan(
@@ -172,7 +176,7 @@ def _read(
     scheduler = Scheduler(working, n_jobs, check_flag("progress", progress))
     with responses.home.activate():
         values, counted_class = _response_values(responses)
-    design, terms = covariate_values(given, features.shape[0])
+    design, terms = covariate_design(given, features.shape[0])
     job = Job(features, values, design, scheduler, cov)
     return _Inputs(job, responses, count_axes(y) == 1, counted_class, terms)
 
@@ -203,25 +207,35 @@ def _response_values(y: Features) -> tuple[Array, Any]:
         values = np.empty(y.shape)
         for part, piece in zip(y.parts, pieces, strict=True):
             values[:, part.columns] = piece
-    _check_finite(values, "y", y.name_of)
+    if is_kind(values, "real floating"):
+        _check_finite(Numbers(Part(values)), y.home, "y", y.name_of)
     return values, counted_class
 
 
-def covariate_values(covariates: Features | None, rows: int) -> tuple[Array, tuple[str, ...]]:
-    """Covariates as an (n, q) float64 array, text as dummies, and the names of its columns."""
+def covariate_design(covariates: Features | None, rows: int) -> tuple[Matrix, tuple[str, ...]]:
+    """Covariates as an (n, q) matrix, text as dummies, and the names of its columns."""
     if covariates is None:
-        return np.empty((rows, 0)), ()
+        return Numbers(Part(np.empty((rows, 0)))), ()
     matrix, layout = matrix_design(parse_terms(covariates, "covariates"), intercept=True)
     if layout.width + 3 > rows:
         raise too_few_rows(rows, layout.width)
     with covariates.home.activate():
-        values = matrix.read(ALL, ALL, ALL, covariates.home)[0, ...]
-        _check_finite(values, "covariates", layout.names.__getitem__)
-    return values, layout.names
+        if 8 * rows * layout.width <= HELD_BYTES:  # each model reads them several times
+            matrix = Numbers(Part(matrix.read(ALL, ALL, ALL, covariates.home)[0, ...]))
+        _check_finite(matrix, covariates.home, "covariates", layout.names.__getitem__)
+    return matrix, layout.names
 
 
-def _check_finite(values: Array, argument: str, name_of: Any) -> None:
-    xp = device_of(values).xp
-    if xp.any(infinite := xp.isinf(values)):
-        row, column = np.argwhere(to_host(infinite))[0]
-        raise infinite_cell(argument, row, name_of(column))
+def covariate_values(covariates: Features | None, rows: int) -> tuple[Array, tuple[str, ...]]:
+    """As `covariate_design`, with the matrix as one float64 array."""
+    matrix, names = covariate_design(covariates, rows)
+    home = CPU if covariates is None else covariates.home
+    with home.activate():
+        return matrix.read(ALL, ALL, ALL, home)[0, ...], names
+
+
+def _check_finite(matrix: Matrix, home: Device, argument: str, name_of: Any) -> None:
+    for rows in Scheduler(home, 1).split(matrix.shape[0], 8 * matrix.shape[1], BAND_BYTES):
+        if any_true(infinite := home.xp.isinf(matrix.read(ALL, rows, ALL, home))):
+            _, row, column = np.argwhere(to_host(infinite))[0]
+            raise infinite_cell(argument, rows.start + row, name_of(column))

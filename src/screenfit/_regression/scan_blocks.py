@@ -1,172 +1,168 @@
-"""A block of features on the working device, dense or sparse, and what a scan asks of it."""
+"""A block of features on the working device, and what a scan asks of it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
+from typing import Self
 
 import numpy as np
 
 from .._backend import sparse
 from .._backend.devices import Array, Device, namespace, to_host
-from .._backend.ops import sum_by, true_cells
+from .._backend.ops import true_cells
 from .._backend.schedule import Scheduler
 from .._input.parts import MISSING_CODE, Part, as_floats
-from .scan_model import NullModel
-from .scan_sums import (
-    Cells,
-    Lines,
-    Sums,
-    column_sums,
-    find_missing,
-    robust_sums,
-    row_variances,
-    take_lines,
-)
+from .._input.stacks import ALL
+from .scan_model import Band, NullModel
+from .scan_sums import Cells, Lines, Sums, column_sums, find_missing, joint_sums, robust_sums
+from .scan_weights import over_bands
+
+JOINT_MODELS = 6  # from so many, one product for all beats a pass for each
 
 
 @dataclass(frozen=True)
-class DenseBlock:
-    part: Part
-    scheduler: Scheduler
+class Plan:
+    """How the blocks of one pass over X are worked on."""
+
+    scheduler: Scheduler  # its threads share out the bands, if there are several
+    bands: Sequence[slice]  # of rows
     large: bool  # as in `Cells`
+
+
+@dataclass(frozen=True)
+class Block(ABC):
+    plan: Plan
 
     @property
     def device(self) -> Device:
-        return self.scheduler.device
+        return self.plan.scheduler.device
 
-    def __getitem__(self, features: slice) -> "DenseBlock":
-        return replace(self, part=replace(self.part, data=self.part.data[:, features]))
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
 
-    def floats(self, features: np.ndarray, rows: slice = slice(None)) -> Array:
+    @property
+    def search_bytes(self) -> int:
+        """The work space that `gaps` takes for each feature."""
+        return 0
+
+    @abstractmethod
+    def cut(self, rows: slice, features: slice) -> Self: ...
+
+    @abstractmethod
+    def floats(self, features: np.ndarray, rows: slice = ALL) -> Array:
         """Some features as the rows of a float64 array, with NaN for missing."""
-        return self.part.read_floats(features, self.device, rows).T
 
-    def sums(self, model: NullModel) -> Sums:
-        return Sums(*column_sums(self.part.data, self._cells(model), model.weights))
+    @abstractmethod
+    def shift(self, model: NullModel) -> Array:
+        """As in `Cells`."""
 
+    @abstractmethod
+    def band_sums(self, band: Band, shift: Array) -> Sequence[Array]:
+        """The fields of `Sums`, for a block that has the band's rows."""
+
+    @abstractmethod
     def gaps(self) -> tuple[Array, Array]:
         """The feature and the row of each missing cell."""
-        missing: Array = find_missing(self.part.data, self.part.missing_value)
-        return true_cells(missing.T)
 
-    def robust_sums(self, model: NullModel, lines: Lines, power: int) -> Array:
-        cells = self._cells(model)
-        return robust_sums(self.part.data, cells, model.weights, lines, power)
+    @abstractmethod
+    def robust_sums(self, model: NullModel, shift: Array, lines: Lines, power: int) -> Array:
+        """As the function of that name."""
+
+    def add_up(
+        self, model: NullModel, work: Callable[[Self, Band], Sequence[Array]]
+    ) -> Sequence[Array]:
+        """The sum of `work(block, band)` over the bands of rows."""
+        bands, scheduler = self.plan.bands, self.plan.scheduler
+        if len(bands) == 1:
+            return work(self, model.band(ALL))
+        return over_bands(lambda at: work(self.cut(at, ALL), model.band(at)), bands, scheduler)
+
+    def sums(self, models: Sequence[NullModel]) -> list[tuple[Sums, Array]]:
+        """For each model, the sums and the shift that they are about."""
+
+        def about(model: NullModel, shift: Array) -> tuple[Sums, Array]:
+            return Sums(*self.add_up(model, lambda one, band: one.band_sums(band, shift))), shift
+
+        return [about(model, self.shift(model)) for model in models]
+
+    def lost_sums(self, model: NullModel) -> Sequence[Array]:
+        """Over each feature's missing rows: basis' weights (p, rank, rank + m), and y^2 (p, m)."""
+        device, rank = self.device, model.rank
+
+        def work(block: Block, band: Band) -> tuple[Array, Array]:
+            (features, rows), weights = block.gaps(), band.weights
+            ones = device.full(rows.shape[0], 1.0, device.xp.float64)
+            gaps = sparse.from_entries(sparse.Entries(features, rows, ones), block.shape[::-1])
+            lost = [
+                sparse.product(gaps, weights[:, k, None] * weights, device) for k in range(rank)
+            ]
+            squares = sparse.product(gaps, weights[:, rank:] ** 2, device)
+            return device.xp.stack(lost, axis=1), squares
+
+        return self.add_up(model, work)
+
+
+@dataclass(frozen=True)
+class DenseBlock(Block):
+    part: Part  # if there are several bands, each goes to the device only when it is read
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.part.data.shape
+
+    @property
+    def search_bytes(self) -> int:
+        return 10 * self.plan.bands[0].stop
+
+    def cut(self, rows: slice, features: slice) -> Self:
+        return replace(self, part=replace(self.part, data=self.part.data[rows, features]))
+
+    def floats(self, features: np.ndarray, rows: slice = ALL) -> Array:
+        return self.part.read_floats(features, self.device, rows).T
 
     def shift(self, model: NullModel) -> Array:
-        xp, first = self.device.xp, int(model.rows[0])
-        shift = as_floats(self.part.data[first, :], self.part.missing_value)
+        xp, first = self.device.xp, int(model.recipe.used.argmax())
+        row = self.part.read(ALL, self.device, slice(first, first + 1))[0, :]
+        shift = as_floats(row, self.part.missing_value)
         return xp.where(xp.isfinite(shift), shift, 0.0)
 
-    def _cells(self, model: NullModel) -> Cells:
-        return Cells(self.part.missing_value, self.shift(model), model.used, self.large)
+    def sums(self, models: Sequence[NullModel]) -> list[tuple[Sums, Array]]:
+        if len(models) < JOINT_MODELS:
+            return super().sums(models)
+        xp, shift = self.device.xp, self.shift(models[0])
 
+        def work(rows: slice) -> Sequence[Array]:
+            bands = [model.band(rows) for model in models]
+            used = xp.stack([one.used for one in bands])
+            values, cells = self.cut(rows, ALL)._read(xp.any(used, axis=0), shift)
+            return joint_sums(
+                values, cells, xp.concat([one.weights for one in bands], axis=1), used
+            )
 
-class SparseBlock(DenseBlock):
-    """Its part holds a float64 CSC matrix, with NaN for missing. The shift is 0."""
+        cross, *totals = over_bands(work, self.plan.bands, self.plan.scheduler)
+        ends = np.cumsum([model.size for model in models]).tolist()
+        return [
+            (Sums(cross[end - model.size : end, :].T, *(one[at, :] for one in totals)), shift)
+            for at, (model, end) in enumerate(zip(models, ends, strict=True))
+        ]
 
-    @cached_property
-    def _entries(self) -> sparse.Entries:
-        return self.part.read_entries(slice(0, self.part.width), self.device)
-
-    def shift(self, model: NullModel) -> Array:
-        return self.device.zeros(self.part.width, self.device.xp.float64)
-
-    def _counted(self, model: NullModel) -> tuple[Array, Array]:
-        """The entries' values as they count, and which entries are gaps."""
-        xp = self.device.xp
-        rows, _, values = self._entries
-        gaps = xp.isnan(values)
-        if len(model.rows) == self.part.data.shape[0]:
-            return xp.where(gaps, 0.0, values), gaps
-        used = xp.take(model.used, rows)
-        return xp.where(used & ~gaps, values, 0.0), gaps & used
-
-    def sums(self, model: NullModel) -> Sums:
-        xp, (height, width) = self.device.xp, self.part.data.shape
-        rows, columns, stored = self._entries
-        values, gaps = self._counted(model)
-        matrix = self.part.data.T
-        if xp.any(values != stored):
-            matrix = sparse.from_entries(sparse.Entries(columns, rows, values), (width, height))
-        terms = (values * values, xp.astype(gaps, xp.float64), xp.astype(values != 0, xp.float64))
-        cross = sparse.product(matrix, model.weights, self.device)
-        return Sums(cross, *(sum_by(columns, width, term) for term in terms))
+    def band_sums(self, band: Band, shift: Array) -> Sequence[Array]:
+        return column_sums(*self._read(band.used, shift), band.weights)
 
     def gaps(self) -> tuple[Array, Array]:
-        rows, columns, values = self._entries
-        missing = self.device.xp.isnan(values)
-        return columns[missing], rows[missing]
+        missing: Array = find_missing(self.part.read(ALL, self.device), self.part.missing_value)
+        return true_cells(missing.T)
 
-    def robust_sums(self, model: NullModel, lines: Lines, power: int) -> Array:
-        xp, (height, width) = self.device.xp, self.part.data.shape
-        if model.rank == 1:
-            return self._robust_sums_from_entries(model, lines, power)
-        # Covariates give each zero its own residual and leverage, so every cell must be visited.
-        pieces = []
-        for tile in self.scheduler.split(width, 10 * height, cpu_bytes=64 << 20):
-            values = self.part.read(tile, self.device)
-            cells = Cells(
-                None, self.device.zeros(values.shape[1], xp.float64), model.used, self.large
-            )
-            fitted = take_lines(lines, tile)
-            pieces.append(robust_sums(values, cells, model.weights, fitted, power))
-        return xp.concat(pieces)
+    def robust_sums(self, model: NullModel, shift: Array, lines: Lines, power: int) -> Array:
+        def work(block: DenseBlock, band: Band) -> list[Array]:
+            return [robust_sums(*block._read(band.used, shift), band.weights, lines, power)]
 
-    def _robust_sums_from_entries(self, model: NullModel, lines: Lines, power: int) -> Array:
-        """With an intercept alone, the zeros of a feature share a fitted value and a leverage."""
-        xp, width = self.device.xp, self.part.width
-        values, gaps = self._counted(model)
-        listed = gaps | (values != 0)
-        rows, columns = self._entries.rows[listed], self._entries.columns[listed]
-        values, gaps = values[listed], gaps[listed]
+        return self.add_up(model, work)[0]
 
-        constant = len(model.rows) ** -0.5
-        mean = lines.x_coef[:, 0] * constant
-        zeros = len(model.rows) - xp.astype(sum_by(columns, width), xp.float64)
-        count = len(model.rows) - sum_by(columns, width, xp.astype(gaps, xp.float64))
-        x = xp.where(gaps, 0.0, values - xp.take(mean, columns))
-        leverage = xp.take(1 / count, columns) + x * x / xp.take(lines.x_squares, columns)
-        zero_leverage = 1 / count + mean * mean / lines.x_squares
-        pieces = []
-        for at in range(len(model.responses)):
-            slope, variance = lines.slope[:, at], lines.variance[:, at]
-            at_zero = -slope * mean
-            if lines.y_coef is not None:
-                at_zero += lines.y_coef[:, 0, at] * constant
-            y = xp.take(model.weights[:, 1 + at], rows)
-            errors = y - xp.take(at_zero, columns) - xp.take(slope, columns) * values
-            spread = row_variances(errors, leverage, xp.take(variance, columns), power)
-            # Over all rows y sums to 0 and its squares to 1.
-            squares = 1 - sum_by(columns, width, y * y) + zeros * at_zero**2
-            squares += 2 * at_zero * sum_by(columns, width, y)
-            typical = xp.sqrt(xp.maximum(squares, 0.0) / xp.maximum(zeros, 1.0))
-            zero_spread = row_variances(typical, zero_leverage, variance, power)
-            pieces.append(sum_by(columns, width, x * x * spread) + zeros * mean**2 * zero_spread)
-        return xp.stack(pieces, axis=1)
-
-
-def split_part(part: Part, feature_bytes: float, scheduler: Scheduler) -> list[slice]:
-    """Blocks of a part's columns, each of which needs `feature_bytes` beside its cells."""
-    if not part.is_sparse:
-        per_cell = 1 + part.read_bytes(scheduler.device) + (0 if part.labels is None else 4)
-        return scheduler.split(part.width, feature_bytes + part.data.shape[0] * per_cell, 16 << 20)
-    ends = np.cumsum(feature_bytes + 120.0 * sparse.entries_per_column(part.data))
-    shares = scheduler.split(int(ends[-1]), 1, cpu_bytes=96 << 20)
-    cuts = np.searchsorted(ends, [share.stop for share in shares[:-1]])
-    edges = np.unique([0, *cuts, part.width]).tolist()
-    return [slice(*pair) for pair in pairwise(edges)]
-
-
-def load_block(part: Part, features: slice, scheduler: Scheduler, large: bool) -> DenseBlock:
-    device = scheduler.device
-    if not part.is_sparse:
-        values = part.read(features, device)
-        return DenseBlock(Part(values, None, part.labels, part.missing_value), scheduler, large)
-    rows, columns, values = part.read_entries(features, device)
-    flipped = sparse.Entries(columns, rows, as_floats(values, part.missing_value))
-    shape = (features.stop - features.start, part.data.shape[0])
-    return SparseBlock(Part(sparse.from_entries(flipped, shape).T), scheduler, large)
+    def _read(self, used: Array, shift: Array) -> tuple[Array, Cells]:
+        cells = Cells(self.part.missing_value, shift, used, self.plan.large)
+        return self.part.read(ALL, self.device), cells
 
 
 def as_indicators(codes: Array) -> tuple[Array, np.ndarray]:

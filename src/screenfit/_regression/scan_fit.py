@@ -1,16 +1,19 @@
 """Fits a block of features: from sums where those keep their digits, and otherwise row by row."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import sparse
 from .._backend.devices import Array, Namespace, device_of, namespace, to_host
 from .._backend.fusion import elementwise
 from .._backend.linalg import inverse_cholesky, matmul
-from .._backend.ops import put_block, put_columns, sort_rows
-from .scan_blocks import DenseBlock
-from .scan_model import NullModel, span_of
+from .._backend.ops import any_true, put_block, put_columns, sort_rows
+from .._input.stacks import ALL
+from .scan_blocks import Block
+from .scan_model import NullModel
+from .scan_span import Span, span_of
 from .scan_sums import Lines, Sums, row_variances
 
 # The power of 1 - leverage that divides each squared residual.
@@ -34,35 +37,36 @@ class InfiniteCell(Exception):
     """Its arguments are the row, and the feature's position in the block."""
 
 
-def fit_block(block: DenseBlock, model: NullModel, min_count: int) -> tuple[Fits, Array | None]:
+def fit_block(
+    block: Block, model: NullModel, sums: Sums, shift: Array, min_count: int
+) -> tuple[Fits, Array | None]:
     """The fits, and which features are too rare for a p-value (None if none can be)."""
-    xp = block.device.xp
-    sums = block.sums(model)
-    if xp.any(sums.gaps > 0):
-        gap_bytes = 48 * float(xp.max(sums.gaps)) + 40 * model.rank * model.weights.shape[1]
-        gap_bytes += 0 if block.part.is_sparse else 10 * len(model.rows)  # to search for them
+    xp, plan = block.device.xp, block.plan
+    if most := float(xp.max(sums.gaps)):
+        height = plan.bands[0].stop
+        gap_bytes = 48 * min(most, height) + 40 * model.rank * model.size + block.search_bytes
         pieces = [
-            from_sums(block[tile], model, Sums(*(one[tile, ...] for one in sums)))
-            for tile in block.scheduler.split(block.part.width, gap_bytes, cpu_bytes=64 << 20)
+            from_sums(block.cut(ALL, at), model, Sums(*(one[at, ...] for one in sums)), shift[at])
+            for at in plan.scheduler.split(block.shape[1], gap_bytes, cpu_bytes=48 << 20)
         ]
         fits = Fits(*map(xp.concat, zip(*(piece[0] for piece in pieces), strict=True)))
         doubtful = xp.concat([piece[1] for piece in pieces])
     else:
-        fits, doubtful = from_sums(block, model, sums)
-    if xp.any(doubtful):
+        fits, doubtful = from_sums(block, model, sums, shift)
+    if any_true(doubtful):
         fits = _refit(block, model, fits, doubtful)
     least = max(min_count, GUARD_ROWS if model.cov == "guarded" else 1)
     return fits, _rare(block, model, sums, least) if least > 1 else None
 
 
-def from_sums(block: DenseBlock, model: NullModel, sums: Sums) -> tuple[Fits, Array]:
+def from_sums(block: Block, model: NullModel, sums: Sums, shift: Array) -> tuple[Fits, Array]:
     """The fits, and a mask of those that lost too many digits."""
     xp, rank = block.device.xp, model.rank
     x_coef, xy = sums.cross[:, :rank], sums.cross[:, rank:]
     y_coef = whitener = None
-    if xp.any(sums.gaps > 0):
+    if any_true(sums.gaps > 0):
         # A feature's missing rows are taken back out of the sums over all rows.
-        lost, lost_squares = _lost_sums(block, model)
+        lost, lost_squares = block.lost_sums(model)
         whitener = _whitener(block.device.eye(rank) - lost[..., :rank])
         times = xp.multiply if rank == 1 else matmul
         x_white, y_white = times(whitener, x_coef[..., None]), -times(whitener, lost[..., rank:])
@@ -72,10 +76,10 @@ def from_sums(block: DenseBlock, model: NullModel, sums: Sums) -> tuple[Fits, Ar
         x_coef, y_coef = times(whitener.mT, x_white)[..., 0], times(whitener.mT, y_white)
         doubt = CANCELLATION * (xp.sum(whitener * whitener, axis=(1, 2)) - (rank - 1))[:, None]
     else:
-        xx = sums.squares - xp.sum(x_coef * x_coef, axis=1)
+        xx = sums.squares - (x_coef[:, 0] ** 2 if rank == 1 else xp.vecdot(x_coef, x_coef))
         yy, doubt = 1.0, CANCELLATION
 
-    n_obs = len(model.rows) - sums.gaps
+    n_obs = model.count - sums.gaps
     df = n_obs - (rank + 1)
     for_features = (one[:, None] for one in (xx, sums.squares, sums.moved, df))
     coef, stderr, correlation, doubtful = elementwise(
@@ -84,7 +88,7 @@ def from_sums(block: DenseBlock, model: NullModel, sums: Sums) -> tuple[Fits, Ar
     if model.cov in ROBUST_POWERS:
         error = (stderr / model.scale) ** 2
         lines = Lines(x_coef, xx, coef / model.scale, error * xx[:, None], y_coef, whitener)
-        robust = block.robust_sums(model, lines, ROBUST_POWERS[model.cov]) / xx[:, None]
+        robust = block.robust_sums(model, shift, lines, ROBUST_POWERS[model.cov]) / xx[:, None]
         error = _choose_error(model.cov, error, robust / xx[:, None], (n_obs / df)[:, None])
         stderr = xp.sqrt(error) * model.scale
     return Fits(coef, stderr, correlation, n_obs, df), doubtful
@@ -109,19 +113,6 @@ def _choose_error(cov: str, classical: Array, robust: Array, n_over_df: Array) -
     return robust * n_over_df if cov == "HC1" else robust
 
 
-def _lost_sums(block: DenseBlock, model: NullModel) -> tuple[Array, Array]:
-    """Over each feature's missing rows: basis' weights (p, rank, rank + m), and y^2 (p, m)."""
-    device, weights = block.device, model.weights
-    xp = device.xp
-    features, rows = block.gaps()
-    ones = device.full(rows.shape[0], 1.0, xp.float64)
-    gaps = sparse.from_entries(sparse.Entries(features, rows, ones), block.part.data.shape[::-1])
-    lost = [
-        sparse.product(gaps, weights[:, k : k + 1] * weights, device) for k in range(model.rank)
-    ]
-    return xp.stack(lost, axis=1), sparse.product(gaps, weights[:, model.rank :] ** 2, device)
-
-
 def _whitener(gram: Array) -> Array:
     """L^-1 for each L L' in a stack, with NaN or infinity where there is none."""
     device = device_of(gram)
@@ -130,21 +121,23 @@ def _whitener(gram: Array) -> Array:
     return inverse_cholesky(gram, device.full(gram.shape[:2], True, device.xp.bool)).mT
 
 
-def _refit(block: DenseBlock, model: NullModel, fits: Fits, doubtful: Array) -> Fits:
+def _refit(block: Block, model: NullModel, fits: Fits, doubtful: Array) -> Fits:
     """Replace the doubtful fits with ones made from explicit residuals."""
     device = block.device
     xp = device.xp
     flagged = to_host(xp.nonzero(xp.any(doubtful, axis=1))[0])
-    rows, size = model.weights.shape
+    rows, size = block.shape[0], model.size
     coef, stderr, correlation, n_obs, df = fits
-    for tile in block.scheduler.split(len(flagged), 8 * rows * (8 + 5 * size)):
+    covariates = model.recipe.covariates.read(ALL, ALL, ALL, device)[0, ...].T
+    shared = cache(lambda: span_of(covariates, model.used[None, :]))
+    for tile in block.plan.scheduler.split(len(flagged), 8 * rows * (8 + 5 * size)):
         features = device.put(flagged[tile])
         responses = xp.nonzero(xp.any(xp.take(doubtful, features, axis=0), axis=0))[0]
         x = block.floats(flagged[tile])
         if xp.any(infinite := xp.isinf(x) & model.used):
             feature, row = np.argwhere(to_host(infinite))[0]
             raise InfiniteCell(int(row), int(flagged[tile][feature]))
-        exact = _from_residuals(x, model, responses)
+        exact = _from_residuals(x, model, responses, covariates, shared)
         coef = put_block(coef, features, responses, exact.coef)
         stderr = put_block(stderr, features, responses, exact.stderr)
         correlation = put_block(correlation, features, responses, exact.correlation)
@@ -152,13 +145,15 @@ def _refit(block: DenseBlock, model: NullModel, fits: Fits, doubtful: Array) -> 
     return Fits(coef, stderr, correlation, n_obs, df)
 
 
-def _from_residuals(x: Array, model: NullModel, responses: Array) -> Fits:
+def _from_residuals(
+    x: Array, model: NullModel, responses: Array, covariates: Array, shared: Callable[[], Span]
+) -> Fits:
     """Fit the rows of `x` to some of the model's responses, each on its own rows."""
     xp = namespace(x)
     present = model.used & ~xp.isnan(x)
-    span = model.span if xp.all(present == model.used) else span_of(model.covariates, present)
+    span = shared() if xp.all(present == model.used) else span_of(covariates, present)
     feature = span.project_out(x[:, None, :])
-    y = span.project_out(xp.take(model.weights, responses + model.rank, axis=1).T[None, ...])
+    y = span.project_out(model.residuals(responses).T[None, ...])
     slope = y.unit @ feature.unit.mT
     errors = y.unit - slope * feature.unit
     n_obs = xp.sum(xp.astype(present, xp.float64), axis=1)
@@ -177,17 +172,19 @@ def _from_residuals(x: Array, model: NullModel, responses: Array) -> Fits:
     return Fits(slope[..., 0] * units, xp.sqrt(error) * units, correlation, n_obs, df)
 
 
-def _rare(block: DenseBlock, model: NullModel, sums: Sums, least: int) -> Array:
+def _rare(block: Block, model: NullModel, sums: Sums, least: int) -> Array:
     """Which features have fewer than `least` rows off their commonest value."""
     device = block.device
     xp = device.xp
     rare = sums.moved < least
     # With `least` rows on the shift and as many off it, no value can hold nearly all of them.
-    unsure = to_host(xp.nonzero(~rare & (len(model.rows) - sums.gaps - sums.moved < least))[0])
-    height = model.weights.shape[0]
-    for stop in (min(int(model.rows[0]) + 4 * least, height), height):  # most are cleared early
+    unsure = to_host(xp.nonzero(~rare & (model.count - sums.gaps - sums.moved < least))[0])
+    if not len(unsure):
+        return rare
+    height, first = block.shape[0], int(model.recipe.used.argmax())
+    for stop in (min(first + 4 * least, height), height):  # most are cleared early
         still = [unsure[:0]]
-        for tile in block.scheduler.split(len(unsure), 32 * stop):
+        for tile in block.plan.scheduler.split(len(unsure), 32 * stop):
             x = xp.where(model.used[:stop], block.floats(unsure[tile], slice(0, stop)), xp.nan)
             still.append(unsure[tile][to_host(_nearly_constant(x, least))])
         unsure = np.concatenate(still)

@@ -6,72 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, Device, device_of, namespace, to_host
-from .._backend.linalg import orthonormalize
-from .._backend.ops import special
-from .solve import LENGTH_NOISE, SPREAD_NOISE
+from .._backend.devices import Array, to_host
+from .._backend.ops import in_c_order, is_kind
+from .._backend.schedule import Scheduler
+from .._input.stacks import ALL, Key, Matrix
+from .scan_span import span_of as span_of
+from .scan_weights import BAND_BYTES, Recipe, orthonormal, over_bands
 
-MODEL_BYTES = 32 << 20  # of the models that share one pass over X
-
-
-class Residuals(NamedTuple):
-    unit: Array  # (batch, count, n), of length 1, or zero where only rounding error was left
-    scale: Array  # (batch, count): the true length, or NaN where only rounding error was left
-
-
-class Span(NamedTuple):
-    """A batch of orthonormal bases, each on its own rows and zero on the others."""
-
-    present: Array  # (batch, 1, n), bool
-    vectors: Array  # (batch, 1 + q, n); the first is constant, and an aliased one is zero
-    blur: Array  # (batch, 1 + q, 1 + q): the rounding error that each covariate lends each vector
-
-    def project_out(self, values: Array) -> Residuals:
-        """What is left of `values`, of shape (batch, count, n), outside the span."""
-        xp = namespace(values)
-        left, units, noise = _centre(values, self.present)
-        coordinates = left @ self.vectors.mT
-        left -= coordinates @ self.vectors
-        left -= (left @ self.vectors.mT) @ self.vectors  # once more, for what rounding left behind
-        norm = _norm(left)
-        kept = norm > noise + xp.sum(xp.abs(coordinates @ self.blur), axis=-1, keepdims=True)
-        left *= xp.where(kept, 1 / norm, 0.0)
-        return Residuals(left, xp.where(kept, norm * units, xp.nan)[..., 0])
+MODEL_BYTES = 48 << 20  # of the models that share one pass over X
+TALL_RESPONSES = 128  # that share a pass, when their weights are too tall to hold
+SAMPLE_ROWS = 32
 
 
-def span_of(covariates: Array, present: Array) -> Span:
-    """The span of a constant and `covariates` (q, n), on each row set in `present` (batch, n)."""
-    xp = namespace(covariates)
-    present = present[:, None, :]
-    constant = xp.astype(present, xp.float64)
-    constant /= xp.maximum(_norm(constant), 1.0)
-    exact = xp.zeros_like(constant[:, :, :1])
-    if covariates.shape[0] == 0:
-        return Span(present, constant, exact)
-    columns, _, noise = _centre(covariates[None, ...], present)
-    columns, noise = xp.concat([constant, columns], axis=1), xp.concat([exact, noise], axis=1)
-    vectors, factor, kept = orthonormalize(columns.mT, noise[..., 0])
-    return Span(present, vectors.mT, xp.where(kept[:, None, :], factor * noise, 0.0).mT)
+class Band(NamedTuple):
+    """Some rows of a model."""
 
-
-def _centre(values: Array, present: Array) -> tuple[Array, Array, Array]:
-    """Rows centred and in units of their own, those units, and the rounding error of each row."""
-    xp = namespace(values)
-    values = xp.where(present, values, 0.0)
-    # Scaling by a power of two is exact, and keeps squares of any units in range.
-    largest = xp.max(xp.abs(values), axis=-1, keepdims=True)
-    units = special("exp2", xp.floor(xp.log2(xp.where(largest > 0, largest, 1.0))))
-    values /= units
-    weight = xp.astype(present, xp.float64)
-    mean = (values @ weight.mT) / xp.maximum(xp.sum(weight, axis=-1, keepdims=True), 1.0)
-    size = _norm(values)
-    values -= mean * weight
-    return values, units, LENGTH_NOISE * size + SPREAD_NOISE * _norm(values)
-
-
-def _norm(values: Array) -> Array:
-    xp = namespace(values)
-    return xp.sqrt(xp.sum(values * values, axis=-1, keepdims=True))
+    used: Array  # (rows,), bool
+    weights: Array  # (rows, rank + m): the basis, then the unit residuals; zero on unused rows
 
 
 @dataclass(frozen=True)
@@ -80,77 +31,152 @@ class NullModel:
 
     responses: np.ndarray  # positions among the columns of y
     cov: str
-    rows: np.ndarray  # positions of the rows in use
+    count: int  # of the rows in use
     used: Array  # (n,), bool
-    covariates: Array  # (q, n)
-    span: Span  # a batch of one
-    weights: Array  # (n, rank + m): the basis, then the unit residuals; zero on unused rows
-    scale: Array  # (m,): the lengths of the residuals
+    scale: Array  # (m,): the lengths of the residuals, or NaN where nothing is left
     aliased: np.ndarray  # (q,), bool
+    recipe: Recipe
+    held: Array | None  # the weights, unless they are so large that each pass makes them afresh
 
     @property
     def rank(self) -> int:
-        return int(self.weights.shape[1]) - len(self.responses)
+        return 1 + len(self.aliased) - int(np.count_nonzero(self.aliased))
+
+    @property
+    def size(self) -> int:
+        return self.rank + len(self.responses)
+
+    def band(self, rows: slice) -> Band:
+        weights = self.recipe.read(rows) if self.held is None else self.held[rows, :]
+        return Band(self.used[rows], weights)
+
+    def residuals(self, responses: Array) -> Array:
+        """The unit residuals of some of its responses, on all rows."""
+        device = self.recipe.device
+        bands = [ALL] if self.held is not None else self.recipe.bands(Scheduler(device, 1))
+        at = responses + self.rank
+        return device.xp.concat(
+            [device.xp.take(self.band(one).weights, at, axis=1) for one in bands]
+        )
 
 
 def null_models(
-    y: Array, covariates: Array, cov: str | None, device: Device
+    y: Array, covariates: Matrix, cov: str | None, scheduler: Scheduler
 ) -> Iterator[list[NullModel]]:
     """Models for all columns of `y`, as many at a time as may be held for one pass over X.
 
     `y` is (n, m) and stays where it is; `covariates` is (n, q). Both have NaN for missing.
     """
-    xp, rows = device.xp, y.shape[0]
-    covariates = device.put(covariates, xp.float64).T
-    complete = ~xp.any(xp.isnan(covariates), axis=0)
-    budget = min(MODEL_BYTES, device.work_bytes() // 6) if device.threaded else 8 * MODEL_BYTES
-    step = max(1, budget // (8 * rows))
-    held: list[NullModel] = []
-    for start in range(0, y.shape[1], step):
-        values = device.put(y[:, start : min(start + step, y.shape[1])], xp.float64).T
-        for members, used, kind in _alike(values, complete, cov):
-            if sum(model.weights.shape[1] + model.rank for model in held) >= step:
-                yield held
-                held = []
-            chosen = xp.take(values, device.put(members), axis=0)
-            held.append(_fit(start + members, kind, chosen, covariates, used))
-    yield held
+    device, (rows, count) = scheduler.device, y.shape
+    complete = _complete_rows(covariates, scheduler)
+    budget = min(MODEL_BYTES, device.work_bytes() // 4) if device.threaded else 6 * MODEL_BYTES
+    step = max(budget // (12 * rows), min(budget // (2 * rows), TALL_RESPONSES), 1)
+    models: list[NullModel] = []
+    taken = 0
+    for start in range(0, count, step):
+        values = y[:, start : min(start + step, count)]
+        for members, used, kind in _alike(values, complete, cov, scheduler):
+            size = 1 + covariates.shape[1] + len(members)
+            hold = 8 * rows * size <= budget
+            needed = rows * (2 + 8 * size * hold)
+            if models and (taken + needed > budget or not hold):
+                yield models
+                models, taken = [], 0
+            chosen: Key = ALL if len(members) == values.shape[1] else members
+            recipe = Recipe(covariates, values, chosen, used, device, size)
+            models.append(_fit(start + members, kind, recipe, hold, scheduler))
+            taken += needed if hold else budget
+    yield models
+
+
+def _complete_rows(covariates: Matrix, scheduler: Scheduler) -> np.ndarray:
+    device, (rows, width) = scheduler.device, covariates.shape
+    complete = np.ones(rows, bool)
+    for band in scheduler.split(rows, 8 * width, BAND_BYTES) if width else ():
+        if device.xp.any(missing := device.xp.isnan(covariates.read(ALL, band, ALL, device))):
+            complete[band] = ~to_host(device.xp.any(missing, axis=(0, 2)))
+    return complete
 
 
 def _alike(
-    values: Array, complete: Array, cov: str | None
+    y: Array, complete: np.ndarray, cov: str | None, scheduler: Scheduler
 ) -> Iterator[tuple[np.ndarray, np.ndarray, str]]:
-    """Group the responses (m, n) by the rows that they use and the errors that they get."""
-    xp = namespace(values)
-    used = complete & ~xp.isnan(values)
-    kinds = [cov] * values.shape[0]
-    if cov is None:
-        low = xp.min(xp.where(used, values, xp.inf), axis=1, keepdims=True)
-        high = xp.max(xp.where(used, values, -xp.inf), axis=1, keepdims=True)
-        between = to_host(xp.any(used & (values > low) & (values < high), axis=1))
-        kinds = ["classical" if many else "guarded" for many in between.tolist()]
-    used = to_host(used)
+    """Group the responses by the rows that they use and the errors that they get."""
+    device, (rows, count) = scheduler.device, y.shape
+    bands = scheduler.split(rows, 8 * count, 4 * BAND_BYTES)
+    missing = None
+    for band in bands if is_kind(y, "real floating") else ():
+        if device.xp.any(gaps := device.xp.isnan(device.put(y[band, :]))):
+            missing = np.zeros((count, rows), bool) if missing is None else missing
+            missing[:, band] = to_host(gaps).T
+    guarded = np.zeros(count, bool)
+    if cov is None:  # the first rows clear most responses
+        guarded = _two_valued(y, complete, [slice(0, min(SAMPLE_ROWS, rows))], scheduler)
+        if rows > SAMPLE_ROWS and guarded.any():
+            guarded = _two_valued(y, complete, bands, scheduler)
+    kinds = (cov or "classical", "guarded")
+    if missing is None:
+        for kind, members in zip(kinds, (~guarded, guarded), strict=True):
+            if members.any():
+                yield np.flatnonzero(members), complete, kind
+        return
     groups: dict[tuple[bytes, str], list[int]] = {}
-    for at, pattern in enumerate(np.packbits(used, axis=1)):
-        groups.setdefault((pattern.tobytes(), str(kinds[at])), []).append(at)
-    for (_, kind), members in groups.items():
-        yield np.array(members), used[members[0]], kind
+    missing &= complete
+    for at, pattern in enumerate(np.packbits(missing, axis=1)):
+        groups.setdefault((pattern.tobytes(), kinds[int(guarded[at])]), []).append(at)
+    for (_, kind), group in groups.items():
+        yield np.array(group), complete & ~missing[group[0]], kind
+
+
+def _two_valued(
+    y: Array, complete: np.ndarray, bands: list[slice], scheduler: Scheduler
+) -> np.ndarray:
+    """Whether each response has at most two values on the complete rows of some bands."""
+    device = scheduler.device
+    xp = device.xp
+    if is_kind(y, "bool"):
+        return np.ones(y.shape[1], bool)
+
+    def read(rows: slice) -> Array:
+        values = device.put(y[rows, :], xp.float64)
+        whole = complete[rows].all()
+        return values if whole else xp.where(device.put(complete[rows])[:, None], values, xp.nan)
+
+    def extremes(rows: slice) -> list[Array]:
+        values = read(rows)
+        known = values == values
+        return [xp.max(xp.where(known, one, -xp.inf), axis=0) for one in (-values, values)]
+
+    def between(rows: slice) -> list[Array]:
+        values = read(rows)
+        return [xp.any((values > -below) & (values < high), axis=0)]
+
+    below, high = over_bands(extremes, bands, scheduler, xp.maximum)
+    return ~to_host(over_bands(between, bands, scheduler, xp.logical_or)[0])
 
 
 def _fit(
-    responses: np.ndarray, cov: str, values: Array, covariates: Array, on_host: np.ndarray
+    responses: np.ndarray, cov: str, recipe: Recipe, hold: bool, scheduler: Scheduler
 ) -> NullModel:
-    device = device_of(values)
-    xp = device.xp
-    used = device.put(on_host)
-    span = span_of(covariates, used[None, :])
-    residuals = span.project_out(values[None, ...])
-    basis, aliased = span.vectors[0, ...], np.zeros(covariates.shape[0], bool)
-    if len(aliased):
-        aliased = to_host(xp.all(basis[1:, :] == 0, axis=1))
-        basis = xp.take(basis, device.put(np.flatnonzero(np.r_[True, ~aliased])), axis=0)
-    weights = device.zeros((len(on_host), basis.shape[0] + len(responses)), xp.float64)
-    weights[:, : basis.shape[0]] = basis.T
-    weights[:, basis.shape[0] :] = residuals.unit[0, ...].T
-    rows, scale = np.flatnonzero(on_host), residuals.scale[0, :]
-    return NullModel(responses, cov, rows, used, covariates, span, weights, scale, aliased)
+    device, count = recipe.device, int(np.count_nonzero(recipe.used))
+    scale, aliased = np.full(len(responses), np.nan), np.ones(recipe.covariates.shape[1], bool)
+    held = None
+    if count:
+        recipe, scale, aliased = orthonormal(recipe, scheduler)
+        held = _whole(recipe, scheduler) if hold else None
+    used = device.put(recipe.used)
+    return NullModel(responses, cov, count, used, device.put(scale), aliased, recipe, held)
+
+
+def _whole(recipe: Recipe, scheduler: Scheduler) -> Array:
+    bands, device = recipe.bands(scheduler), recipe.device
+    if len(bands) == 1:
+        return in_c_order(recipe.read(bands[0]))
+    shape = (len(recipe.used), recipe.rounds[-1].mix.shape[1])
+    whole = device.xp.empty(shape, dtype=device.xp.float64, device=device.handle)
+
+    def write(rows: slice, _: object) -> None:
+        whole[rows, :] = recipe.read(rows)
+
+    scheduler.run(write, bands, id)
+    return whole

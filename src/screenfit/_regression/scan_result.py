@@ -13,8 +13,8 @@ from .._backend.ops import stable_argsort
 from .._backend.tails import t_quantile
 from .._input.checks import check_choice, check_fraction
 from .._report import plots
-from .._report.display import SHOWN_ROWS, Result, read_only
-from .._report.tables import Table, format_cell, format_pvalues, plural
+from .._report.display import SHOWN_ROWS, Result, names_at, read_only
+from .._report.tables import Table, format_label, format_pvalues, plural
 
 COLUMNS = ("coef", "stderr", "tvalue", "pvalue", "log_pvalue", "correlation", "df_resid", "n_obs")
 
@@ -50,9 +50,10 @@ class _Tests(Result):
         return read_only(self._names_at(np.arange(self._setting.shape[1])))
 
     def _names_at(self, features: np.ndarray) -> np.ndarray:
-        if self._setting.names is None:
-            return np.array([f"x{at}" for at in features.tolist()], dtype=object)
-        return self._setting.names[features]
+        return names_at(self._setting.names, features)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "names"}
 
     def conf_int(self, level: float = 0.95) -> Array:
         """Intervals for `coef` from the t distribution, along a last axis of 2."""
@@ -88,7 +89,7 @@ class _Tests(Result):
             f"{errors} errors, on {self.device}"
         ]
         if counted_class is not None:
-            header.append(f"y is 1 for '{format_cell(counted_class)}' and 0 for the other class")
+            header.append(f"y is 1 for '{format_label(counted_class)}' and 0 for the other class")
         if lost := rows - int(used.min()):
             most = "" if used.min() == used.max() else "up to "
             header.append(f"{most}{plural(lost, 'row')} left out for a missing y or covariate")

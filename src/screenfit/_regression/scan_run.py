@@ -1,8 +1,7 @@
 """Runs a scan over all blocks of features and all groups of responses."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +10,16 @@ from .._backend.devices import Array, Device, namespace, to_host
 from .._backend.ops import put_block
 from .._backend.schedule import Scheduler
 from .._backend.tails import t_tail
-from .._input.parts import MISSING_CODE, Features, Part
+from .._input.parts import Features, Part
+from .._input.stacks import Matrix, Numbers
 from .._input.stored import run_columns
 from .._report.tables import plural
-from .scan_blocks import DenseBlock, as_indicators, load_block, split_part
+from .scan_blocks import Block
 from .scan_fit import Fits, InfiniteCell, fit_block
 from .scan_model import NullModel, null_models
+from .scan_pass import Cut, ManyLevels, Pass
 from .scan_summed import SummedScan, suits_sums
 
-FIT_BYTES = 64  # of one fit's results, and again of the arrays that it passes through
-KERNEL_CELLS = 1 << 22
 COUNTS = ("df_resid", "n_obs")
 
 
@@ -47,7 +46,7 @@ class Findings:
     unfit: list[int] = field(default_factory=list)  # responses with nothing left to explain
 
     def note(self, model: NullModel) -> None:
-        self.cov[model.responses], self.rows[model.responses] = model.cov, len(model.rows)
+        self.cov[model.responses], self.rows[model.responses] = model.cov, model.count
         unfit = np.isnan(to_host(model.scale))
         self.unfit.extend(model.responses[unfit].tolist())
         if not unfit.all():
@@ -60,7 +59,7 @@ class Job:
 
     features: Features
     y: Array
-    covariates: Array
+    covariates: Array | Matrix
     scheduler: Scheduler
     cov: str | None = None
     min_count: int = 1
@@ -78,68 +77,60 @@ class Job:
         findings = Findings(
             np.empty(count, object), np.zeros(count, int), np.zeros(self.covariates.shape[1], bool)
         )
+        design = (
+            self.covariates if hasattr(self.covariates, "read") else Numbers(Part(self.covariates))
+        )
         with device.activate():
-            for models in null_models(self.y, self.covariates, self.cov, device):
+            for models in null_models(self.y, design, self.cov, self.scheduler):
                 for model in models:
                     findings.note(model)
                     if count == 1:
                         _check_alone(model, bool(findings.unfit))
-                self._pass([model for model in models if len(model.rows)], finish, collect)
+                self._pass([model for model in models if model.count], finish, collect)
+                models.clear()  # before the next are made
         return findings
 
     def _pass(self, models: list[NullModel], finish: Callable, collect: Callable) -> None:
         if not models:
             return
-        counts = [len(model.responses) for model in models]
-        size = FIT_BYTES * (sum(counts) + max(counts) + 2) + 16 * models[0].rank
-        sweeps = sum(1 if one.cov == "classical" else len(one.responses) for one in models)
-        large = sweeps * math.prod(self.features.shape) >= KERNEL_CELLS
+        sweep, min_count = Pass.over(self.features, models, self.scheduler), self.min_count
+        features = Features((), self.features.shape, self.features.home, self.features.names)
 
-        def cut(part: Part) -> list[tuple[Part, slice, np.ndarray]]:
-            positions = part.positions()
-            return [(part, one, positions[one]) for one in split_part(part, size, self.scheduler)]
-
-        def load(where: tuple[Part, slice, np.ndarray]) -> DenseBlock:
-            return load_block(where[0], where[1], self.scheduler, large)
-
-        def work(where: tuple[Part, slice, np.ndarray], block: DenseBlock) -> tuple[Any, Any]:
-            part, _, positions = where
-            if part.labels is not None:
-                block = self._indicators(block, positions)
+        def work(cut: Cut, block: Block) -> tuple[np.ndarray, list[Any]]:
             try:
-                return positions, [finish(*fit_block(block, one, self.min_count)) for one in models]
+                block = cut.as_numbers(block)
+                return cut.positions, [
+                    finish(*fit_block(block, model, *found, min_count))
+                    for model, found in zip(models, block.sums(models), strict=True)
+                ]
             except InfiniteCell as cell:
                 row, column = cell.args
-                raise infinite_cell("X", row, self.features.name_of(positions[column])) from None
+                raise infinite_cell("X", row, features.name_of(cut.positions[column])) from None
+            except ManyLevels as column:
+                raise ValueError(
+                    f"Column {features.name_of(cut.positions[column.args[0]])!r} of X is text or "
+                    "categorical with more than two levels, so it has no single slope. Convert it "
+                    "to numbers or dummies, or test it as a whole with screen(X, y, method='lr')."
+                ) from None
 
         def gather(found: tuple[np.ndarray, list[Any]]) -> None:
             for model, outcome in zip(models, found[1], strict=True):
                 collect(found[0], model.responses, outcome)
 
         first, additive = self.features.parts[0], None
-        if first.is_stored and self.min_count == 1 and suits_sums(first, models):
-            additive = SummedScan(first, models, self.scheduler.alone(), size, large, finish)
-        run_columns(self.features, self.scheduler, cut, load, work, gather, additive)
-
-    def _indicators(self, block: DenseBlock, positions: np.ndarray) -> DenseBlock:
-        values, crowded = as_indicators(block.part.data)
-        if len(crowded):
-            raise ValueError(
-                f"Column {self.features.name_of(positions[crowded[0]])!r} of X is text or "
-                "categorical with more than two levels, so it has no single slope. Convert it to "
-                "numbers or dummies, or test it as a whole with screen(X, y, method='lr')."
-            )
-        return replace(block, part=Part(values, missing_value=MISSING_CODE))
+        if first.is_stored and min_count == 1 and suits_sums(first, models):
+            additive = SummedScan(first, models, sweep.alone(), finish)
+        run_columns(self.features, sweep.across, sweep.cut, sweep.load, work, gather, additive)
 
 
 def _check_alone(model: NullModel, unfit: bool) -> None:
     """Refuse a lone response that no feature could be tested against."""
-    if len(model.rows) < model.rank + 2:
-        raise too_few_rows(len(model.rows), model.covariates.shape[0])
+    if model.count < model.rank + 2:
+        raise too_few_rows(model.count, len(model.aliased))
     if unfit:
         explained = ", or the covariates determine it," if model.rank > 1 else ""
         raise ValueError(
-            f"y is constant{explained} on the {len(model.rows):,} rows in use, so no feature can "
+            f"y is constant{explained} on the {model.count:,} rows in use, so no feature can "
             "explain any of it. Check y, and that it is not among the covariates."
         )
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend.devices import to_host
-from .._backend.schedule import Scheduler
 from .._input.parts import Part
-from .scan_blocks import DenseBlock, load_block, split_part
+from .scan_blocks import DenseBlock, Plan
 from .scan_fit import Fits, from_sums
 from .scan_model import NullModel
+from .scan_pass import Pass
 from .scan_sums import Sums
 
 MAX_SHRINKAGE = 100.0  # of the squares, when chunks move to one shift: it costs as many ulps
@@ -44,7 +44,7 @@ Subtotals = list[Subtotal | None]  # for each model; None if it uses none of the
 
 def suits_sums(stored: Part, models: list[NullModel]) -> bool:
     """Whether sums may settle the columns, and are smaller than a chunk."""
-    floats = sum(model.weights.shape[1] + 5 for model in models)
+    floats = sum(model.size + 5 for model in models)
     return all(one.cov == "classical" for one in models) and stored.data.column_bytes > 8 * floats
 
 
@@ -52,28 +52,30 @@ def suits_sums(stored: Part, models: list[NullModel]) -> bool:
 class SummedScan:
     part: Part
     models: list[NullModel]
-    scheduler: Scheduler  # with one thread
-    feature_bytes: int
-    large: bool
+    sweep: Pass  # with one thread
     finish_fits: Callable[[Fits, None], Any]
 
     def summarise(self, rows: slice, _: slice, cells: Any) -> Subtotals:
-        with self.scheduler.device.activate():
+        with self.sweep.across.device.activate():
             return [self._sum(replace(self.part, data=cells), rows, one) for one in self.models]
 
     def _sum(self, part: Part, rows: slice, model: NullModel) -> Subtotal | None:
-        used = model.rows[slice(*np.searchsorted(model.rows, [rows.start, rows.stop]))] - rows.start
-        if not len(used):
+        used, sweep = model.recipe.used[rows], self.sweep
+        if not used.any():
             return None
-        model = replace(model, rows=used, used=model.used[rows], weights=model.weights[rows, :])
-        found = self.scheduler.run(
-            lambda _, block: [*map(to_host, (*block.sums(model), block.shift(model)))],
-            split_part(part, self.feature_bytes, self.scheduler),
-            lambda columns: load_block(part, columns, self.scheduler, self.large),
+        band = model.band(rows)
+        model = replace(
+            model, recipe=replace(model.recipe, used=used), used=band.used, held=band.weights
         )
+
+        def work(_: Any, block: Any) -> list[np.ndarray]:
+            ((sums, shift),) = block.sums([model])
+            return [*map(to_host, (*sums, shift))]
+
+        found = sweep.across.run(work, sweep.cut(replace(part, columns=None)), sweep.load)
         cross, squares, gaps, moved, shift = map(np.concatenate, zip(*found, strict=True))
-        weights = to_host(self.scheduler.device.xp.sum(model.weights, axis=0))
-        return Subtotal(Sums(cross, squares, gaps, moved), shift, squares, weights, len(used))
+        weights = to_host(sweep.across.device.xp.sum(band.weights, axis=0))
+        return Subtotal(Sums(cross, squares, gaps, moved), shift, squares, weights, int(used.sum()))
 
     def merge(self, sums: Sequence[Subtotals]) -> Subtotals:
         totals: Subtotals = [None] * len(self.models)
@@ -85,14 +87,15 @@ class SummedScan:
 
     def finish(self, columns: slice, totals: list[Subtotal]) -> tuple[list[Any], np.ndarray]:
         """The outcomes of the columns that are settled, and the positions of the others."""
-        device, positions = self.scheduler.device, np.r_[columns]
-        block, left = DenseBlock(self.part, self.scheduler, self.large), positions < 0
+        scheduler, positions = self.sweep.across, np.r_[columns]
+        device, left = scheduler.device, positions < 0
+        block = DenseBlock(Plan(scheduler, (), self.sweep.large), self.part)
         for one in totals:
             left |= (one.sums.gaps > 0) | ~(one.own_squares / MAX_SHRINKAGE <= one.sums.squares)
 
         def work(at: np.ndarray, _: Any) -> Any:
             found = [
-                from_sums(block, model, Sums(*(device.put(field[at]) for field in one.sums)))
+                from_sums(block, model, Sums(*(device.put(field[at]) for field in one.sums)), None)
                 for model, one in zip(self.models, totals, strict=True)
             ]
             doubtful = np.any([to_host(mask).any(axis=1) for _, mask in found], axis=0)
@@ -102,5 +105,5 @@ class SummedScan:
             return None if doubtful.all() else work(at[~doubtful], None)
 
         done = np.flatnonzero(~left)
-        runs = [done[run] for run in self.scheduler.split(len(done), self.feature_bytes)]
-        return [*filter(None, self.scheduler.run(work, runs, id))], positions[left]
+        runs = [done[run] for run in scheduler.split(len(done), self.sweep.feature_bytes)]
+        return [*filter(None, scheduler.run(work, runs, id))], positions[left]

@@ -51,16 +51,28 @@ def _large(_: Array, cells: Cells, *__: Any) -> bool:
 @fusable("scan", when=_large)
 def column_sums(values: Array, cells: Cells, weights: Array) -> tuple[Array, ...]:
     """The fields of `Sums`."""
-    xp = namespace(values)
-    ones = xp.ones_like(weights[:, 0])  # a product sums down columns faster than `sum` does
-    pieces = []
-    for tile in _tiles(values, 1):
+    cross, *totals = joint_sums(values, cells, weights, cells.used[None, :])
+    return cross.T, *(one[0, :] for one in totals)
+
+
+def joint_sums(values: Array, cells: Cells, weights: Array, used: Array) -> tuple[Array, ...]:
+    """The fields of `Sums` with features last, for each of some row sets `used` (sets, n).
+
+    `weights` holds those of all the sets side by side, and `cells.used` is their union.
+    """
+    xp, pieces = namespace(values), []
+    ones = xp.astype(used, xp.float64)  # a product sums down columns faster than `sum` does
+    # Whole numbers below 2^24 are exact in float32, whose products take half the time.
+    counter = xp.astype(used, xp.float32 if used.shape[1] < 1 << 24 else xp.float64)
+    for tile in _tiles(values, 1, min(4 * weights.shape[1], 256)):
         centred, gaps = _centre(values[:, tile], cells._replace(shift=cells.shift[tile]))
-        squares = ones @ (centred * centred)
-        moved = ones @ xp.astype(centred != 0, xp.float64)
-        lost = xp.zeros_like(squares) if gaps is None else ones @ xp.astype(gaps, xp.float64)
-        pieces.append((centred.T @ weights, squares, lost, moved))
-    return tuple(xp.concat(field) for field in zip(*pieces, strict=True))
+        cross, moved = weights.T @ centred, counter @ xp.astype(centred != 0, counter.dtype)
+        lost = xp.zeros_like(moved) if gaps is None else counter @ xp.astype(gaps, counter.dtype)
+        centred *= centred
+        pieces.append((cross, ones @ centred, lost, moved))
+    fields = zip(*pieces, strict=True)
+    whole = pieces[0] if len(pieces) == 1 else [xp.concat(field, axis=1) for field in fields]
+    return tuple(xp.astype(field, xp.float64, copy=False) for field in whole)
 
 
 @fusable("scan", when=_large)
@@ -131,8 +143,9 @@ def _centre(values: Array, cells: Cells) -> tuple[Array, Array | None]:
     return (centred if xp.all(used) else xp.where(used, centred, 0.0)), None
 
 
-def _tiles(values: Array, depth: int) -> Iterator[slice]:
+def _tiles(values: Array, depth: int, least: int = 1) -> Iterator[slice]:
     """Ranges of columns whose float arrays, `depth` deep, stay small beside the block."""
     rows, width = values.shape
-    step = max(1, max(width // 64, TILE_CELLS // rows) // depth)
+    least = min(least, 16 * TILE_CELLS // rows)  # wider tiles reread the weights less often
+    step = max(1, least, max(width // 64, TILE_CELLS // rows) // depth)
     return (slice(start, min(start + step, width)) for start in range(0, width, step))

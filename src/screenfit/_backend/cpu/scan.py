@@ -9,7 +9,9 @@ from ..products import FULL_LEVERAGE
 from . import strided_rows, summing_kernel
 
 TILE_LENGTH, TILE_LINES = 512, 64  # along and across the block's contiguous axis
-ROBUST_ROWS, ROBUST_COLUMNS = 256, 64
+ROBUST_CELLS = 1 << 14  # in a tile, of which the robust pass holds three
+PAIR_CELLS = 1 << 20
+LEAST_ROOM = 1 - FULL_LEVERAGE
 MANY_WEIGHTS = 64  # from here, the product needs larger tiles to run at full speed
 
 
@@ -28,12 +30,25 @@ def column_sums(values: np.ndarray, cells: Any, weights: np.ndarray) -> tuple[np
 def robust_sums(
     values: np.ndarray, cells: Any, weights: np.ndarray, lines: Any, power: int
 ) -> np.ndarray:
-    weights, out = np.ascontiguousarray(weights), np.zeros(lines.slope.shape)
-    no_gaps = np.empty((0, 0, 0))
-    for features, by_rows, run in _runs(values, cells):
-        fitted = (no_gaps if one is None else np.ascontiguousarray(one[features]) for one in lines)
-        _robust(by_rows, *run, weights, *fitted, power, 1 - FULL_LEVERAGE, out[features])
-    return out
+    (width, rank), tidy = lines.x_coef.shape, np.ascontiguousarray
+    basis, y = tidy(weights[:, :rank]), tidy(weights[:, rank:].T)
+    inverse, y_coef = np.empty((width, 0)), np.empty((0, width, rank))
+    if lines.whitener is not None:  # leverage is b' G^-1 b, a sum over the pairs of b's entries
+        first, second = np.triu_indices(rank)
+        inverse = (lines.whitener.mT @ lines.whitener)[:, first, second] * (1 + (first != second))
+        y_coef = lines.y_coef.transpose(2, 0, 1)
+    pieces = []
+    for at, by_rows, run in _runs(values, cells):
+        fitted = [lines.x_coef[at], 1 / lines.x_squares[at], lines.slope[at].T]
+        fitted += [inverse[at], y_coef[:, at]]
+        sums = np.zeros((len(y) + 1, at.stop - at.start))  # the last: x^2 where leverage is 1
+        along = min(TILE_LENGTH, sums.shape[1] if by_rows else len(basis))
+        across = max(ROBUST_CELLS // along, min(rank, 128))
+        height, step = (across, along) if by_rows else (along, across)
+        height = min(height, PAIR_CELLS // max(inverse.shape[1], 1) + 1)
+        _robust(by_rows, height, step, *run, basis, y, *map(tidy, fitted), power, sums)
+        pieces.append(sums[:-1].T + sums[-1, :, None] * lines.variance[at])
+    return np.concatenate(pieces)
 
 
 def _runs(values: np.ndarray, cells: Any) -> Iterator[tuple[slice, bool, tuple[Any, ...]]]:
@@ -115,83 +130,107 @@ def _sums_by_columns(
 
 @summing_kernel
 def _robust(
-    by_rows: bool, flat: Any, step: int, missing: float, shift: Any, used: Any, weights: Any,
-    x_coef: Any, x_squares: Any, slope: Any, variance: Any, y_coef: Any, whitener: Any,
-    power: int, least_room: float, out: Any,
+    by_rows: bool, height: int, width: int, flat: Any, step: int, missing: float, shift: Any,
+    used: Any, basis: Any, y: Any, x_coef: Any, scale: Any, slope: Any, inverse: Any, y_coef: Any,
+    power: int, sums: Any,
 ) -> None:  # fmt: skip
-    (rows, size), rank = weights.shape, x_coef.shape[1]
-    basis, tile = np.empty((size, ROBUST_ROWS)), np.empty((ROBUST_COLUMNS, ROBUST_ROWS + 8))
-    x, shared, own = np.empty(ROBUST_ROWS), np.empty(ROBUST_ROWS), np.empty(ROBUST_ROWS)
-    spare, factor = np.empty(ROBUST_ROWS), np.empty(ROBUST_ROWS)
-    for top in range(0, rows, ROBUST_ROWS):
-        height, wanted = min(ROBUST_ROWS, rows - top), used[top:]
-        for i in range(height):
-            shared[i] = 0.0
-            for k in range(size):
-                basis[k, i] = weights[top + i, k]
-                shared[i] += basis[k, i] ** 2 if k < rank else 0.0
-        for left in range(0, len(shift), ROBUST_COLUMNS):
-            width = min(ROBUST_COLUMNS, len(shift) - left)
-            _load(flat, step, by_rows, top, height, left, width, tile)
-            for j in range(left, left + width):
-                line, origin, inverse = tile[j - left], shift[j], 1 / x_squares[j]
-                _combine(x_coef[j], basis, height, x)
-                if len(whitener):
-                    own[:] = 0.0
-                    for k in range(rank):
-                        _combine(whitener[j, k, : k + 1], basis, height, spare)
-                        for i in range(height):
-                            own[i] += spare[i] * spare[i]
-                leverage, full = own if len(whitener) else shared, 0.0
-                for i in range(height):
-                    value = line[i]
-                    present = wanted[i] & (value == value) & (value != missing)
-                    x[i] = value = value - origin - x[i] if present else 0.0
-                    room = 1 - leverage[i] - value * value * inverse if power else 1.0
-                    divisor = room * room if power == 2 else room
-                    factor[i] = 0.0 if room < least_room else value * value / divisor
-                    full += value * value if room < least_room else 0.0
-                for r in range(size - rank):
-                    y, beta, total = basis[rank + r], slope[j, r], 0.0
-                    if len(whitener):
-                        _combine(y_coef[j, :, r], basis, height, spare)
-                        for i in range(height):
-                            total += factor[i] * (y[i] - spare[i] - beta * x[i]) ** 2
-                    else:
-                        for i in range(height):
-                            total += factor[i] * (y[i] - beta * x[i]) ** 2
-                    out[j, r] += total + full * variance[j, r]
+    """Tiles lie as the block does, so that every inner loop runs along memory."""
+    rows, gappy = len(basis), len(y_coef) > 0
+    buffers = np.zeros((3, height * width))
+    shared, pairs = np.empty(height), np.empty((height, inverse.shape[1]))
+    for top in range(0, rows, height):
+        bottom = min(top + height, rows)
+        some = basis[top:bottom]
+        _pair(some, shared, pairs)
+        for left in range(0, len(shift), width):
+            right = min(left + width, len(shift))
+            x = _product(some, x_coef[left:right], by_rows, buffers[0])
+            factor = buffers[1, : x.size].reshape(x.shape)
+            fitted = buffers[2, : x.size].reshape(x.shape)
+            if gappy:
+                _product(pairs[: len(some)], inverse[left:right], by_rows, buffers[2])
+            corner = flat[top * step + left :] if by_rows else flat[left * step + top :]
+            _weigh(
+                by_rows, corner, step, missing, shift[left:], used[top:], scale[left:], shared,
+                gappy, power, fitted, x, factor, sums[len(y), left:],
+            )  # fmt: skip
+            for r in range(len(y)):
+                if gappy:
+                    _product(some, y_coef[r, left:right], by_rows, buffers[2])
+                _add(by_rows, y[r, top:], slope[r, left:], fitted, x, factor, sums[r, left:])
 
 
 @summing_kernel
-def _load(
-    flat: Any, step: int, by_rows: bool, top: int, height: int, left: int, width: int, tile: Any
-) -> None:
-    """Copy part of the block into `tile`, with features as rows."""
-    if by_rows:
-        for i in range(height):
-            source = flat[(top + i) * step + left :]
-            for j in range(width):
-                tile[j, i] = source[j]
-    else:
-        for j in range(width):
-            source = flat[(left + j) * step + top :]
-            for i in range(height):
-                tile[j, i] = source[i]
+def _pair(basis: Any, leverage: Any, pairs: Any) -> None:
+    rank = basis.shape[1]
+    for i in range(len(basis)):
+        total, to = 0.0, 0
+        for k in range(rank):
+            total += basis[i, k] * basis[i, k]
+        leverage[i] = total
+        for k in range(rank if pairs.shape[1] else 0):
+            for other in range(k, rank):
+                pairs[i, to] = basis[i, k] * basis[i, other]
+                to += 1
 
 
 @summing_kernel
-def _combine(coef: Any, basis: Any, height: int, out: Any) -> None:
-    """out = coef @ basis[:len(coef)], four terms at a time to spare loads and stores."""
-    odd = len(coef) % 4
-    for i in range(height):
-        out[i] = 0.0
-    for k in range(odd):
-        a = coef[k]
-        for i in range(height):
-            out[i] += a * basis[k, i]
-    for k in range(odd, len(coef), 4):
-        a, b, c, d = coef[k], coef[k + 1], coef[k + 2], coef[k + 3]
-        p, q, r, s = basis[k], basis[k + 1], basis[k + 2], basis[k + 3]
-        for i in range(height):
-            out[i] += a * p[i] + b * q[i] + c * r[i] + d * s[i]
+def _product(of_rows: Any, of_features: Any, by_rows: bool, buffer: Any) -> Any:
+    first, second = (of_rows, of_features) if by_rows else (of_features, of_rows)
+    tile = buffer[: len(first) * len(second)].reshape(len(first), len(second))
+    np.dot(first, second.T, tile)
+    return tile
+
+
+@summing_kernel
+def _weight(x: float, leverage: float, scale: float, power: int) -> tuple[float, float]:
+    """What multiplies a row's squared residual, and what multiplies the classical variance."""
+    room = 1 - leverage - x * x * scale if power else 1.0
+    factor = x * x / (room * room if power == 2 else room)
+    return 0.0 if room < LEAST_ROOM else factor, x * x if room < LEAST_ROOM else 0.0
+
+
+@summing_kernel
+def _weigh(
+    by_rows: bool, flat: Any, step: int, missing: float, shift: Any, used: Any, scale: Any,
+    shared: Any, gappy: bool, power: int, own: Any, x: Any, factor: Any, full: Any,
+) -> None:  # fmt: skip
+    """Turn the fitted values in `x` into residuals, and fill `factor`."""
+    for line in range(len(x)):
+        source, left, weights, leverages = flat[line * step :], x[line], factor[line], own[line]
+        if by_rows:
+            wanted, common = used[line], shared[line]
+            for j in range(len(left)):
+                value: Any = np.float64(source[j])
+                present = wanted & (value == value) & (value != missing)
+                left[j] = value = (value - shift[j]) - left[j] if present else 0.0
+                weights[j], extra = _weight(
+                    value, leverages[j] if gappy else common, scale[j], power
+                )
+                full[j] += extra
+        else:
+            origin, unit, total = shift[line], scale[line], 0.0
+            for i in range(len(left)):
+                value = np.float64(source[i])
+                present = used[i] & (value == value) & (value != missing)
+                left[i] = value = (value - origin) - left[i] if present else 0.0
+                weights[i], extra = _weight(
+                    value, leverages[i] if gappy else shared[i], unit, power
+                )
+                total += extra
+            full[line] += total
+
+
+@summing_kernel
+def _add(by_rows: bool, y: Any, slope: Any, fitted: Any, x: Any, factor: Any, sums: Any) -> None:
+    for line in range(len(x)):
+        left, weights, fit = x[line], factor[line], fitted[line]
+        if by_rows:
+            own = y[line]
+            for j in range(len(left)):
+                sums[j] += weights[j] * (own - fit[j] - slope[j] * left[j]) ** 2
+        else:
+            own, total = slope[line], 0.0
+            for i in range(len(left)):
+                total += weights[i] * (y[i] - fit[i] - own * left[i]) ** 2
+            sums[line] += total
