@@ -9,11 +9,11 @@ import math
 
 import numpy as np
 
-from .thin_coarse import coarsen
+from .thin_coarse import FEW_OUTSIDE, coarsen
 from .thin_memo import MarginMemo, Margins, group
 from .thin_narrow import MAX_CELLS, narrow_tail
 from .thin_nulls import Tails, look_up
-from .thin_saddle import MAX_ROWS
+from .thin_saddle import FEW_IN_SMALL_ROWS, MAX_ROWS
 
 LEAST_NARROW = 1e-5
 OWN_FROM, OWN_TO = math.log(2e-3), math.log(1e-16)
@@ -33,36 +33,46 @@ def thin_log_tail(
 
     A null that takes over further out is held to the range left to it, so tails fall as G rises.
     """
-    log_tail, smooth = np.full(g.size, np.nan), np.zeros(g.size, bool)
+    log_tail, exact = np.full(g.size, np.nan), np.ones(g.size, bool)
     least, most = np.full(g.size, -np.inf), np.zeros(g.size)
-    levels, classes = margins.lengths()
-    rough = np.minimum(levels, classes) <= MAX_ROWS
-    own = np.zeros(g.size, bool)
+    first, which = group(margins.fingerprints())
+    distinct = margins.take(first)
+    levels, classes = distinct.lengths()
+    own = (np.minimum(levels, classes) <= MAX_ROWS).take(which)  # until a cheaper null has served
 
-    (at,) = (levels * classes <= MAX_CELLS).nonzero()
-    if at.size:
-        tail = narrow_tail(margins.take(at), g[at])
-        log_tail[at], most[at] = np.log(tail), math.log(LEAST_NARROW)
-        rough[at], own[at] = np.isnan(tail), tail < LEAST_NARROW
+    def chosen(tables: np.ndarray) -> tuple[Margins, np.ndarray]:
+        """The distinct margins of some tables, and which of them each has."""
+        used = np.bincount(which.take(tables), minlength=first.size) > 0
+        return distinct.take(used.nonzero()[0]), (used.cumsum() - 1).take(which.take(tables))
 
-    (at,) = rough.nonzero()
+    (at,) = (levels * classes <= MAX_CELLS).take(which).nonzero()
     if at.size:
-        first, which = group(margins.take(at).fingerprints())
-        coarse, shared = coarsen(margins.take(at[first]))
-        found = _read(nulls, coarse, shared.take(which), g[at], mean[at], False)
-        log_tail[at], smooth[at] = found.log_tail, found.smooth
+        tail = narrow_tail(distinct, which[at], g[at])
+        log_tail[at], own[at] = np.log(np.maximum(tail, 0)), ~(tail >= LEAST_NARROW)
+        most[at[tail < LEAST_NARROW]] = math.log(LEAST_NARROW)
+
+    (at,) = (own & np.isnan(log_tail)).nonzero()
+    if at.size:
+        some, number = chosen(at)
+        rounded = coarsen(some)
+        at, number = (one[rounded.which.take(number) >= 0] for one in (at, number))
+    if at.size:
+        found = _read(nulls, rounded.margins, rounded.which.take(number), g[at], mean[at], False)
+        log_tail[at], exact[at] = found.log_tail, found.exact
+        outside = rounded.outside.take(number)
+        # Only some exact nulls keep their atoms in place, and only some saddlepoints are sharp.
+        sound = np.where(found.exact, outside <= FEW_OUTSIDE, outside > FEW_IN_SMALL_ROWS)
         between = (found.log_tail < OWN_FROM) & (found.log_tail > OWN_TO)
-        own[at] = between | found.beyond
-        least[at] = np.where(found.beyond, -np.inf, OWN_TO)
-        most[at] = np.where(between, OWN_FROM, np.fmin(found.log_tail, 0))
+        own[at] = between | found.beyond | ~sound
+        least[at[sound & ~found.beyond]] = OWN_TO
+        most[at] = np.where(sound, np.where(between, OWN_FROM, np.fmin(found.log_tail, 0)), 0)
 
     (at,) = own.nonzero()
     if at.size:
-        first, which = group(margins.take(at).fingerprints())
-        found = _read(nulls, margins.take(at[first]), which, g[at], mean[at], True)
-        log_tail[at], smooth[at] = np.clip(found.log_tail, least[at], most[at]), found.smooth
+        found = _read(nulls, *chosen(at), g[at], mean[at], True)
+        log_tail[at], exact[at] = np.clip(found.log_tail, least[at], most[at]), found.exact
     # An exact tail holds the table already; its floor only stands in where it underflows.
-    return np.maximum(log_tail, log_probability + SMOOTH_FLOOR * smooth)
+    return np.maximum(log_tail, log_probability + SMOOTH_FLOOR * ~exact)
 
 
 def _read(

@@ -13,12 +13,14 @@ import numpy as np
 
 from .._backend.ops import special
 from .thin_memo import Margins, Null, group, ranges
+from .thin_saddle import FEW_IN_SMALL_ROWS, TINY_TABLE
 
 MERGE_WIDTH = 0.25  # partial tables merge, at their mean G, within intervals of this width
 MAX_TABLES = 6000  # so few are worth listing even if none merge
 MAX_WORK = 40_000
+FEW_STATES = 15
 MAX_STEPS = 600
-MAX_DEALT = 200
+MAX_STATES = 200  # the remainders that the rows can leave
 WAYS_SCALE = 20.0  # ways shrink by this / n for each observation, which keeps them in range
 FAMILIES_AT_ONCE = 16
 
@@ -39,17 +41,25 @@ class Partial(NamedTuple):
 
 
 def few_atoms(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Which margins the recursion is quick on. Totals are sorted, and may start with zeros."""
-    dealt, width = rows[:, :-1], np.count_nonzero(columns, axis=1)[:, None]
-    total = dealt.sum(axis=1)
-    log_tables = -(np.log(dealt + width) + special("betaln", dealt + 1.0, width)).sum(axis=1)
+    """Which margins the recursion is quick on, of those with at most MAX_STATES.
+
+    Totals are sorted, and may start with zeros.
+    """
+    dealt = rows[:, :-1]
+    total, log_tables = (
+        dealt.sum(axis=1),
+        np.minimum(_log_ways(rows, columns), _log_ways(columns, rows)),
+    )
     moves = (dealt + 1) * np.minimum(dealt / 2 + 1, columns[:, -2:-1] + 1)
     steps = np.count_nonzero(_steps_needed(columns[:, :-1], total)[0], axis=1)
     # The values of G that merged tables take grow with the total, and more slowly on a lattice.
     lattice = np.count_nonzero(np.diff(columns, prepend=0), axis=1) == 1
     work = moves.prod(axis=1) * total * steps / np.where(lattice, 3, 1)
-    quick = (log_tables < np.log(MAX_TABLES + 0.5)) | (work <= MAX_WORK)
-    return quick & (steps <= MAX_STEPS) & (total <= MAX_DEALT)
+    # More work is worth it where the saddlepoint is bluntest.
+    blunt = (total <= FEW_IN_SMALL_ROWS) | ((dealt + 1.0).prod(axis=1) <= FEW_STATES)
+    most_work = MAX_WORK * np.where(blunt | (rows.sum(axis=1) <= TINY_TABLE), 4, 1)
+    quick = (log_tables < np.log(MAX_TABLES + 0.5)) | (work <= most_work)
+    return quick & (steps <= MAX_STEPS)
 
 
 def exact_nulls(rows: np.ndarray, columns: np.ndarray) -> list[Null]:
@@ -66,6 +76,12 @@ def exact_nulls(rows: np.ndarray, columns: np.ndarray) -> list[Null]:
         found = _finish(tables, family[members] - start, spare, rows[members], columns[members])
         nulls.update(zip(members.tolist(), found, strict=True))
     return [nulls[at] for at in range(len(rows))]
+
+
+def _log_ways(totals: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """ln of the ways to share out all totals but the largest, which bounds the number of tables."""
+    dealt, places = totals[:, :-1], np.count_nonzero(others, axis=1)[:, None]
+    return -(np.log(dealt + places) + special("betaln", dealt + 1.0, places)).sum(axis=1)
 
 
 def _steps_needed(columns: np.ndarray, total: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.ops import special
+from .._backend.ops import special, split_mix
 from .thin_memo import Margins, Null, group, ranges
 
 MAX_CELLS = 6
@@ -58,13 +58,13 @@ class Boxes(NamedTuple):
         )
 
 
-def narrow_tail(margins: Margins, g: np.ndarray) -> np.ndarray:
-    """P(G >= g), 0 past MAX_G, and NaN if the margins are too large to list.
+def narrow_tail(margins: Margins, margin: np.ndarray, g: np.ndarray) -> np.ndarray:
+    """P(G >= g) under `margins[margin]`: 0 past MAX_G, and NaN if they are too large to list.
 
     This is 1 less the tables with a smaller G. Those lie in a small box about the expected counts.
     """
-    first, which = group(margins.fingerprints() + g.view(np.uint64))
-    (totals, drawn), g = _oriented(margins.take(first).sides()), g.take(first)
+    first, which = group(split_mix(margin.astype(np.uint64)) + g.view(np.uint64))
+    (totals, drawn), g = _oriented(margins.take(margin[first]).sides()), g.take(first)
     n = totals.sum(axis=0)
     mean = totals[:2] * (drawn / n)
     variance = mean * (1 - totals[:2] / n) * (1 - drawn / n)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .thin_exact import exact_nulls, few_atoms
+from .thin_exact import MAX_STATES, exact_nulls, few_atoms
 from .thin_memo import Margins, Null
 from .thin_narrow import MAX_CELLS, narrow_nulls
 from .thin_saddle import MAX_ROWS, saddlepoint_nulls
@@ -18,7 +18,7 @@ UNKNOWN = Null(np.array([[0.0], [np.nan], [0.0]]), 0.0, False)
 
 class Tails(NamedTuple):
     log_tail: np.ndarray  # NaN where no method applies
-    smooth: np.ndarray
+    exact: np.ndarray
     beyond: np.ndarray  # the null is unknown, or has no G so large
 
 
@@ -36,11 +36,13 @@ def build_nulls(margins: Margins) -> list[Null]:
     narrow = lengths.prod(axis=0) <= MAX_CELLS
     if narrow.any():
         build(narrow_nulls, np.flatnonzero(narrow), sides[:, narrow])
-    if not narrow.all():
-        # The recursion deals out the side that can leave fewer remainders.
-        states = np.log1p(sides[..., :-1]).sum(axis=2)
+    # The recursion deals out the side that can leave fewer remainders.
+    states = np.log1p(sides[..., :-1]).sum(axis=2)
+    hopeful = ~narrow & (states.min(axis=0) < np.log(MAX_STATES + 0.5))
+    if hopeful.any():
         oriented = np.where((states[1] < states[0] - 1e-9)[:, None], sides[::-1], sides)
-        for batch in _batches(oriented, ~narrow & few_atoms(*oriented), margins.width):
+        hopeful[hopeful] = few_atoms(*oriented[:, hopeful])
+        for batch in _batches(oriented, hopeful, margins.width):
             build(exact_nulls, *batch)
 
     rest = np.array([null is None for null in nulls]) & (lengths.min(axis=0) <= MAX_ROWS)
@@ -67,8 +69,9 @@ def look_up(
     nulls: list[Null], which: np.ndarray, g: np.ndarray, mean: np.ndarray, own: bool
 ) -> Tails:
     """Each g in `nulls[which]`, moved to the mean E0[G] unless it is exact and g's `own`."""
-    means = np.array([np.nan if own and null.exact else null.mean for null in nulls]).take(which)
-    g = np.where(np.isnan(means), g, g + (means - mean))
+    exact = np.array([null.exact for null in nulls]).take(which)
+    moved = g + (np.array([null.mean for null in nulls]).take(which) - mean)
+    g = np.where(exact, g, moved) if own else moved
     edge, log_tail, slope = np.concat([null.pieces for null in nulls], axis=1)
     sizes = np.array([null.pieces.shape[1] for null in nulls])
 
@@ -79,4 +82,4 @@ def look_up(
     piece = edges.searchsorted(pack(which, g), side="right") - 1
     last, slope = (sizes.cumsum() - 1).take(which), slope.take(piece)
     log_tail = log_tail.take(piece) + slope * (g - edge.take(piece))
-    return Tails(log_tail, slope < 0, (piece == last) & (slope == 0))
+    return Tails(log_tail, exact, (piece == last) & (slope == 0))

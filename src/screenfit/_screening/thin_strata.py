@@ -45,13 +45,12 @@ def build_spectra(margins: Margins) -> list[np.ndarray]:
     """The Fourier transform of each margin's tilted null, with G rounded to the grid."""
     nulls, df = build_nulls(margins), _df(margins)[:, None]
     mean = null_mean_of(*margins)[:, None]
-    exact = np.array([[null.exact] for null in nulls])
     g = np.tile(GRID + STEP / 2, (len(nulls), 1))
     which = np.arange(len(nulls)).repeat(GRID.size)
     found = look_up(nulls, which, g.ravel(), mean.take(which), True)
     log_tail = np.where(found.beyond, -np.inf, found.log_tail).reshape(g.shape)
     # A saddlepoint says nothing below the mean, so the chi-square tail fills in there.
-    fill = ~exact & ((g < mean + 1) | found.beyond.reshape(g.shape))
+    fill = ~found.exact.reshape(g.shape) & ((g < mean + 1) | found.beyond.reshape(g.shape))
     scaled, df = np.broadcast_arrays(g / np.maximum(mean / df, 1), df.astype(float))
     log_tail[fill] = chi2_log_tail(scaled[fill], df[fill])
     tail = np.minimum.accumulate(np.exp(log_tail), axis=1)
