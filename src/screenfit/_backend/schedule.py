@@ -55,7 +55,10 @@ class Scheduler:
         if self.device.threaded and count * scanned_bytes > WORTH_THREADS_BYTES:
             blocks = max(blocks, 2, int(count * scanned_bytes // INTERRUPTIBLE_BYTES))
         if blocks > 1:
-            blocks = min(count, -(-blocks // self.workers) * self.workers)
+            # A block's Python steps hold the GIL, so small jobs are not spread over every core.
+            worth = max(2, int(count * (item_bytes + scanned_bytes) // WORTH_THREADS_BYTES))
+            threads = min(self.workers, worth)
+            blocks = min(count, -(-blocks // threads) * threads)
         step = -(-count // max(blocks, 1)) or 1
         if step > 256:
             step = -(-step // 64) * 64  # keeps vector loads aligned

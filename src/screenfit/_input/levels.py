@@ -11,7 +11,7 @@ import numpy as np
 from .._backend.devices import Array, device_of, namespace, to_host
 from .._backend.fusion import fusable, is_large
 from .._backend.ops import is_kind, sort_rows
-from .ordered import OrderedColumns, count_up_to, patterns
+from .ordered import OrderedColumns, alike_columns, count_up_to
 from .parts import MISSING_CODE, Part
 
 MAX_WHOLE_LEVELS = 10
@@ -103,13 +103,11 @@ def find_cuts(ordered: OrderedColumns, bins: int, as_levels: np.ndarray, whole_t
     Columns marked in `as_levels` take every distinct value as a level, and with `whole_too` so do
     columns of a few whole numbers. The others are cut.
     """
-    device, entry = device_of(ordered.values), np.arange(len(as_levels))
     # The rule sees only a column's pattern, and most short or untied columns share theirs.
-    if (pattern := patterns(ordered.values, ordered)) is not None:
-        kinds, entry = np.unique(pattern + as_levels, return_inverse=True)
-        examples = np.empty(len(kinds), np.int64)
-        examples[entry] = np.arange(len(entry))
+    examples, entry = alike_columns(ordered.values, ordered, as_levels)
+    if len(examples) < len(entry):
         ordered, as_levels = ordered.take(examples), as_levels[examples]
+    device = device_of(ordered.values)
     xp, size, as_levels = device.xp, ordered.size, device.put(as_levels)
     ends, kept = few_values(ordered, as_levels, whole_too)
     if xp.any(as_levels & ~kept):

@@ -95,13 +95,16 @@ def sort_stored(values: Array, columns: Columns) -> tuple[Array, Array, Array]:
     return values, xp.cumulative_sum(stored) - stored, stored
 
 
-@fusable("ordered", when=lambda values, ordered: _has_many(values) and ordered.start.size > 256)
-def patterns(values: Array, ordered: OrderedColumns) -> np.ndarray | None:
-    """A 64-bit hash of where each column has ties, zeros, negative values and whole numbers.
+@fusable("ordered", when=lambda values, _, marks: _has_many(values) and len(marks) > 256)
+def alike_columns(
+    values: Array, ordered: OrderedColumns, marks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Groups of columns with one mark, and ties, signs and whole numbers in the same places.
 
-    It serves to skip work, and array operations would take longer to find it than they save.
+    Gives a column from each group, and each column's group. The kernel compares 64-bit hashes.
+    Array operations would take longer to find groups than those save, so here each stands alone.
     """
-    return None
+    return np.arange(len(marks)), np.arange(len(marks))
 
 
 def order_entries(columns: Array, values: Array) -> Array:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from .._backend.devices import Array, Device, device_of, namespace
-from .._backend.fusion import fusable
+from .._backend.fusion import fusable, is_large
 from .._backend.ops import sum_by
 from .._backend.sparse import Columns, Entries
 from .._input.classes import Classes
@@ -117,14 +117,14 @@ class SparseGuess:
         return self.codes.take(columns)
 
 
-@fusable("sparse", when=lambda _, guess, classes: guess.block.part.data.nnz > 1 << 20)
+@fusable("sparse", when=lambda _, guess, classes: is_large(guess.block.part.data.nnz))
 def count_stored(class_codes: Array, guess: SparseGuess, classes: Classes) -> tuple[Array, Array]:
     """`SparseGuess.count`. The class codes come first because they say where to count."""
     _, columns, slots = guess.codes.entries
     return guess.codes.count(classes), sum_by(columns[slots < 0], guess.codes.width)
 
 
-@fusable("sparse", when=lambda _, block, wanted: block.part.data.nnz > 1 << 18)
+@fusable("sparse", when=lambda _, block, wanted: is_large(block.part.data.nnz, 1 << 18))
 def group_stored(class_codes: Array, block: SparseBlock, wanted: np.ndarray) -> Columns:
     """The entries that some of a block's columns have in the rows that are counted."""
     xp, entries = namespace(class_codes), block.entries
@@ -159,7 +159,7 @@ class SparseCut:
         return SparseCodes(entries._replace(values=slots), self.slots, width, self.zero_slot)
 
 
-@fusable("sparse", when=lambda _, cut, classes: cut.stored.values.size > 1 << 18)
+@fusable("sparse", when=lambda _, cut, classes: is_large(cut.stored.values.size, 1 << 18))
 def count_cut(class_codes: Array, cut: SparseCut, classes: Classes) -> Array:
     """Counts by slot, for entries whose rows all have a class."""
     return cut.codes().count(classes)

@@ -16,6 +16,8 @@ from .tabulate import Tabulator
 
 MAX_ROWS = 2**31 - 1
 MAX_BINS = 256
+# Threads share the work space. More would mean more blocks, and each visits every row of a CSR.
+MAX_SPARSE_THREADS = 8
 RESULT_BYTES = 128  # for each feature of a screen, at the peak
 
 
@@ -25,7 +27,11 @@ def make_scheduler(features: Features, device: Any, n_jobs: Any, progress: Any) 
             f"X has {features.shape[0]:,} rows, and at most {MAX_ROWS:,} can be counted. "
             "Screen a sample of the rows."
         )
-    return Scheduler(choose_device(device, features.home), n_jobs, check_flag("progress", progress))
+    chosen = choose_device(device, features.home)
+    scheduler = Scheduler(chosen, n_jobs, check_flag("progress", progress))
+    if scheduler.workers > MAX_SPARSE_THREADS and any(part.is_sparse for part in features.parts):
+        return Scheduler(chosen, MAX_SPARSE_THREADS, progress)
+    return scheduler
 
 
 def check_feature_room(features: Features, scheduler: Scheduler, each: int, remedy: str) -> None:

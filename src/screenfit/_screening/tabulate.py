@@ -48,11 +48,7 @@ class Tabulator:
         `passes` says how many counts of a block the work is worth, which keeps blocks brief.
         """
         cut = partial(self.cut, passes=passes)
-        cells = sum(
-            part.data.nnz if part.is_sparse else math.prod(part.data.shape)
-            for part in self.features.parts
-        )
-        work = partial(within_job, cells, work)
+        work = partial(within_job, sum(map(_cells, self.features.parts)), work)
         run_columns(self.features, self.scheduler, cut, self.load, work, collect, additive)
 
     def cut(self, part: Part, passes: int = 1) -> list[Block]:
@@ -145,3 +141,8 @@ class Tabulator:
             if (len(values) - 2) * self.classes.count > 30 + 3 * part.data.nnz / part.width:
                 return values[:0]
         return values[np.argsort(~rule.is_missing(values, part.missing_value), kind="stable")]
+
+
+def _cells(part: Part) -> int:
+    """The size of the job, in dense cells. A sparse entry or column is worth several."""
+    return 8 * (part.data.nnz + part.width) if part.is_sparse else math.prod(part.data.shape)

@@ -8,7 +8,7 @@ from . import kernel, strided_rows
 
 SEARCHES = 128
 # Lengths to which columns are padded, so that NumPy's vector sort takes many in one call.
-PADDED = np.unique(np.ceil(2.0 ** np.arange(2, 32.5, 0.5)).astype(np.int64))
+PADDED = np.unique(np.ceil(2.0 ** np.arange(0, 32.5, 0.5)).astype(np.int64))
 
 
 def sort_stored(values: np.ndarray, columns: Any) -> Any:
@@ -18,7 +18,7 @@ def sort_stored(values: np.ndarray, columns: Any) -> Any:
     ordered = np.empty(edges[-1], dtype)
     last = dtype.type(np.inf if dtype.kind == "f" else np.iinfo(dtype).max)
     _pad(values, columns.start, columns.size, last, ordered, start, stored)
-    for at in np.flatnonzero(np.diff(edges)):
+    for at in np.flatnonzero(np.diff(edges)[1:]) + 1:
         ordered[edges[at] : edges[at + 1]].reshape(-1, PADDED[at]).sort()
     return ordered, start, stored
 
@@ -29,8 +29,8 @@ def _lay_out(size: Any, lengths: Any, start: Any, room: Any) -> Any:
     edges = np.zeros(len(lengths) + 1, np.int64)
     for j in range(len(size)):
         kind = 0
-        for length in lengths:
-            kind += length < size[j]
+        while lengths[kind] < size[j]:
+            kind += 1
         start[j], room[j] = edges[kind + 1], kind
         edges[kind + 1] += lengths[kind]
     for kind in range(len(lengths)):
@@ -79,10 +79,27 @@ def _values_at(
                 found[i, j] = values[start[j] + at] if at < negatives[j] else 0
 
 
-def patterns(values: np.ndarray, ordered: Any) -> np.ndarray:
-    found = np.empty(len(ordered.start), np.uint64)
-    _patterns(values, ordered.start, ordered.stored, *_zeros_of(ordered), found)
-    return found
+def alike_columns(values: np.ndarray, ordered: Any, marks: np.ndarray) -> Any:
+    hashes = marks.astype(np.uint64)
+    _hash_patterns(values, ordered.start, ordered.stored, *_zeros_of(ordered), hashes)
+    examples, entry = np.empty((2, len(hashes)), np.int64)
+    table = np.full(2 << len(hashes).bit_length(), -1, np.int32)
+    return examples[: _number(hashes, table, examples, entry)], entry
+
+
+@kernel
+def _number(hashes: Any, table: Any, examples: Any, entry: Any) -> int:
+    """Number the distinct hashes by open addressing, and return how many there are."""
+    count, mask = 0, len(table) - 1
+    for j in range(len(hashes)):
+        at = np.int64(hashes[j] >> np.uint64(1)) & mask
+        while table[at] >= 0 and hashes[examples[table[at]]] != hashes[j]:
+            at = (at + 1) & mask
+        if table[at] < 0:
+            table[at], examples[count] = count, j
+            count += 1
+        entry[j] = table[at]
+    return count
 
 
 @kernel
@@ -94,7 +111,9 @@ def _scramble(state: Any) -> Any:
 
 
 @kernel
-def _patterns(values: Any, start: Any, stored: Any, zeros: Any, negatives: Any, found: Any) -> None:
+def _hash_patterns(
+    values: Any, start: Any, stored: Any, zeros: Any, negatives: Any, found: Any
+) -> None:
     for j in range(len(found)):
         column = values[start[j] : start[j] + stored[j]]
         total = _scramble(_scramble(zeros[j] << 31 | negatives[j]) + np.uint64(stored[j]))
@@ -103,7 +122,7 @@ def _patterns(values: Any, start: Any, stored: Any, zeros: Any, negatives: Any, 
             whole = (np.floor(value) == value) & (value - value == 0)
             tied = value == column[max(i - 1, 0)]
             total += _scramble(8 * i + 4 * (value == 0) + 2 * whole + tied)
-        found[j] = total
+        found[j] = _scramble(total + found[j])
 
 
 def count_up_to(
