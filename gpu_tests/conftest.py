@@ -10,7 +10,12 @@ from tests.fixtures import *  # noqa: F403
 @pytest.fixture(scope="session")
 def backend():
     try:
-        return Backend(choose_device("cuda", CPU))
+        device = choose_device("cuda", CPU)
     except RuntimeError as error:
         stop = pytest.fail if os.environ.get("SCREENFIT_REQUIRE_GPU") == "1" else pytest.skip
         stop(f"no working GPU ({error.__cause__})")
+    if os.environ.get("SCREENFIT_NO_POOL") == "1":  # for compute-sanitizer
+        import cupy
+
+        cupy.cuda.set_allocator(None)
+    return Backend(device)

@@ -14,6 +14,10 @@ CALLS = {
         sf.screen(X, y > 0, permutations=64, **options).perm_pvalue
     ),
     "scan": lambda X, y, **options: sf.scan(X, y, **options).tvalue,
+    "guarded scan": lambda X, y, **options: sf.scan(X, y > 0, **options).tvalue,
+    "scan_hits": lambda X, y, **options: sf.scan_hits(X, y, top=50, **options).tvalue,
+    "count_tables": lambda X, y, **options: sf.count_tables(X, y > 0, **options)[-1],
+    "screen_and_fit": lambda X, y, **options: sf.screen_and_fit(X, y, keep=20, **options).coef,
     "ols": lambda X, y, **options: sf.ols(X.reshape(-1, 1000, 8), y[:1000], **options).tvalue,
 }
 
@@ -82,6 +86,27 @@ def test_work_queued_on_the_callers_stream_is_waited_for(cupy, genotypes, limit_
         found = CALLS[call](late, y)
         assert isinstance(found, cupy.ndarray)
         assert_allclose(to_host(found), expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_count_beyond_float32_is_exact(backend, kernels, order):
+    rows = 2**24 + 5
+    X, y = np.ones((rows, 2), np.int8, order), np.arange(rows) >= 2
+    X[-2:] = 0
+    assert_array_equal(backend.host(sf.count_tables(backend(X), y)[1]), [[0, 2], [2, 2**24 + 1]])
+
+
+def test_a_second_gpu_is_used_when_it_is_named_or_holds_the_data(cupy, genotypes):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("this needs two GPUs")
+    X, y = genotypes[0][:, :8000], genotypes[1]
+    with cupy.cuda.Device(1):
+        resident = cupy.asarray(X)
+    for call in CALLS.values():
+        expected, found = call(X, y, device="cpu"), call(resident, y)
+        assert found.device.id == 1
+        assert_allclose(to_host(found), expected, rtol=1e-9, atol=1e-9)
+        assert_allclose(call(X, y, device="cuda:1"), expected, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -1,0 +1,106 @@
+"""Each kernel equals its portable definition, on shapes that leave its last threads short.
+
+This is the file that the GPU report runs under compute-sanitizer.
+"""
+
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+import screenfit as sf
+from screenfit._backend import fusion
+from screenfit._backend.devices import to_host
+from tests.test_kernel_signatures import definitions, kernels_in
+
+RANDOM = np.random.default_rng(0)
+GENOTYPES = RANDOM.integers(0, 3, (601, 1031), dtype=np.int8)
+GAPPY = np.where(RANDOM.random(GENOTYPES.shape) < 0.02, np.nan, GENOTYPES)
+STACK, RESPONSES = RANDOM.normal(size=(37, 301, 4)), RANDOM.normal(size=(37, 301, 2))
+ROWS = np.arange(601)
+
+
+def counting(X, classes=3, view=np.s_[:, :]):
+    return ["count_values"], lambda on: sf.screen(on(X)[view], (ROWS % classes)[view[0]])
+
+
+def scanning(X, responses):
+    Y = RANDOM.normal(size=(601, responses))
+    return ["column_sums"], lambda on: sf.scan(on(X), Y, covariates=np.sin(ROWS))
+
+
+def fitting(*kernels, y=RESPONSES, **options):
+    return kernels, lambda on: sf.ols(on(STACK), on(y), **options).anova()
+
+
+# Each case names the kernels that its call must reach.
+CASES = {
+    "bytes by rows": counting(GENOTYPES),
+    "aligned bytes by rows": counting(GENOTYPES[:, :1024].copy(), 20),
+    "a view of bytes": counting(GENOTYPES, view=np.s_[3:, 1:-1]),
+    "bytes by columns": counting(np.asfortranarray(GENOTYPES)),
+    "aligned bytes by columns": counting(np.asfortranarray(GENOTYPES[:600]), view=np.s_[:600, :]),
+    "floats by rows": counting(GAPPY.astype(np.float32)),
+    "floats by columns": counting(np.asfortranarray(GAPPY)),
+    "entries": (
+        ["count_entries"],
+        lambda on: sf.screen(on.sparse(sparse.csr_matrix(GAPPY / 7 * STACK[0, 0, 0])), ROWS % 3),
+    ),
+    "cuts": (["count_up_to"], lambda on: sf.screen(on(STACK[0]), ROWS[:301] % 2)),
+    "a scan of bytes": scanning(GENOTYPES, 1),
+    "a scan of many responses": scanning(np.asfortranarray(GAPPY), 120),
+    "small fits": fitting("cross_products", "inverse_cholesky", "matmul", "row_dots", "t_tail"),
+    "close fits": fitting("residual_products", y=STACK[:, :, :2] + 1e-4 * RESPONSES),
+    "robust fits": fitting("sandwich_products", cov="HC3", weights=RANDOM.random(301)),
+    "clustered fits": fitting("cluster_products", clusters=ROWS[:301] // 7),
+}
+
+
+def definition(name):
+    modules = [one for path, one in list(sys.modules.items()) if path.startswith("screenfit.")]
+    members = (vars(module).get(name) for module in modules)
+    return next(one.__wrapped__ for one in members if hasattr(one, "__wrapped__"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_equal_their_definitions(backend, monkeypatch, case):
+    find, compared = fusion._find, set()
+
+    def find_checked(package, module, name):
+        kernel = find(package, module, name)
+
+        def checked(*arguments):
+            found = kernel(*arguments)
+            if found is not NotImplemented:
+                with monkeypatch.context() as patch:
+                    patch.setattr(fusion, "FORCED", False)
+                    assert_close(found, definition(name)(*arguments), name)
+                compared.add(name)
+            return found
+
+        return checked if kernel and package == backend.device.kernels else None
+
+    monkeypatch.setattr(fusion, "FORCED", True)
+    monkeypatch.setattr(fusion, "_find", find_checked)
+    kernels, call = CASES[case]
+    call(backend)
+    assert compared >= set(kernels)
+
+
+def assert_close(found, expected, name):
+    if isinstance(expected, tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_close(*pair, name)
+        return
+    found, expected = to_host(found), to_host(expected)
+    assert found.shape == expected.shape, name
+    # Counts are exact. A sum of products may have cancelled, so it has an absolute error too.
+    tolerance = 1e-9 * (expected.dtype.kind == "f")
+    assert_allclose(found, expected, tolerance, tolerance, err_msg=name)
+
+
+def test_every_kernel_has_a_case():
+    kernels = {name for _, name in kernels_in("cuda").keys() & definitions().keys()}
+    assert kernels == {name for names, _ in CASES.values() for name in names}

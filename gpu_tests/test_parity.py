@@ -1,0 +1,162 @@
+"""Every public function gives the CPU's answer, wherever its input lives, and leaves it there."""
+
+import inspect
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import screenfit as sf
+from screenfit._backend.devices import CPU, device_of, to_host
+from screenfit._report.display import Result
+from tests.reference import from_table, mixed_columns
+
+pytestmark = pytest.mark.filterwarnings("ignore::screenfit.ScreenfitWarning")
+
+# Levels, measurements, rare and constant columns, and missing values.
+MIXED, CLASSES = mixed_columns()
+RANDOM = np.random.default_rng(1)
+COVARIATES, NOISE = RANDOM.normal(size=(2, len(MIXED), 3))
+Y = NOISE + np.nan_to_num(MIXED[:, [1, 30, 33]]) + COVARIATES[:, :1]
+GROUPS, WEIGHTS = np.arange(len(MIXED)) // 10, RANDOM.random(len(MIXED))
+DESIGN = MIXED[:, [0, 1, 2, 1, 33, 34]]  # with gaps, and an aliased column
+
+
+def screen(**options):
+    return MIXED, lambda X, **where: sf.screen(X, CLASSES, **options, **where)
+
+
+def ols(y=Y[:, 0], **options):
+    return DESIGN, lambda X, **where: sf.ols(X, y, **options, **where)
+
+
+def with_y(function, y, **options):
+    return MIXED, lambda X, **where: function(X, y, **options, **where)
+
+
+def after_a_fit(X, **where):
+    fit, small = sf.ols(X, Y, **where), sf.ols(X[:, :1], Y, **where)
+    tests = [sf.compare(small, fit), fit.anova(), fit.f_test([1, 2])]
+    return [*tests, fit.conf_int(), fit.predict(X, "prediction")]
+
+
+def selection(X, **where):
+    selector = sf.Screener(3, **where).fit(X, CLASSES)
+    metrics = sf.selection_metrics(selector.result_, [30, 32])
+    return [selector.transform(X), selector.result_.transform(X), *metrics.values()]
+
+
+CALLS = {
+    **{f"screen {name}": screen(method=name) for name in ("lr", "chi2", "ig", "kolmogorov")},
+    "screen correlation": with_y(sf.screen, Y[:, 0], method="correlation", covariates=COVARIATES),
+    "screen options": screen(strata=GROUPS % 3, missing="level", prune=0.5, keep="fdr"),
+    "screen permutations": screen(permutations=70, keep="fwer"),
+    "screen top": screen(top=9),
+    "count_tables": with_y(lambda *data, **where: list(sf.count_tables(*data, **where)), CLASSES),
+    "scan": with_y(sf.scan, Y, covariates=COVARIATES),
+    "scan guarded": with_y(sf.scan, CLASSES == 0, covariates=COVARIATES),
+    "scan_hits": with_y(sf.scan_hits, Y, top=20, cov="HC1"),
+    "ols": ols(Y),
+    "ols robust": ols(weights=WEIGHTS, cov="guarded", clusters=GROUPS),
+    "ols groups": ols(by=GROUPS % 3, solver="qr"),
+    "compare": (DESIGN, after_a_fit),
+    "screen_and_fit": with_y(sf.screen_and_fit, Y[:, 0], covariates=COVARIATES, clusters=GROUPS),
+    "screen_and_fit splits": with_y(sf.screen_and_fit, CLASSES == 0, splits=4),
+    "Screener selection_metrics": (MIXED, selection),
+}
+
+INPUTS = {
+    "dense": lambda backend, X: (backend(X), None),
+    "csr": lambda backend, X: (backend.sparse(sparse.csr_matrix(X)), None),
+    "csc": lambda backend, X: (backend.sparse(sparse.csc_matrix(X)), None),
+    "host": lambda backend, X: (np.asfortranarray(X), "cuda"),
+    "host sparse": lambda backend, X: (sparse.csr_matrix(X), "cuda"),
+}
+
+
+def assert_same(found, expected, home, place="result"):
+    """Counts exactly and the rest to 1e-9, through every public attribute."""
+    if isinstance(expected, Result):
+        assert getattr(found, "device", "cuda:0") == "cuda:0", place
+        assert found.to_frame().shape == expected.to_frame().shape, place
+        assert repr(found).splitlines()[0] == repr(expected).splitlines()[0], place
+        for name in dir(expected):
+            if name[0] != "_" and name != "device" and not callable(getattr(expected, name)):
+                on_host = name in ("names", "enriched", "groups", "responses", "cov")
+                pair = getattr(found, name), getattr(expected, name)
+                assert_same(*pair, CPU if on_host else home, f"{place}.{name}")
+    elif isinstance(expected, list):
+        for at, pair in enumerate(zip(found, expected, strict=True)):
+            assert_same(*pair, home, f"{place}[{at}]")
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert device_of(found) == home, place
+        found = to_host(found.toarray() if hasattr(found, "toarray") else found)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype), place
+        if expected.dtype.kind == "f":
+            assert_allclose(found, expected, rtol=1e-9, atol=1e-11, err_msg=place)
+        else:
+            assert_array_equal(found, expected, place)
+    else:
+        assert found == expected, place
+
+
+@cache
+def on_cpu(call):
+    X, function = CALLS[call]
+    return function(X, device="cpu")
+
+
+@pytest.mark.parametrize("form", INPUTS)
+@pytest.mark.parametrize("call", CALLS)
+def test_the_answer_is_the_cpus(backend, call, form):
+    X, function = CALLS[call]
+    given, device = INPUTS[form](backend, X)
+    assert_same(function(given, device=device), on_cpu(call), device_of(given))
+
+
+def test_every_public_function_is_called():
+    functions = {name for name in sf.__all__ if inspect.isfunction(getattr(sf, name))}
+    assert functions - {word for call in CALLS for word in call.split()} == {"simulate"}
+
+
+def underflow():
+    x, y = from_table([[50_000, 0], [0, 50_000]])
+    return np.column_stack([np.roll(x, 900), x]), y, {}
+
+
+def thin_levels():
+    rng, rows = np.random.default_rng(2), np.arange(5000)
+    columns = [rows, rng.permutation(rows) // 5, rng.random(5000) < 0.4 + 0.1 * (rows % 2)]
+    return np.column_stack(columns), rows % 2, {"categorical": True}
+
+
+def many_levels_and_classes():
+    rng = np.random.default_rng(3)
+    X = rng.integers(0, [50_000, 2, 2, 3], (100_000, 4))
+    return X, np.arange(100_000) % 5000, {"categorical": True}
+
+
+def rare_carriers():
+    rng = np.random.default_rng(4)
+    return rng.random((5000, 2000)) < rng.uniform(2e-4, 4e-3, 2000), np.arange(5000) < 100, {}
+
+
+def text_and_dates():
+    days = pd.date_range("2020", periods=len(MIXED))
+    frame = pd.DataFrame({"text": np.where(MIXED[:, 30], "yes", None), "day": days, "y": Y[:, 0]})
+    return frame, np.array(["a", "b", "c"])[CLASSES], {}
+
+
+@pytest.mark.parametrize(
+    "make", [underflow, thin_levels, many_levels_and_classes, rare_carriers, text_and_dates]
+)
+def test_hard_screens(backend, make):
+    X, y, options = make()
+    expected = sf.screen(X, y, device="cpu", **options)
+    assert_same(sf.screen(X, y, device="cuda", **options), expected, CPU)
+    if isinstance(X, np.ndarray):
+        for given in (backend(X), backend.sparse(sparse.csc_matrix(X))):
+            assert_same(sf.screen(given, backend(y), **options), expected, backend.device)
