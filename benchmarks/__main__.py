@@ -17,6 +17,7 @@ from importlib import import_module, metadata
 CPU_SUITES = [
     "startup",
     "screening",
+    "shapes",
     "scan",
     "regression",
     "workflows",

@@ -73,14 +73,20 @@ def sparse_ones():
     yield beside_chi2(work, X, rng.integers(0, 20, 200_000), 3)
 
 
-def words():
-    """Word frequencies that follow Zipf's law, where nearly every table is thin."""
+def zipf_counts(rows, width, length):
+    """Documents whose word frequencies follow Zipf's law, so that nearly every table is thin."""
     rng = np.random.default_rng(0)
-    ranks = (200_000 ** rng.random(5_000_000)).astype(np.int32) - 1
-    columns, edges = rng.permutation(200_000).astype(np.int32)[ranks], np.arange(0, 5_000_001, 100)
-    counts = sparse.csr_array((np.ones(len(ranks)), columns, edges), shape=(50_000, 200_000))
+    ranks = (width ** rng.random(rows * length)).astype(np.int32) - 1
+    columns = rng.permutation(width).astype(np.int32)[ranks]
+    edges = np.arange(0, len(ranks) + 1, length, dtype=np.int32)
+    counts = sparse.csr_array((np.ones(len(ranks)), columns, edges), shape=(rows, width))
     counts.sum_duplicates()
-    y, presence = rng.integers(0, 20, 50_000), counts.sign()
+    return counts
+
+
+def words():
+    counts = zipf_counts(50_000, 200_000, 100)
+    y, presence = np.random.default_rng(1).integers(0, 20, 50_000), counts.sign()
     reference = sf.screen(presence, y)
     check_g(reference, presence[:, :20].toarray(), y)
     rare = presence.sum(axis=0) < 20  # these have two levels however they are weighted
@@ -96,7 +102,7 @@ def words():
         assert same.sum() > 100_000
         assert_allclose(result.statistic[same], reference.statistic[same])
         work = f"words: 50,000 x 200,000, 20 classes, {form}"
-        yield Comparison(work, "scikit-learn `chi2`", ours, theirs)
+        yield Comparison(work, "scikit-learn `chi2`", ours, theirs, 1)
 
 
 def small():
