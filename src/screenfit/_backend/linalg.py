@@ -49,7 +49,9 @@ def _lapack() -> Any:
     return import_module("scipy.linalg.lapack")
 
 
-@fusable("linalg", when=_is_high)
+@fusable(
+    "linalg", when=lambda gram, _: len(gram) >= MANY or (len(gram) >= 16 and gram.size >= 1 << 17)
+)
 def inverse_cholesky(gram: Array, kept: Array) -> Array:
     """The upper triangular T with T' gram T = I, over the `kept` rows and columns.
 

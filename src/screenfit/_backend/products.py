@@ -127,6 +127,21 @@ def sandwich_products(
     return scores.mT @ scores, high
 
 
+@fusable("products", when=_is_large)
+def score_products(
+    x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array, coef: Array
+) -> Array:
+    """The sum of e^2 z z' (stack, r, 1 + p, 1 + p), which takes half the work of a sandwich."""
+    device, (height, width, size) = device_of(x), coef.shape
+    if has_kernel(device, size, width):
+        same = device.xp.broadcast_to(device.eye(size), (height, size, size))
+        inputs = x, y, weights, x_origin, y_origin, coef
+        return sandwich_products(*inputs, same, 0, y_origin, None)[0]
+    design, residuals = design_and_residuals(x, y, weights, x_origin, y_origin, coef)
+    scores = design[:, None, :, :] * residuals.mT[:, :, :, None]
+    return scores.mT @ scores
+
+
 def error_variances(
     residuals: Array, leverage: Array, power: int, stand_in: Array
 ) -> tuple[Array, Array]:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.devices import Array, device_of, namespace, to_host
-from .._backend.linalg import matmul, row_dots
+from .._backend.linalg import matmul, row_dots, times_upper
 from .._backend.ops import all_true, put_cells
 from .._backend.products import (
     cluster_products,
     column_squares,
     design_rows,
     sandwich_products,
+    score_products,
     work_cells,
 )
 from .._backend.sparse_rows import SparseRows
@@ -23,7 +24,7 @@ from . import sparse_sums
 from .blocks import Block
 from .moments import HEAD_ROWS, Moments
 from .passes import Rows, Sums
-from .solve import Solution, count_true
+from .solve import QR_LIMITS, Solution, count_true
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "CR1", "guarded")
 LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
@@ -67,15 +68,19 @@ def robust_errors(
     sparse = rows.sparse() if full and not solution.by_qr else rows
     if cov in LEVERAGE_POWER:
         choice = solution.factor, LEVERAGE_POWER[cov], solution.rss / df[:, None]
+        cells = work_cells(rows.device, size, width)
+        cells = cells and cells + (full * width + 1) * size
         if sparse.is_sparse:
             total, high = sparse_sums.row_meats(sparse, fitted, *choice)
+        elif full and not LEVERAGE_POWER[cov] and _is_tall_and_easy(rows, solution):
+            (total,) = rows.sum(lambda block: (score_products(*block[:3], *fitted),), cells)
+            total = sparse_sums.in_basis(total, solution.factor)
         else:
-            cells = work_cells(rows.device, size, width)
             total, high = rows.sum(
                 lambda block: sandwich_products(
                     *block[:3], *fitted, *choice, None if full else outer
                 ),
-                cells and cells + (full * width + 1) * size,
+                cells,
             )
         sandwiches.append(scaled(total, moments.n_obs / df) if cov == "HC1" else total)
         if cov == "guarded":
@@ -97,6 +102,12 @@ def robust_errors(
         variance = xp.where(df[:, None, None] > 0, variance, xp.nan)
     meats = sandwiches[0][:, :, None, ...] if len(sandwiches) == 1 else xp.stack(sandwiches, axis=2)
     return Robust(variance, meats if full else None, df, rare)
+
+
+def _is_tall_and_easy(rows: Rows, solution: Solution) -> bool:
+    """Whether to turn the sums into the orthonormal basis, in place of each row."""
+    is_tall = rows.tile.rows >= max(4096, 4 * solution.kept.shape[1])
+    return is_tall and not solution.by_qr and all_true(solution.inflation <= QR_LIMITS["auto"])
 
 
 def _diagonal(outer: Array, meat: Array) -> Array:
@@ -127,15 +138,17 @@ def _cluster_sums(
 
         cells = work_cells(rows.device, size, width)
         scores, weights = part.sum(table, cells and cells + 6 * min(size, width))
-        scores = matmul(xp.reshape(scores, (height, count * width, size)), basis)
         if outer is None:
-            scores = xp.permute_dims(xp.reshape(scores, (height, count, width, size)), (0, 2, 1, 3))
-            scores = xp.reshape(scores, (height * width, count, size))
+            scores = xp.reshape(xp.permute_dims(scores, (0, 2, 1, 3)), (height, -1, size))
+            scores = xp.reshape(times_upper(scores, basis), (height * width, count, size))
             total += matmul(scores.mT, scores)
         else:
-            total += column_squares(xp.reshape(scores, (height, count, width * size)))
+            scores = basis.mT[:, None, :, :] @ scores.mT
+            total += column_squares(xp.reshape(scores, (height, count, size * width)))
         present += count_true(weights > 0)
-    return xp.reshape(total, (height, width, size, size)[: 4 if outer is None else 3]), present
+    if outer is None:
+        return xp.reshape(total, (height, width, size, size)), present
+    return xp.reshape(total, (height, size, width)).mT, present
 
 
 def _rare_terms(rows: Rows, suspect: Array, size: int) -> Array | None:

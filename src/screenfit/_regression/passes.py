@@ -17,7 +17,7 @@ from .._input.parts import MISSING_CODE
 from .._input.stacks import ALL, Key, Matrix
 from .blocks import Block, read_block, without_gaps
 from .problem import Problem
-from .tiles import BLOCK_BYTES, CELL_BYTES, Tile, length
+from .tiles import BLOCK_BYTES, CELL_BYTES, Tile, is_small, length
 
 PIECE_BYTES = 4 << 20  # temporaries of this size stay in the CPU's caches
 CLUSTER_TABLE_BYTES = 8 << 20
@@ -131,7 +131,7 @@ class Rows:
         self, function: Callable[[Block], Sums], cells: int, merge: Callable[..., Sums] = add
     ) -> Sums:
         """Merge `function` of all pieces of rows, in order. It takes `cells` floats a row."""
-        if self._held is not None and not cells:
+        if self._held is not None and is_small(cells * self._held.x.shape[0] * self.tile.rows):
             return function(self._block(slice(0, self.tile.rows)))
         total: list[Sums] = []
 

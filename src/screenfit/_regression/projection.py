@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.devices import CPU, Array, namespace
+from .._backend.devices import Array, namespace
 from .._backend.ops import all_true, pick, put_cells
 from .._input.stacks import Key, positions
 from .blocks import read_block
@@ -13,9 +13,7 @@ from .moments import fingerprint
 from .passes import Job, Rows
 from .problem import Problem
 from .row_values import RowFunction, TileFit
-from .tiles import Tile, length, plan
-
-AT_ONCE_BYTES = 3072  # of work space for each cell of a problem that is too small to schedule
+from .tiles import Tile, is_small, length, plan, whole_tile
 
 
 def for_each_row(
@@ -45,9 +43,8 @@ def for_each_row(
         return fit
 
     cells = fits * model.rows * (model.layout.width + model.responses.width)
-    is_small = cells * AT_ONCE_BYTES <= CPU.work_bytes()
-    if is_small and problem.groups is None and estimates.pattern is None:
-        tile = Tile(slice(0, fits), slice(0, 1), slice(0, model.responses.width), model.rows)
+    if is_small(cells) and problem.groups is None and estimates.pattern is None:
+        tile = whole_tile(model)
         with device.activate():
             rows = Rows(job, tile, read_block(problem, tile, slice(0, model.rows)))
             fit = prepare(rows)

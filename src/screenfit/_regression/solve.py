@@ -27,6 +27,7 @@ from .passes import Rows, Sums
 
 # The sum of the variance inflation factors above which each solver moves a fit to QR.
 QR_LIMITS = {"auto": 1e4, "cholesky": 1e13, "qr": -1.0}
+INFLATION_PER_TERM = 100  # the sum grows with the terms, however independent they are
 SPARSE_QR_LIMIT = 1e7  # QR would fill in the zeros
 RIDGE = 1e-11  # lets Cholesky pass over dependent columns, whose inflation is then 1 / RIDGE
 MAX_AMPLIFICATION = 1e4  # of rounding errors in y'y minus the explained sum of squares
@@ -68,8 +69,9 @@ def count_true(mask: Array) -> Array:
 
 def solve(rows: Rows, moments: Moments) -> Solution:
     xp, limit = rows.device.xp, QR_LIMITS[rows.job.problem.model.options.solver]
-    if limit > 0 and rows.sparse().is_sparse:
-        limit = max(limit, SPARSE_QR_LIMIT)
+    if limit > 0:
+        usual = max(limit, INFLATION_PER_TERM * moments.origin.shape[1])
+        limit = max(limit, SPARSE_QR_LIMIT) if rows.sparse().is_sparse else usual
     squares = diagonal(moments.gram)
     kept, enough = _candidates(rows, moments, squares)
     factor, dependence, by_qr = inverse_cholesky(moments.gram, kept), None, False

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._backend.devices import Array, namespace
+from .._backend.devices import CPU, Array, namespace
 from .._backend.ops import pick
 from .._backend.schedule import Scheduler
 from .._input.stacks import ALL, Key
@@ -17,6 +17,7 @@ from .problem import Model, Problem
 
 BLOCK_BYTES = 64 << 20
 CELL_BYTES = 16  # a float, and as much again for the passes over it
+SMALL_CELL_BYTES = 3072
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,15 @@ def length(key: Key) -> int:
     return int(key.stop - key.start) if isinstance(key, slice) else key.size
 
 
+def is_small(cells: int) -> bool:
+    """Whether work on so many cells is too little to plan or schedule."""
+    return cells * SMALL_CELL_BYTES <= CPU.work_bytes()
+
+
+def whole_tile(model: Model) -> Tile:
+    return Tile(slice(0, model.fits), slice(0, 1), slice(0, model.responses.width), model.rows)
+
+
 def plan(
     problem: Problem, scheduler: Scheduler, pattern: np.ndarray | None, response_cells: int = 0
 ) -> list[Tile]:
@@ -75,7 +85,10 @@ def plan(
     terms = problem.model.layout.width + 1
     clusters = 0 if problem.clusters is None else problem.clusters.count
     swept = problem.stored is not None and problem.groups is None
-    tiles = []
+    tiles, model = [], problem.model
+    cells = (model.rows + 8 * terms) * (terms + model.responses.width) * model.fits
+    if not (swept or pattern is not None or problem.groups) and is_small(cells * terms):
+        return [whole_tile(model)]
     for whole in _by_size(problem):
         rows = whole.rows
         per_design = CELL_BYTES * (rows * (terms + 1) + 6 * terms**2)

@@ -1,29 +1,28 @@
-"""What the regression kernels share: a small matrix product, and one compilation for any layout."""
+"""What the regression kernels share: small matrix products, and one compilation for any layout."""
 
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import register_jitable
 
 from . import kernel
+from .runs import HEIGHT, LANES, add_block, set_block
 
-LANES = 8
-# Rows of sums that stay in registers. Only AVX-512 has room for eight.
-HEIGHT = 8 if binding.get_host_cpu_features().get("avx512f") else 4
+# A part of a kernel. With no wrapper for Python and no reference counts, it compiles sooner.
+part = register_jitable(_nrt=False, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 def any_layout(inputs: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """A kernel that is compiled once, whatever the strides of its first `inputs` arguments.
 
-    Those are arrays or tuples of arrays, and are only read.
+    Those are arrays or tuples of arrays, and are only read. The kernel can allocate nothing.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        dispatcher = kernel(function, fastmath={"contract"})
+        dispatcher = kernel(function, fastmath={"contract"}, _nrt=False, no_cfunc_wrapper=True)
         compiled: dict[Any, Any] = {}
 
         def call(*arguments: Any) -> Any:
@@ -49,56 +48,18 @@ def _strided(kind: Any) -> Any:
     return kind.copy(layout="A", readonly=True)
 
 
-@kernel
 def padded(size: int) -> int:
     return -(-size // LANES) * LANES
 
 
-def _block_product(height: int, adds: bool) -> Any:
-    """Writes or adds left[rows, i:][:, :height].T @ right[rows, j:][:, :LANES] to `out`.
-
-    The arguments are left, right, out, then the pairs rows (start, stop), (i, j) and (row, column).
-    LLVM vectorises only innermost loops, which would reload the sums at each step.
-    """
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        kinds, vector, lane = signature.args, ir.VectorType(ir.DoubleType(), LANES), ir.IntType(32)
-        arrays = [context.make_array(kinds[at])(context, builder, values[at]) for at in range(3)]
-        (start, stop), (i, j), (row, column) = (
-            cgutils.unpack_tuple(builder, one) for one in values[3:]
-        )
-
-        def cell(at: int, *place: Any) -> Any:
-            return cgutils.get_item_pointer(context, builder, kinds[at], arrays[at], place)
-
-        def run(at: int, *place: Any) -> Any:
-            return builder.bitcast(cell(at, *place), vector.as_pointer())
-
-        targets = [run(2, builder.add(row, row.type(step)), column) for step in range(height)]
-        initial = (builder.load(one, align=8) if adds else vector(None) for one in targets)
-        sums = [cgutils.alloca_once_value(builder, one) for one in initial]
-        with cgutils.for_range_slice(builder, start, stop, row.type(1)) as (at, _):
-            across = builder.load(run(1, at, j), align=8)
-            for step, total in enumerate(sums):
-                scalar = builder.load(cell(0, at, builder.add(i, i.type(step))))
-                spread = builder.insert_element(vector(None), scalar, lane(0))
-                spread = builder.shuffle_vector(spread, spread, ir.VectorType(lane, LANES)(None))
-                product = builder.fmul(spread, across, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
-        for one, total in zip(targets, sums, strict=True):
-            builder.store(builder.load(total), one, align=8)
-
-    def define(_: Any, left: Any, right: Any, out: Any, rows: Any, source: Any, target: Any) -> Any:
-        return numba.void(left, right, out, *[numba.types.UniTuple(numba.intp, 2)] * 3), build
-
-    return intrinsic(define)
+def scratch(*shape: int) -> np.ndarray:
+    """Zeros that begin on a cache line, so that no run of LANES lies across two."""
+    size = math.prod(shape)
+    cells = np.zeros(size + LANES)
+    return cells[-cells.ctypes.data % 64 // 8 :][:size].reshape(shape)
 
 
-_add_block, _set_block = _block_product(HEIGHT, True), _block_product(HEIGHT, False)
-add_row, set_row = _block_product(1, True), _block_product(1, False)
-
-
-@kernel
+@part
 def add_product(
     left: np.ndarray,
     right: np.ndarray,
@@ -113,27 +74,27 @@ def add_product(
     """
     for row in range(0, shape[1], HEIGHT):
         for column in range(0, shape[2], LANES):
-            _add_block(
+            add_block(
                 left, right, out, (0, shape[0]), (row, source + column), (row, target + column)
             )
 
 
-@kernel
+@part
 def add_upper_product(
     left: np.ndarray, right: np.ndarray, out: np.ndarray, shape: tuple[int, int, int]
 ) -> None:
     """As `add_product`, but the result is right only on and above the diagonal."""
     for row in range(0, shape[1], HEIGHT):
         for column in range(row - row % LANES, shape[2], LANES):
-            _add_block(left, right, out, (0, shape[0]), (row, column), (row, column))
+            add_block(left, right, out, (0, shape[0]), (row, column), (row, column))
 
 
-@kernel
+@part
 def times_upper(
     rows: np.ndarray, upper: np.ndarray, out: np.ndarray, count: int, size: int
 ) -> None:
     """out[:count] = rows[:count, :size] @ upper, for an upper triangular matrix."""
     for row in range(0, count, HEIGHT):
         for column in range(0, size, LANES):
-            depth = 0, min(size, column + LANES)
-            _set_block(rows.T, upper, out, depth, (row, column), (row, column))
+            depth = 0, size if size < column + LANES else column + LANES
+            set_block(rows.T, upper, out, depth, (row, column), (row, column))

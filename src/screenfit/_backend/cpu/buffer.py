@@ -5,106 +5,108 @@ from typing import TypeAlias
 import numpy as np
 
 from ..devices import Array
-from . import kernel, summing_kernel
-from .blocks import LANES, add_product, padded
+from .blocks import add_product, padded, part, scratch
+from .runs import LANES, prefetch, row_dot, set_run, subtract_run
 
 BUFFER_CELLS = 4096
+AHEAD_CELLS = 1024  # how far ahead of its reads a kernel asks for memory
 
-# x, y, the weights (empty if there are none), and the two origins.
+# x, y, the weights (empty if there are none), and the two origins, which are contiguous.
 Data: TypeAlias = tuple[Array, Array, Array, Array, Array]
 
 
-@kernel
 def new_buffer(size: int, width: int) -> Array:
     columns = padded(size + padded(width))
     columns += LANES * (columns % 32 == 0)  # rows a power of two apart would share cache sets
-    return np.zeros((padded(min(128, max(32, size // 2, BUFFER_CELLS // columns))), columns))
+    return scratch(padded(min(128, max(32, size // 2, BUFFER_CELLS // columns))), columns)
 
 
-@summing_kernel
+@part
 def load(data: Data, fit: int, start: int, buffer: Array) -> int:
     """Fill the buffer with a fit's rows from `start` on, and say how many it took."""
     x, y, weights, x_origin, y_origin = data
-    count, size = min(len(buffer), x.shape[1] - start), x.shape[2] + 1
-    _copy(x, x_origin, fit, start, count, buffer, 1)
-    _copy(y, y_origin, fit, start, count, buffer, size)
+    count, size = x.shape[1] - start, x.shape[2] + 1
+    count = count if count < len(buffer) else len(buffer)
+    for side in range(2):  # y comes second, since x may write past its end
+        values, origin, first = (y, y_origin, size) if side else (x, x_origin, 1)
+        width = values.shape[2]
+        if width >= LANES and values.strides[2] == 8:
+            ahead = 1 + AHEAD_CELLS // width
+            for row in range(count):
+                for column in range(0, width, LANES):
+                    source, target = (fit, start + row, column), (row, first + column)
+                    subtract_run(values, origin, buffer, source, target)
+                    prefetch(values, (fit, start + row + ahead, column))
+        else:
+            for column in range(width):
+                centre, at = origin[fit, column], np.uint64(first + column)
+                for row in range(0, count if values.strides[1] == 8 else 0, LANES):
+                    prefetch(values, (fit, start + count + row, column))
+                for row in range(count):  # unsigned indices need no test for wrapping
+                    buffer[row, at] = values[fit, np.uint64(start + row), column] - centre
     for row in range(count):
         buffer[row, 0] = 1.0
-    for row in range(count if weights.size else 0):
-        weight = weights[fit, start + row]
+        prefetch(x, (fit, start + count + row, 0))
+    for row in range(count if weights.shape[0] else 0):
+        weight = weights[fit, np.uint64(start + row)]
         if weight != 1:
-            root = np.sqrt(weight)
-            for column in range(size + y.shape[2]):
-                buffer[row, column] = buffer[row, column] * root if weight > 0 else 0.0
+            for column in range(0, size + y.shape[2], LANES):
+                set_run(np.sqrt(weight), buffer, buffer, (row, column), (row, column))
     return count
 
 
-@kernel
-def load_residuals(data: Data, minus: Array, fit: int, start: int, buffer: Array) -> int:
-    """`load`, with e in place of v. `minus` is -coef' for this fit."""
-    count, size = load(data, fit, start, buffer), len(minus)
-    add_product(buffer.T, minus, buffer, (size, count, data[1].shape[2]), 0, size)
-    return count
+@part
+def subtract_fit(buffer: Array, minus: Array, count: int, width: int) -> None:
+    """Turn v into e, where `minus` is -coef' for this fit."""
+    add_product(buffer.T, minus, buffer, (len(minus), count, width), 0, len(minus))
 
 
-@kernel
-def _copy(
-    values: Array, origin: Array, fit: int, start: int, count: int, buffer: Array, first: int
-) -> None:
-    top, left = np.uint64(start), np.uint64(first)  # unsigned indices need no test for wrapping
-    rows, width = np.uint64(count), np.uint64(values.shape[2])
-    if width > 2 * LANES and values.strides[2] < values.strides[1]:
-        centres = np.ascontiguousarray(origin[fit])
-        for row in range(rows):
-            line = np.ascontiguousarray(values[fit, top + row])  # a view, if it can be
-            for column in range(width):
-                buffer[row, left + column] = line[column] - centres[column]
-    else:
-        for column in range(width):
-            centre = origin[fit, column]
-            for row in range(rows):
-                buffer[row, left + column] = values[fit, top + row, column] - centre
+@part
+def residual(buffer: Array, minus: Array, size: int, row: int, response: int) -> float:
+    """One e, where `minus` is -coef. For few responses this is quicker than `subtract_fit`."""
+    return buffer[row, np.uint64(size + response)] + row_dot(buffer, minus, (row, response))
 
 
-@kernel
+@part
 def transpose(stack: Array, fit: int, out: Array, sign: float) -> None:
     for row in range(stack.shape[2]):
         for column in range(stack.shape[1]):
             out[row, column] = sign * stack[fit, column, row]
 
 
-@summing_kernel
+@part
 def add_squares(buffer: Array, count: int, size: int, squares: Array, fit: int) -> None:
-    first, width = np.uint64(size), np.uint64(squares.shape[1])
-    if width < LANES:
-        for column in range(width):
+    if squares.shape[1] < LANES:
+        for column in range(squares.shape[1]):
             total = 0.0
             for row in range(count):
-                total += buffer[row, first + column] ** 2
+                value = buffer[row, np.uint64(size + column)]
+                total += value * value
             squares[fit, column] += total
     else:
         for row in range(count):
-            for column in range(width):
-                squares[fit, column] += buffer[row, first + column] ** 2
+            for column in range(squares.shape[1]):
+                value = buffer[row, np.uint64(size + column)]
+                squares[fit, column] += value * value
 
 
-@kernel
+@part
 def take(sums: Array, first: int, out: Array, fit: int) -> None:
     """out[fit] = sums[:, first:].T."""
     for response in range(out.shape[1]):
         for term in range(out.shape[2]):
-            out[fit, response, term] = sums[term, first + response]
+            out[fit, response, term] = sums[term, np.uint64(first + response)]
 
 
-@kernel
-def take_symmetric(sums: Array, out: Array) -> None:
-    for row in range(len(out)):
-        for column in range(row, len(out)):
-            out[row, column] = out[column, row] = sums[row, column]
+@part
+def take_symmetric(sums: Array, out: Array, at: int) -> None:
+    for row in range(out.shape[1]):
+        for column in range(row + 1):
+            out[at, row, column] = out[at, column, row] = sums[column, row]
 
 
-@kernel
-def clear(array: Array) -> None:
-    cells = array.reshape(-1)
-    for at in range(len(cells)):
-        cells[at] = 0.0
+@part
+def clear(matrix: Array) -> None:
+    for row in range(len(matrix)):
+        for column in range(0, matrix.shape[1], LANES):
+            set_run(0.0, matrix, matrix, (row, column), (row, column))

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from .blocks import any_layout
+from .blocks import any_layout, padded, scratch
+from .buffer import clear
+from .runs import LANES, add_run, row_dot
 
 MAX_PRODUCTS = 128  # in one matrix product
-MAX_ORDER = 64
+MAX_ORDER = 128
 
 
 def matmul(left: np.ndarray, right: np.ndarray) -> Any:
@@ -27,8 +29,8 @@ def row_dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 def inverse_cholesky(gram: np.ndarray, kept: np.ndarray) -> Any:
     if gram.shape[1] > MAX_ORDER:
         return NotImplemented
-    factor = np.zeros(gram.shape)
-    _inverse_cholesky(gram, kept, factor)
+    factor, size = np.empty(gram.shape), gram.shape[1]
+    _inverse_cholesky(gram, kept, scratch(size, padded(size)), scratch(1, padded(size)), factor)
     return factor
 
 
@@ -54,24 +56,27 @@ def _row_dots(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
 
 
 @any_layout(2)
-def _inverse_cholesky(gram: np.ndarray, kept: np.ndarray, factor: np.ndarray) -> None:
+def _inverse_cholesky(
+    gram: np.ndarray, kept: np.ndarray, upper: np.ndarray, link: np.ndarray, factor: np.ndarray
+) -> None:
+    """`upper` is room for one factor, and `link` for a column of the Cholesky factor."""
     size = gram.shape[1]
-    link = np.empty(size)  # a column of the Cholesky factor
     for at in range(len(gram)):
+        clear(upper)
         for column in range(size):
             if not kept[at, column]:
                 continue
-            pivot = gram[at, column, column]
+            clear(link)
+            for first in range(0, column, LANES):
+                for step in range(column if column < first + LANES else first + LANES):
+                    if kept[at, step]:
+                        add_run(gram[at, step, column], upper, link, (step, first), (0, first))
+            scale = 1 / np.sqrt(gram[at, column, column] - row_dot(link, link, (0, 0)))
             for row in range(column):
-                total = 0.0
-                for step in range(row + 1):
-                    total += factor[at, step, row] * gram[at, step, column]
-                link[row] = total
-                pivot -= total * total
-            scale = 1 / np.sqrt(pivot)
+                factor[at, row, column] = -row_dot(upper, link, (row, 0)) * scale
             for row in range(column):
-                total = 0.0
-                for step in range(row, column):
-                    total += factor[at, row, step] * link[step]
-                factor[at, row, column] = -total * scale
-            factor[at, column, column] = scale
+                upper[row, column] = factor[at, row, column]
+            upper[column, column] = scale
+        for row in range(size):
+            for column in range(size):
+                factor[at, row, column] = upper[row, column]

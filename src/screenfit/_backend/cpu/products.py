@@ -7,211 +7,277 @@ import numpy as np
 from ..devices import CPU, Array
 from ..products import FULL_LEVERAGE, HIGH_LEVERAGE, has_kernel
 from ..sparse_rows import SparseRows
-from . import summing_kernel
-from .blocks import (
-    LANES,
-    add_product,
-    add_row,
-    add_upper_product,
-    any_layout,
-    padded,
-    set_row,
-    times_upper,
-)
+from .blocks import add_product, add_upper_product, any_layout, padded, part, scratch, times_upper
 from .buffer import (
     Data,
     add_squares,
     clear,
     load,
-    load_residuals,
     new_buffer,
+    residual,
+    subtract_fit,
     take,
     take_symmetric,
     transpose,
 )
+from .runs import HEIGHT, LANES, add_block, add_run, row_dot, set_run
 
 NO_WEIGHTS = np.zeros((0, 0))
+AS_THEY_ARE = -1  # in place of a power: q is z, and the factor is not read
 
 
-def _pack(x: Array, y: Array, weights: Array, x_origin: Array, y_origin: Array) -> Data:
+def _pack(x: Array, y: Array, weights: Array, *origins: Array) -> Data:
+    x_origin, y_origin = map(np.ascontiguousarray, origins)
     return x, y, NO_WEIGHTS if weights is None else weights, x_origin, y_origin
 
 
+def _residual_space(coef: Array) -> tuple[Array, Array]:
+    """The buffer, and room for -coef'."""
+    _, width, size = coef.shape
+    return new_buffer(size, width), scratch(size, padded(width))
+
+
 def cross_products(*inputs: Array) -> Any:
-    data = x, _, _, _, y_origin = _pack(*inputs)
-    (height, width), size = y_origin.shape, x.shape[2] + 1
+    (height, width), size = inputs[4].shape, inputs[0].shape[2] + 1
     if not has_kernel(CPU, size, width):
         return NotImplemented
-    sums = (
-        np.zeros((height, size, size)),
-        np.zeros((height, width, size)),
-        np.zeros((height, width)),
-    )
-    _cross(data, *sums)
-    return sums
+    out = np.empty((height, size, size)), np.empty((height, width, size)), np.zeros((height, width))
+    buffer = new_buffer(size, width)
+    _cross(_pack(*inputs), buffer, scratch(padded(size), buffer.shape[1]), *out)
+    return out
+
+
+@any_layout(1)
+def _cross(
+    data: Data, buffer: Array, sums: Array, gram: Array, cross: Array, squares: Array
+) -> None:
+    height, width, size = cross.shape
+    has_room = size + width <= len(sums)  # then the responses' squares come with the rest
+    for fit in range(height):
+        clear(sums)
+        for start in range(0, data[0].shape[1], len(buffer)):
+            count = load(data, fit, start, buffer)
+            add_upper_product(buffer, buffer, sums, (count, len(sums), size + width))
+            if not has_room:
+                add_squares(buffer, count, size, squares, fit)
+        take_symmetric(sums, gram, fit)
+        take(sums, size, cross, fit)
+        for response in range(width if has_room else 0):
+            squares[fit, response] = sums[size + response, size + response]
 
 
 def residual_products(*inputs: Array) -> Any:
     if isinstance(inputs[0], SparseRows):
         return NotImplemented
     coef = inputs[5]
-    sums = np.empty(coef.shape), np.zeros(coef.shape[:2])
-    _residual(_pack(*inputs[:5]), coef, *sums)
-    return sums
+    out, sums = (np.empty(coef.shape), np.zeros(coef.shape[:2])), _term_sums(coef)
+    _residual(_pack(*inputs[:5]), coef, *_residual_space(coef), sums, *out)
+    return out
 
 
-def sandwich_products(*inputs: Any) -> Any:
-    data, (coef, factor, power, stand_in, outer) = _pack(*inputs[:5]), inputs[5:]
-    if not has_kernel(CPU, coef.shape[2], coef.shape[1]):
-        return NotImplemented
-    total, high = (
-        np.empty((*coef.shape, coef.shape[2]) if outer is None else coef.shape),
-        np.zeros(len(coef)),
-    )
-    if outer is None:
-        _meats(data, (coef, factor, stand_in), power, total, high)
-    else:
-        _variances(data, (coef, factor, stand_in, outer), power, total, high)
-    return total, high
-
-
-def cluster_products(*inputs: Any) -> Any:
-    data, (coef, clusters, count) = _pack(*inputs[:5]), inputs[5:]
-    by_term, (lines, run) = coef.shape[1] > coef.shape[2], sorted(coef.shape[1:])
-    table, totals = np.zeros((len(coef) * lines * count, padded(run))), np.zeros((len(coef), count))
-    _clusters(data, coef, clusters, by_term, table, totals)
-    table = table.reshape(len(coef), lines, count, -1)[..., :run]
-    return table.transpose((0, 2, 3, 1) if by_term else (0, 2, 1, 3)), totals
-
-
-@any_layout(1)
-def _cross(data: Data, gram: Array, cross: Array, squares: Array) -> None:
-    height, width, size = cross.shape
-    buffer = new_buffer(size, width)
-    sums = np.empty((padded(size), buffer.shape[1]))
-    has_room = size + width <= len(sums)  # then the responses' squares come with the rest
-    for fit in range(height):
-        clear(sums)
-        for start in range(0, data[0].shape[1], len(buffer)):
-            count = load(data, fit, start, buffer)
-            add_upper_product(buffer, buffer, sums, (count, padded(size), size + width))
-            if not has_room:
-                add_squares(buffer, count, size, squares, fit)
-        take_symmetric(sums, gram[fit])
-        take(sums, size, cross, fit)
-        for response in range(width if has_room else 0):
-            squares[fit, response] = sums[size + response, size + response]
+def _term_sums(coef: Array) -> Array:
+    return scratch(padded(coef.shape[2]), padded(coef.shape[1]))
 
 
 @any_layout(2)
-def _residual(data: Data, coef: Array, cross: Array, squares: Array) -> None:
+def _residual(
+    data: Data, coef: Array, buffer: Array, minus: Array, sums: Array, cross: Array, squares: Array
+) -> None:
     height, width, size = coef.shape
-    buffer, minus = new_buffer(size, width), np.zeros((size, padded(width)))
-    sums = np.empty((padded(size), padded(width)))
     for fit in range(height):
         clear(sums)
         transpose(coef, fit, minus, -1.0)
         for start in range(0, data[0].shape[1], len(buffer)):
-            count = load_residuals(data, minus, fit, start, buffer)
+            count = load(data, fit, start, buffer)
+            subtract_fit(buffer, minus, count, width)
             add_product(buffer, buffer, sums, (count, size, width), size, 0)
             add_squares(buffer, count, size, squares, fit)
         take(sums, 0, cross, fit)
 
 
-@summing_kernel
-def _spread(
-    buffer: Array, upper: Array, basis: Array, count: int, power: int, stand_in: Array
-) -> int:
-    """Fill `basis` with q, turn the buffer's e into u, and count the rows of high leverage."""
+def sandwich_products(*inputs: Any) -> Any:
+    data, (coef, factor, power, stand_in, outer) = _pack(*inputs[:5]), inputs[5:]
+    (height, width, size), room = coef.shape, padded(coef.shape[2])
+    if not has_kernel(CPU, size, width):
+        return NotImplemented
+    (buffer, minus), high = _residual_space(coef), np.zeros(height)
+    space = scratch(size, room), *scratch(2, len(buffer), room), np.ones(len(buffer))
+    if outer is None:
+        total, sums = np.empty((height * width, size, size)), scratch(width, room, room)
+        fitted = coef.mT, factor.mT, stand_in
+        _meats(data, fitted, power, buffer, scratch(width, room), space, sums, total, high)
+        return total.reshape(*coef.shape, size), high
+    total, more = np.empty(coef.shape), (scratch(size, room), _term_sums(coef))
+    _variances(
+        data, (coef, factor.mT, stand_in, outer), power, buffer, minus, space, more, total, high
+    )
+    return total, high
+
+
+def score_products(*inputs: Any) -> Any:
+    coef = inputs[5]
+    if not has_kernel(CPU, coef.shape[2], coef.shape[1]):
+        return NotImplemented
+    return sandwich_products(*inputs, coef, AS_THEY_ARE, inputs[4], None)[0]
+
+
+@part
+def _leverages(buffer: Array, count: int, power: int, space: Any) -> int:
+    """Find q and u / e^2 (or 0 where h is 1), and count the rows with a high h."""
+    (upper, basis, _, scales), high = space, 0
     times_upper(buffer, upper, basis, count, len(upper))
-    high, size, width = 0, np.uint64(len(upper)), np.uint64(len(stand_in))
     for row in range(count):
-        leverage = 0.0
-        for first in range(np.uint64(0), size, np.uint64(LANES)):
-            for lane in range(np.uint64(LANES)):  # a fixed length unrolls; the padding is 0
-                leverage += basis[row, first + lane] ** 2
+        scales[row] = row_dot(basis, basis, (row, row))
+    for row in range(count):
+        leverage = scales[row]
         high += leverage > HIGH_LEVERAGE
-        scale = 1.0 if power == 0 else 1 / (1 - leverage)
-        scale *= scale if power == 2 else 1.0
-        if power and leverage > FULL_LEVERAGE:
-            for response in range(width):
-                buffer[row, size + response] = stand_in[response]
-        elif width == 1:
-            buffer[row, size] *= buffer[row, size] * scale
-        else:
-            for response in range(width):
-                buffer[row, size + response] *= buffer[row, size + response] * scale
+        rest = 1 - leverage if power else 1.0
+        scale = 1 / (rest * rest if power == 2 else rest)
+        scales[row] = 0.0 if (power > 0) & (leverage > FULL_LEVERAGE) else scale
     return high
 
 
 @any_layout(2)
-def _meats(data: Data, fitted: Any, power: int, meats: Array, high: Array) -> None:
-    coef, factor, stand_in = fitted
-    height, width, size = coef.shape
-    buffer, room = new_buffer(size, width), padded(size)
-    minus, upper = np.zeros((size, padded(width))), np.zeros((size, room))
-    basis, scaled = np.zeros((len(buffer), room)), np.zeros((len(buffer), room))
-    sums = np.empty((width, room, room))
+def _meats(
+    data: Data,
+    fitted: Any,
+    power: int,
+    buffer: Array,
+    minus: Array,
+    space: Any,
+    sums: Array,
+    meats: Array,
+    high: Array,
+) -> None:
+    (coef, factor, stand_in), (upper, basis, scaled, scales) = fitted, space
+    (height, size, width), basis = coef.shape, buffer if power == AS_THEY_ARE else basis
     for fit in range(height):
-        clear(sums)
         transpose(coef, fit, minus, -1.0)
-        transpose(factor, fit, upper.T, 1.0)
+        if power != AS_THEY_ARE:
+            transpose(factor, fit, upper, 1.0)
         for start in range(0, data[0].shape[1], len(buffer)):
-            count = load_residuals(data, minus, fit, start, buffer)
-            high[fit] += _spread(buffer, upper, basis, count, power, stand_in[fit])
+            count = load(data, fit, start, buffer)
+            if power != AS_THEY_ARE:
+                high[fit] += _leverages(buffer, count, power, space)
             for response in range(width):
-                for column in range(0, size, LANES):
-                    for row in range(count):
-                        source = size + response, column
-                        set_row(buffer, basis, scaled, (row, row + 1), source, (row, column))
+                for row in range(count):
+                    error = residual(buffer, minus, size, row, response)
+                    spread = error * error * scales[row] if scales[row] else stand_in[fit, response]
+                    for column in range(0, size, LANES):
+                        set_run(spread, basis, scaled, (row, column), (row, column))
                 add_upper_product(scaled, basis, sums[response], (count, size, size))
         for response in range(width):
-            take_symmetric(sums[response], meats[fit, response])
+            take_symmetric(sums[response], meats, fit * width + response)
+            clear(sums[response])
 
 
 @any_layout(2)
-def _variances(data: Data, fitted: Any, power: int, variances: Array, high: Array) -> None:
-    coef, factor, stand_in, outer = fitted
-    height, width, size = coef.shape
-    buffer, room = new_buffer(size, width), padded(size)
-    minus, sums = np.zeros((size, padded(width))), np.empty((room, padded(width)))
-    upper, back = np.zeros((size, room)), np.zeros((size, room))
-    basis, pull = np.zeros((len(buffer), room)), np.zeros((len(buffer), room))
+def _variances(
+    data: Data,
+    fitted: Any,
+    power: int,
+    buffer: Array,
+    minus: Array,
+    space: Any,
+    more: Any,
+    variances: Array,
+    high: Array,
+) -> None:
+    (coef, factor, stand_in, outer), (upper, basis, pull, scales) = fitted, space
+    (height, width, size), (back, sums) = coef.shape, more
     for fit in range(height):
         clear(sums)
         transpose(coef, fit, minus, -1.0)
-        transpose(factor, fit, upper.T, 1.0)
+        transpose(factor, fit, upper, 1.0)
         transpose(outer, fit, back, 1.0)
         for start in range(0, data[0].shape[1], len(buffer)):
-            count = load_residuals(data, minus, fit, start, buffer)
-            high[fit] += _spread(buffer, upper, basis, count, power, stand_in[fit])
+            count = load(data, fit, start, buffer)
+            high[fit] += _leverages(buffer, count, power, space)
+            subtract_fit(buffer, minus, count, width)
             clear(pull)
             add_product(basis.T, back, pull, (size, count, size), 0, 0)
             for row in range(count):
+                scale = scales[row]
                 for column in range(size):
                     pull[row, column] *= pull[row, column]
+                for response in range(width):
+                    at = np.uint64(size + response)
+                    buffer[row, at] *= buffer[row, at] * scale
+                for response in range(0 if scale else width):
+                    buffer[row, size + response] = stand_in[fit, response]
             add_product(pull, buffer, sums, (count, size, width), size, 0)
         take(sums, 0, variances, fit)
 
 
+def cluster_products(*inputs: Any) -> Any:
+    data, (coef, clusters, count) = _pack(*inputs[:5]), inputs[5:]
+    (height, width, size), totals = coef.shape, np.zeros((len(coef), count))
+    if width < LANES:
+        table = scratch(height * count * width, padded(size))
+        space = new_buffer(size, width), scratch(width, padded(size))
+        _clusters(data, coef.mT, clusters, *space, table, totals)
+        return table.reshape(height, count, width, -1)[..., :size], totals
+    table = scratch(height * count * padded(size), padded(width))
+    order = np.argsort(clusters, axis=1, kind="stable")
+    _sorted_clusters(data, coef, clusters, order, *_residual_space(coef), table, totals)
+    return table.reshape(height, count, padded(size), -1)[:, :, :size, :width].mT, totals
+
+
 @any_layout(3)
 def _clusters(
-    data: Data, coef: Array, clusters: Array, by_term: bool, table: Array, totals: Array
+    data: Data,
+    coef: Array,
+    clusters: Array,
+    buffer: Array,
+    minus: Array,
+    table: Array,
+    totals: Array,
 ) -> None:
-    """The table's rows hold the terms of one response, or `by_term` the responses of one term."""
-    (height, width, size), groups = coef.shape, totals.shape[1]
-    buffer, minus = new_buffer(size, width), np.zeros((size, padded(width)))
-    lines, scalars, vectors = (size, 0, size) if by_term else (width, size, 0)
+    """A row of the table holds the terms of one cluster and response."""
+    (height, size, width), groups = coef.shape, totals.shape[1]
     for fit in range(height):
         transpose(coef, fit, minus, -1.0)
         for start in range(0, data[0].shape[1], len(buffer)):
-            count = load_residuals(data, minus, fit, start, buffer)
+            for row in range(load(data, fit, start, buffer)):
+                cluster = clusters[fit, np.uint64(start + row)]
+                totals[fit, np.uint64(cluster)] += buffer[row, 0] * buffer[row, 0]
+                for response in range(width):
+                    error = residual(buffer, minus, size, row, response)
+                    line = (fit * groups + cluster) * width + response
+                    for column in range(0, size, LANES):
+                        add_run(error, buffer, table, (row, column), (line, column))
+
+
+@any_layout(4)
+def _sorted_clusters(
+    data: Data,
+    coef: Array,
+    clusters: Array,
+    order: Array,
+    buffer: Array,
+    minus: Array,
+    table: Array,
+    totals: Array,
+) -> None:
+    """For many responses. With its rows together, a cluster's sums stay in registers."""
+    (height, width, size), (rows, groups) = coef.shape, (order.shape[1], totals.shape[1])
+    room = len(table) // totals.size
+    for fit in range(height):
+        transpose(coef, fit, minus, -1.0)
+        for start in range(0, rows, len(buffer)):
+            count, first = rows - start if rows - start < len(buffer) else len(buffer), 0
             for row in range(count):
-                totals[fit, np.uint64(clusters[fit, start + row])] += buffer[row, 0] ** 2
-            for line in range(lines):
-                first = (fit * lines + line) * groups
-                for row in range(count):
-                    at = first + clusters[fit, start + row]
-                    for column in range(0, table.shape[1], LANES):
-                        source = scalars + line, vectors + column
-                        add_row(buffer, buffer, table, (row, row + 1), source, (at, column))
+                load(data, fit, order[fit, start + row], buffer[row : row + 1])
+            subtract_fit(buffer, minus, count, width)
+            for row in range(count):
+                cluster = clusters[fit, order[fit, start + row]]
+                totals[fit, cluster] += buffer[row, 0] * buffer[row, 0]
+                if row + 1 == count or cluster != clusters[fit, order[fit, start + row + 1]]:
+                    for term in range(0, size, HEIGHT):
+                        line = (fit * groups + cluster) * room + term
+                        for column in range(0, width, LANES):
+                            source = term, size + column
+                            add_block(
+                                buffer, buffer, table, (first, row + 1), source, (line, column)
+                            )
+                    first = row + 1
