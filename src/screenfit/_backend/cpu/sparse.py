@@ -228,17 +228,25 @@ def _count_cut(
     counts: Any,
 ) -> None:
     """Every row starts as a zero, and each entry moves one to the slot of its value."""
+    slots = np.empty(TILE, np.int32)
     for left in range(0, len(size), TILE):
-        slots = zero_slot[left : left + TILE]
+        zero_slots = zero_slot[left : left + TILE]
         for slot in range(counts.shape[0]):
             for klass in range(counts.shape[1]):
                 some, total = counts[slot, klass, left:], totals[klass]
-                for j in range(len(slots)):
-                    some[j] = total if slots[j] == slot else 0
-        for j in range(left, left + len(slots)):
-            for at in range(np.uintp(start[j]), np.uintp(start[j] + size[j])):
-                value, klass, slot = values[at], classes[np.uintp(rows[at])], gaps
+                for j in range(len(zero_slots)):
+                    some[j] = total if zero_slots[j] == slot else 0
+        for j in range(left, left + len(zero_slots)):
+            table, zeros = counts[:, :, j], counts[zero_slot[j], :, j]
+            for first in range(start[j], start[j] + size[j], TILE):
+                cells = values[first : min(first + TILE, start[j] + size[j])]
+                for i in range(len(cells)):
+                    slots[i] = gaps if cells[i] == cells[i] else 0
                 for level in range(len(bounds)):
-                    slot += value > bounds[level, j]
-                counts[np.uintp(slot if value == value else 0), np.uintp(klass), j] += 1
-                counts[np.uintp(zero_slot[j]), np.uintp(klass), j] -= 1
+                    bound = bounds[level, j]
+                    for i in range(len(cells)):
+                        slots[i] += cells[i] > bound
+                for i in range(len(cells)):
+                    klass = np.uintp(classes[np.uintp(rows[np.uintp(first + i)])])
+                    table[np.uintp(slots[i]), klass] += 1
+                    zeros[klass] -= 1
