@@ -49,9 +49,11 @@ def _lapack() -> Any:
     return import_module("scipy.linalg.lapack")
 
 
-@fusable(
-    "linalg", when=lambda gram, _: len(gram) >= MANY or (len(gram) >= 16 and gram.size >= 1 << 17)
-)
+def _has_many(gram: Array, _: Array) -> bool:
+    return _is_high(gram) or bool(gram.shape[0] >= 16 and gram.size >= 1 << 17)
+
+
+@fusable("linalg", when=_has_many)
 def inverse_cholesky(gram: Array, kept: Array) -> Array:
     """The upper triangular T with T' gram T = I, over the `kept` rows and columns.
 
