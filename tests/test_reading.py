@@ -169,7 +169,7 @@ def test_count_tables_carry_the_users_labels():
     assert tables.levels("flag").tolist() == [False, True]
     assert tables.levels("size").tolist() == [None, "small", "large"]
     assert tables.levels(3).tolist() == ["[20, 39]", "[40, 59]"]
-    assert tables.levels("seen")[0] == "[2020-01-01, 2020-01-20]"
+    assert tables.levels("seen")[0] == "[2020-01-01T00:00:00, 2020-01-20T00:00:00]"
     assert tables.to_frame().groupby("feature")["count"].sum().eq(40).all()
     assert [table.shape for table in tables] == [(3, 2), (2, 2), (3, 2), (2, 2), (2, 2)]
     assert "2 columns cut" in repr(tables)

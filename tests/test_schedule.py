@@ -144,3 +144,10 @@ def test_kernels_run_where_no_cache_can_be_written():
 
     # Numba finds no place to cache a function without a file, as in a read-only container.
     assert kernel(eval("lambda x: x + 1"))(1) == 2
+
+
+def test_small_jobs_are_not_spread_over_every_core(monkeypatch):
+    monkeypatch.setattr(schedule, "available_cores", lambda: 64)
+    scheduler = Scheduler(CPU)
+    assert len(scheduler.split(20_000, 100, scanned_bytes=2000)) == 2
+    assert len(scheduler.split(20_000, 100, scanned_bytes=200_000)) > 60

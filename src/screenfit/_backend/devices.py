@@ -14,6 +14,7 @@ Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 
 WORK_BYTES = 192 << 20
+_HOST_TYPES = (np.ndarray, np.generic)
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ CPU = Device("cpu", np, "cpu", kernels="cpu")
 
 def device_of(array: Array) -> Device:
     """The device that holds a dense or sparse array. Anything else is on the CPU."""
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, _HOST_TYPES):
         return CPU
     if type(array).__module__.startswith("cupyx.scipy.sparse"):
         array = array.data

@@ -1,12 +1,13 @@
 """Array operations that the array API standard lacks, or that need care to be fast."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from .devices import CPU, Array, device_of, to_host
+from .devices import CPU, Array, Namespace, device_of, to_host
 
 
 def native(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -33,7 +34,12 @@ def special(name: str, *arguments: Array) -> Array:
 
 def is_kind(array: Array, *kinds: str) -> bool:
     """Whether the dtype is one of the standard's kinds, such as "bool" or "real floating"."""
-    return bool(device_of(array).xp.isdtype(array.dtype, kinds))
+    return _is_dtype(device_of(array).xp, array.dtype, kinds)
+
+
+@cache
+def _is_dtype(xp: Namespace, dtype: Any, kinds: tuple[str, ...]) -> bool:
+    return bool(xp.isdtype(dtype, kinds))
 
 
 def item_bytes(array: Array) -> int:
@@ -41,16 +47,6 @@ def item_bytes(array: Array) -> int:
     if is_kind(array, "bool"):
         return 1
     return int((xp.finfo if is_kind(array, "real floating") else xp.iinfo)(array.dtype).bits) // 8
-
-
-def put_columns(target: Array, columns: Array, values: Array) -> Array:
-    """`target[..., columns] = values`, for an index array. Use the result: it may be a copy."""
-
-    def assign(_: Any, target: Array, columns: Array, values: Array) -> Array:
-        target[..., columns] = values
-        return target
-
-    return native(assign, target, columns, values)
 
 
 def sum_by(index: Array, size: int, weights: Array | None = None) -> Array:
@@ -145,22 +141,6 @@ def running_max(values: Array) -> Array:
     return values
 
 
-def put_block(target: Array, rows: Array | slice, columns: Array | slice, values: Array) -> Array:
-    """Assign to some rows and columns of a matrix. Use the result: it may be a copy."""
-    if isinstance(rows, slice) and isinstance(columns, slice):
-        target[rows, columns, ...] = values
-        return target
-
-    def assign(_: Any, target: Array, values: Array) -> Array:
-        home = device_of(target)
-        down, across = (at if isinstance(at, slice) else home.put(at) for at in (rows, columns))
-        crossed = not (isinstance(down, slice) or isinstance(across, slice))
-        target[down[:, None] if crossed else down, across] = values  # type: ignore[index]
-        return target
-
-    return native(assign, target, values)
-
-
 def true_cells(mask: Array) -> tuple[Array, Array]:
     """The rows and columns of a matrix's true cells, in no set order."""
     if device_of(mask) is not CPU:
@@ -188,15 +168,32 @@ def pick(array: Array, *keys: slice | np.ndarray) -> Array:
     return native(gather, array)
 
 
-def put_cells(target: Array, keys: tuple[slice | np.ndarray, ...], values: Array) -> Array:
-    """`target[keys] = values`, with keys as for `pick`. Use the result: it may be a copy."""
+def put_cells(target: Array, keys: tuple[Any, ...], values: Array) -> Array:
+    """`target[keys] = values`, as in NumPy. Use the result: it may be a copy."""
+    if all(isinstance(key, slice) for key in keys):
+        target[(*keys, ...)] = values
+        return target
 
-    def assign(module: Any, target: Array, values: Array) -> Array:
-        at = tuple(key if isinstance(key, slice) else module.asarray(key) for key in keys)
-        target[at] = values
+    def assign(_: Any, target: Array, values: Array) -> Array:
+        put = device_of(target).put
+        target[tuple(key if key is ... or isinstance(key, slice) else put(key) for key in keys)] = (
+            values
+        )
         return target
 
     return native(assign, target, values)
+
+
+def put_columns(target: Array, columns: Array, values: Array) -> Array:
+    """`put_cells` along the last axis."""
+    return put_cells(target, (..., columns), values)
+
+
+def put_block(target: Array, rows: Array | slice, columns: Array | slice, values: Array) -> Array:
+    """`put_cells` for each of some rows crossed with each of some columns."""
+    if not (isinstance(rows, slice) or isinstance(columns, slice)):
+        rows = rows[:, None]
+    return put_cells(target, (rows, columns), values)
 
 
 def any_true(mask: Array) -> bool:
