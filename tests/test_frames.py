@@ -326,7 +326,7 @@ def test_numpy_matrix():
         ["A/A", "A/G", "G/G"],
         ["a long first name", "a long first nb", "a long firsu"],
         ["é", "éß", "ɐ𝒜ɐ"],
-    ],  # noqa: RUF001
+    ],
 )
 def test_text_arrays_in_pieces(monkeypatch, dtype, order, labels):
     monkeypatch.setattr(cells, "PIECE_CELLS", 500)

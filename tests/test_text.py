@@ -74,6 +74,7 @@ TIMES = {
         )
     },
     "zoned": (written(str, DATES.tz_localize("Europe/Paris")), DATES.tz_localize("Europe/Paris")),
+    "clock": ([f"{age // 60}:{age % 60:02}" for age in AGE], pd.to_timedelta(AGE, "min")),
     "durations": (written(str, DATES - DATES.min()), DATES - DATES.min()),
 }
 
@@ -115,6 +116,9 @@ def test_in_every_function_and_role(name):
         (written("{}", AMOUNT, "refused"), "'refused' is not a plain number"),
         (written("{}", AGE, "<18"), "'<18' is not a plain number"),
         (written("${:,.2f}", AMOUNT), r"'\$.*' is not a plain number"),
+        (written("{} mg/l", AMOUNT), "mg/l' is not a plain number"),
+        (written(lambda value: f"{abs(value)}" + "-" * (value < 500), AMOUNT), "-' is not a plain"),
+        (written("{:03}.1", AGE), "has a leading zero"),
         (written("{}%", AGE), r"'\d+%' is not a plain number"),
         (
             [f"{1 + at % 12:02}/{1 + at % 7:02}/2020" for at in range(ROWS)],
@@ -194,6 +198,11 @@ def test_genotypes_as_text(backend, gap, missing_value):
     assert_allclose(
         sf.scan(text, AMOUNT, missing_value=missing_value).coef, sf.scan(clean, AMOUNT).coef
     )
+
+
+def test_one_word_in_two_unicode_forms_is_one_level():
+    text = np.array(["S\u00e3o", " Sa\u0303o", "Lima"])[CODE % 3]
+    assert sf.count_tables(text, Y).levels(0).tolist() == ["Lima", "S\u00e3o"]
 
 
 def test_each_column_has_its_own_notation():

@@ -7,6 +7,7 @@ from dataclasses import replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -92,7 +93,7 @@ def text_part(
 ) -> Part:
     """`code(run)` codes a run of columns, one after another. The part's labels are sorted.
 
-    Strings lose the spaces around them, and a blank one is missing.
+    Strings lose the spaces around them and take one Unicode form, and a blank one is missing.
     """
     import pandas as pd
 
@@ -104,7 +105,7 @@ def text_part(
     found = np.concatenate([labels for _, labels in pieces]).tolist()
     is_text = all(isinstance(label, str) for label in found[:1])
     if is_text:
-        found = [label.strip() or None for label in found]
+        found = [normalize("NFC", label.strip()) or None for label in found]
     merged, distinct = pd.factorize(np.fromiter(found, object, len(found)))
     listed = distinct.tolist()
     order = np.array(sorted(range(len(listed)), key=listed.__getitem__), np.intp)  # beats argsort

@@ -19,10 +19,10 @@ SAMPLE = 32
 _SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\N{MINUS SIGN}"
 _PLAIN = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII | re.IGNORECASE)
-# A number in some notation, perhaps with a currency, a percent sign or a limit of detection.
+# A number in some notation, perhaps with a currency, a unit or a limit of detection.
 _NUMBER_LIKE = re.compile(
     rf"[<>≤≥~(]?=? ?[-+{_MINUS}]?[$€£¥]? ?-?[.,]?\d+([.,{_SPACERS}]\d{{3}})*([.,]\d*)?"
-    r"([eE][+-]?\d+)?\s?[%$€£¥)]?"
+    r"([eE][+-]?\d+)?\s?[-%$€£¥)]?|[-+]?\d+[.,]\d+ ?[^\W\d_]{1,4}(/[^\W\d_]{1,3})?"
 )
 _CLOCK = r"\d{1,2}:\d\d(:\d\d(\.\d+)?)?"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -36,7 +36,9 @@ _DAY = "|".join(
     ]
 )
 _DATE = re.compile(rf"({_DAY})((T|,? ){_CLOCK}.{{0,8}})?", re.IGNORECASE)
-_DURATION = re.compile(r"-?\d+ days?(,? \+?\d+:\d\d:\d\d(\.\d+)?)?|\d+:[0-5]\d:[0-5]\d(\.\d+)?")
+_DURATION = re.compile(
+    r"(-?\d+ days?,? \+?)?\d+:[0-5]\d:[0-5]\d(\.\d+)?|-?\d+ days?|[0-2]?\d:[0-5]\d"
+)
 
 
 class Spelled(NamedTuple):
@@ -151,7 +153,8 @@ def _durations(strings: np.ndarray) -> Spelled:
     import pandas as pd
 
     dtype, fits = np.dtype("m8[us]"), _matches(_DURATION, strings)
-    ticks = _ticks(pd.to_timedelta(np.where(fits, strings, "NaT"), errors="coerce"), dtype)
+    full = [text + ":00" * (text.count(":") == 1) for text in np.where(fits, strings, "NaT")]
+    ticks = _ticks(pd.to_timedelta(full, errors="coerce"), dtype)
     if not np.isnan(ticks).any():
         return Spelled(ticks, dtype)
     doubt = f"{strings[np.isnan(ticks).argmax()]!r} is not a duration like the others"

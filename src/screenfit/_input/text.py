@@ -22,7 +22,8 @@ from .spelling import is_gap, read_spelled, spells
 LABEL_FILL = 0.9
 CODE_DIGITS = 5  # as in a postcode
 EXACT_DIGITS = 15
-_DIGIT = re.compile(r"\d").search
+_has_digit = re.compile(r"\d").search
+_is_padded = re.compile(r"0\d").match
 
 
 class Want(IntEnum):
@@ -76,7 +77,7 @@ class _Reader:
 
     def parts(self, part: Part) -> Iterator[Part]:
         labels, positions = part.labels, part.positions()
-        if labels is None or not part.is_text or not any(map(_DIGIT, labels)):
+        if labels is None or not part.is_text or not any(map(_has_digit, labels)):
             yield part
             return
         gaps = np.fromiter(map(is_gap, labels), bool, len(labels)) | spells(
@@ -129,6 +130,8 @@ class _Reader:
             widths = set(map(len, digits))
             if bare and (max(widths) > EXACT_DIGITS or any(map(_is_padded, digits))):
                 return levels
+            if doubt is None and (padded := next(filter(_is_padded, digits), None)):
+                doubt = f"{padded!r} has a leading zero, as a code may. Convert it to numbers"
             whole = bare or all(text.removesuffix(".0").isdigit() for text in digits)
             is_term, labelled = want == Want.TERM, whole and look_like_labels(values[known], rows)
             fixed = bare and repeated and len(widths) == 1 and max(widths) >= CODE_DIGITS
@@ -149,10 +152,6 @@ class _Reader:
                 * int(want < Want.NUMBERS)
             )
         return _Verdict(values, dates)
-
-
-def _is_padded(digits: str) -> bool:
-    return len(digits) > 1 and digits[0] == "0"
 
 
 def _alike(part: Part, wants: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
