@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .devices import Array, device_of, namespace
-from .fusion import fusable
+from .fusion import fusable, is_large
 from .ops import any_true, special
 
 SERIES_FROM = 16.0  # the expected count from which the moment series is good to about 1e-5
@@ -18,13 +18,15 @@ K_LOG_K = np.arange(SERIES_FROM + SUMMED_COUNTS) * np.log(
 )
 
 
-@fusable("hypergeometric", when=lambda *arguments: arguments[-1] > 1 << 16)
-def expected_gains(levels: Array, classes: Array, repeats: Array, rows: Array, cells: int) -> Array:
+@fusable(
+    "hypergeometric",
+    when=lambda levels, classes, *_: is_large(levels.size * classes.shape[0], 1 << 15),
+)
+def expected_gains(levels: Array, classes: Array, repeats: Array, rows: Array) -> Array:
     """For each of (levels, tables) totals, the sum of the expectation over its table's classes.
 
     `classes` are (classes, tables) totals, each of which counts `repeats` times, and `rows` is n.
-    All but `levels` may have one entry that stands for every table. `cells` is the size of the
-    job that this is part of.
+    All but `levels` may have one entry that stands for every table.
     """
     xp = namespace(levels)
     a, b, weight, n = (xp.astype(one, xp.float64) for one in (levels, classes, repeats, rows))

@@ -39,16 +39,15 @@ def null_mean_g(tables: Tables) -> Array:
         classes, repeats, rows = (
             xp.take(one, stratum, axis=-1) for one in (classes, repeats, rows)
         )
-    terms = 2 * expected_gains(totals[None, :], classes, repeats, rows, cells)[0, :]
+    terms = 2 * expected_gains(totals[None, :], classes, repeats, rows)[0, :]
     return xp.sum(gather(put_columns(device.zeros(size, xp.float64), seen, terms), keys), axis=0)
 
 
 def null_mean_of(levels: Array, classes: Array) -> Array:
     """From (levels, tables) totals, and class totals of which one column may stand for all."""
     xp, rows = namespace(levels), namespace(levels).sum(classes, axis=0)
-    cells = levels.shape[0] * levels.shape[1] * classes.shape[0]
     levels, repeats = _distinct(levels)
-    terms = expected_gains(levels, *_distinct(classes), rows, cells)
+    terms = expected_gains(levels, *_distinct(classes), rows)
     return 2 * xp.sum(terms * xp.astype(repeats, xp.float64), axis=0)
 
 

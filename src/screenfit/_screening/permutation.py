@@ -13,7 +13,7 @@ from .categorical import TableScorer
 from .correlation import CorrelationScorer
 from .kolmogorov import GapScorer
 from .permuted_counts import tally
-from .permuted_statistics import permuted_statistics
+from .permuted_statistics import MAX_DENSE_CLASSES, permuted_statistics
 from .scores import PermutationTests, Scores
 from .shuffles import KEY_BYTES, Labels, Shuffler
 from .tabulate import Block
@@ -96,7 +96,8 @@ def permute_classes(
 
         tabulator.run(work, collect, passes=(numbers.stop - numbers.start) // 8 + 1)
 
-    for numbers in _batches(scheduler, permutations, len(codes) * (2 + 4 * min(size - 1, 16))):
+    onehot_bytes = 4 * (size - 1) * (size <= MAX_DENSE_CLASSES)
+    for numbers in _batches(scheduler, permutations, len(codes) * (8 + onehot_bytes)):
         run(numbers)
     return total.finish()
 

@@ -1,25 +1,31 @@
 """A block's statistics under a batch of permutations, a tile at a time."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from .._backend.devices import Array, namespace
+from .._backend.fusion import is_large
+from .._backend.schedule import Scheduler
+from .._backend.sparse import Entries
 from .._input.classes import Classes
 from .categorical import TableScorer
-from .coded import Codes, DenseCodes
+from .coded import Codes, DenseCodes, SparseCodes
 from .contingency import pearson
-from .kolmogorov import GapScorer, SortedRows, table_gaps
+from .kolmogorov import GapScorer, SortedRows, permuted_gaps, table_gaps
 from .permuted_counts import inner_counts, permuted_tables, sum_table_terms
 from .pieces import Piece
 from .shuffles import Labels
 from .tables import Tables
 from .tabulate import Block
 
-MAX_PRODUCT_CLASSES = 17  # beyond this, counting each permutation afresh is the cheaper way
+# Beyond these, counting each permutation afresh is the cheaper way.
+MAX_DENSE_CLASSES, MAX_SPARSE_CLASSES = 64, 17
+MAX_CELLS_PER_ROW = 4
 ROWS_PER_TILE = 16
+STEP_BYTES = 128  # for each sorted value under each permutation, where there is no kernel
 
 Scorer = TableScorer | GapScorer
 Tile = tuple[np.ndarray, slice, Array]  # columns of the part, permutations, and their statistics
@@ -32,52 +38,70 @@ def permuted_statistics(scorer: Scorer, block: Block, data: Any, labels: Labels)
     else:
         sources = ((piece.columns, piece) for piece in tabulator.pieces(block, data))
     for columns, source in sources:
-        classes = source.classes if isinstance(source, Piece) else tabulator.classes.compact
-        own = labels.on_rows(
-            "counted", None if classes is tabulator.classes else tabulator.classes.counted
-        )
-        if (
-            isinstance(source, SortedRows)
-            or source.counts is None
-            or labels.count > MAX_PRODUCT_CLASSES
-        ):
-            yield from _one_by_one(scorer, columns, source, classes, own)
-        elif source.counts.shape[0] > 1:
-            yield from _Product(scorer, source, own).tiles()
+        compact = source.classes is not tabulator.classes
+        own = labels.on_rows("counted", tabulator.classes.counted if compact else None)
+        if isinstance(source, SortedRows):
+            yield from _sorted_tiles(tabulator.scheduler, columns, source, own)
+        elif (piece := _for_product(source, labels.count)) is None:
+            yield from _one_by_one(scorer, source, own)
+        elif piece.counts.shape[0] > 1:
+            yield from _Product(scorer, piece, own).tiles()
+
+
+def _sorted_tiles(
+    scheduler: Scheduler, columns: np.ndarray, source: SortedRows, labels: Labels
+) -> Iterator[Tile]:
+    (permutations, rows), steps = labels.codes.shape, source.rows.shape[0]
+    # The CPU's kernels hold only the labels and the gaps.
+    in_kernel = scheduler.device.kernels == "cpu" and is_large(steps * permutations, 1 << 18)
+    each = 4 * rows + 32 * len(columns) if in_kernel else STEP_BYTES * steps
+    for run in scheduler.split(permutations, each, 16 << 20):
+        yield columns, run, permuted_gaps(source.rows, source, labels, run, source.classes.totals)
+
+
+def _for_product(piece: Piece, classes: int) -> Piece | None:
+    """The piece with its counts, if one product is the way to count all its permutations."""
+    codes = piece.codes
+    if piece.counts is not None:
+        most = MAX_DENSE_CLASSES if isinstance(codes, DenseCodes) else MAX_SPARSE_CLASSES
+        return piece if classes <= most else None
+    cells = codes.slots * piece.classes.count
+    if classes > MAX_SPARSE_CLASSES or cells > MAX_CELLS_PER_ROW * piece.classes.rows:
+        return None
+    # With so many levels, their one-hot is sparse.
+    assert isinstance(codes, DenseCodes)
+    device, (height, width) = piece.classes.device, codes.cells.shape
+    place = device.arange(height * width)
+    slots = device.xp.reshape(codes.cells, (-1,)) + piece.gaps
+    stored = SparseCodes(Entries(place // width, place % width, slots), codes.slots, width, 0)
+    return replace(piece, make_codes=lambda: stored, counts=stored.count(piece.classes))
 
 
 def _statistic(scorer: Scorer) -> Callable[[Tables], Array]:
     if isinstance(scorer, GapScorer):
-        return lambda tables: table_gaps(tables).size()
+        return table_gaps
     if scorer.method == "chi2":
         return pearson
     return lambda tables: scorer.calibration.terms.likelihood(tables).g
 
 
-def _one_by_one(
-    scorer: Scorer,
-    columns: np.ndarray,
-    source: Piece | SortedRows,
-    classes: Classes,
-    labels: Labels,
-) -> Iterator[Tile]:
-    device, statistic = classes.device, _statistic(scorer)
-    missing_is_level, strata = (
-        scorer.tabulator.reading.missing_is_level,
-        classes.count // labels.count,
-    )
+def _one_by_one(scorer: Scorer, piece: Piece, labels: Labels) -> Iterator[Tile]:
+    classes, statistic = piece.classes, _statistic(scorer)
+    missing_is_level, device = scorer.tabulator.reading.missing_is_level, classes.device
     first_of_stratum = np.maximum(classes.on_host, 0) // labels.count * labels.count
 
     def evaluate(codes: np.ndarray) -> Array:
         shuffled = Classes(first_of_stratum + codes, classes.count, device)
-        if isinstance(source, SortedRows):
-            return source.gaps(shuffled).size()
-        tables = source.tables(missing_is_level, strata, shuffled)
+        tables = piece.tables(missing_is_level, classes.count // labels.count, shuffled)
         return tables.total(statistic(tables))
 
     for first in range(0, len(labels.on_host), ROWS_PER_TILE):
         some = labels.on_host[first : first + ROWS_PER_TILE]
-        yield columns, slice(first, first + len(some)), device.xp.stack([*map(evaluate, some)])
+        yield (
+            piece.columns,
+            slice(first, first + len(some)),
+            device.xp.stack([*map(evaluate, some)]),
+        )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backend.devices import Array, Device, device_of, to_host
-from .._backend.ops import argsort_rows, put_columns, split_mix
+from .._backend.ops import argsort_rows, put_columns, sort_rows, split_mix
 from .._input.ordered import gather
 
 KEY_BYTES = 48  # of work space, for each row of each permutation being drawn
@@ -32,7 +32,14 @@ class Shuffler:
         counter = number * count + device.arange(count, dtype=xp.uint64)
         keys = split_mix(counter + self.origin)
         keys = keys >> bits | device.put(self.strata << np.uint64(64 - bits))
-        shuffled = gather(device.put(values[self.rows]), argsort_rows(keys))
+        values = values[self.rows]
+        if values.dtype.kind == "f":
+            shuffled = gather(device.put(values), argsort_rows(keys))
+        else:  # classes ride in the keys' last bits, since a sort is far faster than an argsort
+            mask = (1 << int(values.max()).bit_length()) - 1
+            keys &= ~mask % (1 << 64)
+            keys |= device.put(values.astype(np.uint64))
+            shuffled = xp.astype(sort_rows(keys) & mask, getattr(xp, values.dtype.name))
         if count == self.height and self.strata[-1] == 0:
             return shuffled
         whole = device.full((shuffled.shape[0], self.height), gap, shuffled.dtype)

@@ -14,7 +14,7 @@ _series = kernel(moment_series, inline="always")
 
 
 def expected_gains(
-    levels: np.ndarray, classes: np.ndarray, repeats: np.ndarray, rows: np.ndarray, cells: int
+    levels: np.ndarray, classes: np.ndarray, repeats: np.ndarray, rows: np.ndarray
 ) -> np.ndarray:
     def whole(totals: np.ndarray) -> np.ndarray:
         return np.array(
