@@ -71,6 +71,12 @@ def test_dates_stay_dates(unit):
     assert sf.screen(X, X.day, categorical_y=True).enriched[0] == days[1]
 
 
+@pytest.mark.parametrize("count", [1, 999, 1000, 1001, 12_345])
+def test_default_names_count_up(count):
+    result = sf.screen(np.eye(4, count), [0, 0, 1, 1])
+    assert result.names.tolist() == [f"x{at}" for at in range(count)]
+
+
 def test_tables_are_found_by_name_or_position():
     X, y = study(["a", "b", "a", ("c", 1)])
     tables = sf.count_tables(X, y > 2)

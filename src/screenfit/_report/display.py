@@ -38,6 +38,16 @@ def names_at(names: np.ndarray | None, positions: np.ndarray) -> np.ndarray:
     return np.fromiter((f"x{at}" for at in positions.tolist()), object, len(positions))
 
 
+def all_names(names: np.ndarray | None, count: int) -> np.ndarray:
+    """`names_at` for every column, read-only."""
+    if names is not None:
+        return read_only(names)
+    # Joining two strings is several times faster than writing out a number.
+    first, thousands = (names_at(None, np.arange(n)) for n in (min(count, 1000), count // 1000 + 1))
+    units = np.array([f"{at:03}" for at in range(len(first))], object)
+    return read_only(np.append(first, np.add.outer(thousands[1:], units))[:count])
+
+
 def read_only(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False

@@ -10,7 +10,7 @@ from .._backend.devices import Array, Device, device_of, to_host
 from .._backend.multiplicity import CORRECTIONS, adjust
 from .._input.checks import check_choice
 from .._input.subset import match_columns, take_columns
-from .._report.display import SHOWN_ROWS, Result, names_at, read_only
+from .._report.display import SHOWN_ROWS, Result, all_names, names_at, read_only
 from .._report.tables import Table, as_objects, format_pvalues, plural
 from .methods import METHODS
 from .prune import NO_PROXY
@@ -92,7 +92,7 @@ class ScreenResult(Result):
     @cached_property
     def names(self) -> np.ndarray:
         """The column names on the host; "x0", "x1" and so on if X has none."""
-        return read_only(self._names_at(np.arange(self.score.shape[0])))
+        return all_names(self._setting.names, self.score.shape[0])
 
     @cached_property
     def enriched(self) -> np.ndarray:
