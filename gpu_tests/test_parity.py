@@ -117,6 +117,19 @@ def test_the_answer_is_the_cpus(backend, call, form):
     assert_same(function(given, device=device), on_cpu(call), device_of(given))
 
 
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+@pytest.mark.parametrize("kind", ["csr_array", "csc_array", "coo_array", "coo_matrix"])
+def test_other_sparse_types(backend, kind, dtype):
+    import cupyx.scipy.sparse
+
+    X = (MIXED > 0).astype(dtype)
+    given = getattr(cupyx.scipy.sparse, kind)(getattr(sparse, kind)(X))
+    for function in (sf.scan, sf.screen):
+        found = function(given, Y[:, 0])
+        assert_same(found, function(X, Y[:, 0], device="cpu"), backend.device)
+    assert_same(found.transform(given), found.transform(X), backend.device)
+
+
 def test_every_public_function_is_called():
     functions = {name for name in sf.__all__ if inspect.isfunction(getattr(sf, name))}
     assert functions - {word for call in CALLS for word in call.split()} == {"simulate"}
