@@ -109,6 +109,7 @@ def describe_machine(report):
 def run_pytest(report, name, seconds, arguments, wrapper=(), **variables):
     plugin = ["-p", "benchmarks.gpu_test_log", f"--report={report.path}", f"--run-name={name}"]
     command = [*wrapper, sys.executable, "-m", "pytest", *plugin, "-q", "--tb=short", *arguments]
+    known = len(report.path.read_text(encoding="utf-8"))
     status = report.run(
         name,
         command,
@@ -118,6 +119,7 @@ def run_pytest(report, name, seconds, arguments, wrapper=(), **variables):
         OPENBLAS_NUM_THREADS="1",
         **variables,
     )
+    print(report.path.read_text(encoding="utf-8")[known:], flush=True)  # what the plugin wrote
     if status not in (0, 1):  # the plugin has named the tests that failed
         report.write(report.failure(name, status))
     return status == 0
