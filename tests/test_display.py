@@ -77,6 +77,12 @@ def test_default_names_count_up(count):
     assert result.names.tolist() == [f"x{at}" for at in range(count)]
 
 
+def test_float32_levels_print_as_they_were_written():
+    tables = sf.count_tables(np.float32([0.1, 0.1, 0.3, 0.3]), [0, 0, 1, 1], categorical=True)
+    assert [line.split()[1] for line in repr(tables).splitlines()[4:6]] == ["0.1", "0.3"]
+    np.testing.assert_array_equal(tables["x0"], [[2, 0], [0, 2]])
+
+
 def test_tables_are_found_by_name_or_position():
     X, y = study(["a", "b", "a", ("c", 1)])
     tables = sf.count_tables(X, y > 2)

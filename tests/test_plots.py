@@ -76,6 +76,16 @@ def test_groups_lie_side_by_side():
         plots.manhattan(np.zeros(4), groups=[1, 2], ax=new_axes())
 
 
+def test_groups_are_never_paired_with_the_wrong_features():
+    result = sf.scan(*named_study())
+    groups = pd.Series(np.arange(20) // 5, index=result.names)
+    assert len(dots(result.plot(groups=groups, ax=new_axes()))) == 20
+    with pytest.raises(ValueError, match=r"groups.reindex\(result.names\)"):
+        result.plot(groups=groups.iloc[::-1])
+    with pytest.raises(ValueError, match="positions must be numbers"):
+        result.plot(positions=["1:500"] * 20)
+
+
 def test_group_names_never_overlap():
     groups = np.repeat([f"chromosome {at}" for at in range(200)], 3)
     ax = plots.manhattan(np.full(600, -1.0), groups=groups, ax=new_axes())

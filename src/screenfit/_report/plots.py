@@ -84,6 +84,8 @@ def manhattan(
     """
     height = _heights(log_pvalue)
     alpha = check_fraction("alpha", alpha, 0.05)
+    for argument, given in {"groups": groups, "positions": positions}.items():
+        _check_for_each_feature(argument, given, len(height), names)
     x, group, ticks = _lay_out(len(height), groups, positions)
     along = "" if ticks else "feature" if positions is None else "position"
     ax = axes(ax, along, "-log10 p", (8, 3.2))
@@ -245,15 +247,27 @@ def _complete(*arrays: Array) -> list[np.ndarray]:
     return on_host if keep.all() else [one[keep] for one in on_host]
 
 
+def _check_for_each_feature(argument: str, given: Any, count: int, names: Any) -> None:
+    if given is not None and np.shape(given) != (count,):
+        raise ValueError(
+            f"{argument} must hold one value for each of the {count:,} features; got shape "
+            f"{np.shape(given)}."
+        )
+    index: Any = getattr(given, "index", None)
+    named = names is not None and hasattr(index, "dtype") and index.dtype.kind == "O"
+    if named and not np.array_equal(index, names) and index.isin(names).any():
+        raise ValueError(
+            f"{argument} is indexed by the features' names, but in another order. Pass "
+            f"{argument}.reindex(result.names)."
+        )
+
+
 def _lay_out(count: int, groups: Any, positions: Any) -> tuple[np.ndarray, np.ndarray, Any]:
     """Each feature's place on the axis and its group's number; the groups' middles and names."""
-    for name, given in {"groups": groups, "positions": positions}.items():
-        if given is not None and np.shape(given) != (count,):
-            raise ValueError(
-                f"{name} must hold one value for each of the {count:,} features; got shape "
-                f"{np.shape(given)}."
-            )
-    x = None if positions is None else to_host(positions).astype(float)
+    try:
+        x = None if positions is None else to_host(positions).astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"positions must be numbers, such as base pairs: {error}.") from None
     if groups is None:
         return np.arange(count, dtype=float) if x is None else x, np.broadcast_to(0, count), None
     import pandas as pd

@@ -38,6 +38,8 @@ def format_cell(value: Any, digits: int = 5) -> str:
 
 def format_label(label: Any) -> str:
     """A name, level or class. A long one loses its middle, since many differ only at one end."""
+    if isinstance(label, float) and abs(label) < 1e7 and float(np.float32(label)) == label:
+        label = float(str(np.float32(label)))  # 0.1, which float32 data hold as 0.10000000149
     text = "" if label is None else str(label)
     if len(text) > MAX_CELL_WIDTH:
         text = f"{text[: MAX_CELL_WIDTH - 3 - KEPT_END]}...{text[-KEPT_END:]}"

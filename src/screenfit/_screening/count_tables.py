@@ -1,5 +1,6 @@
 """The contingency tables themselves, with their labels."""
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -93,6 +94,8 @@ class CountTables(Result):
             if (position := self._by_name[feature]) is None:
                 raise ValueError(f"Several columns are named {feature!r}. Give a position.")
             return position
+        if self.names is None and isinstance(feature, str) and re.fullmatch(r"x\d+", feature):
+            feature = int(feature[1:])  # the name that a screen gives the column
         (position,) = Features((), (0, len(self)), CPU).find("feature", [feature])
         return int(position)
 
