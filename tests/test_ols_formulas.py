@@ -97,7 +97,7 @@ def test_text_columns_become_dummies(backend, as_table, intercept):
     for new, message in (
         (frame.assign(g="other"), "'g' holds 'other'"),
         (frame.drop(columns="k"), "no column 'k'"),
-        (frame.assign(k="1"), "'k' held numbers"),
+        (frame.assign(k="one"), "'k' held numbers"),
     ):
         for one in (fit, sf.ols("y ~ g + k", frame)):
             with pytest.raises((ValueError, TypeError), match=message):

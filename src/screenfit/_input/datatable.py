@@ -1,29 +1,56 @@
 """A data frame or a dict of columns, whose columns are looked up by name."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._backend.devices import CPU, device_of, to_host
-from .align import check_rows
-from .checks import some
-from .frames import as_frame, is_pandas
-from .parts import Part
-from .sources import Vector, label_values, read_vector
+from .align import check_indexes, check_rows
+from .checks import some, warn
+from .frames import as_frame, frame_of_fields, has_fields, is_pandas
+from .levels import MAX_WHOLE_LEVELS
+from .parts import Features, Part
+from .sources import Vector, one_column, read_vector
+from .spelling import read_spelled
+from .variables import parse_terms
 
 
 def any_vector(values: Any, argument: str) -> Vector:
-    """`read_vector`, with a short way for a pandas series of plain numbers."""
+    """`read_vector`, with a short way for an array or pandas series of plain numbers."""
+    if (
+        type(values) is np.ndarray
+        and values.ndim == 1
+        and values.dtype.char in "dlq"
+        and len(values)
+    ):
+        return Vector(Part(values[:, None]))
     plain = is_pandas(values) and values.ndim == 1 and isinstance(values.dtype, np.dtype)
     if plain and values.dtype.kind in "biuf" and len(values):
         return Vector(Part(values.to_numpy()[:, None]), values.index)
     return read_vector(values, argument)
 
 
+def warn_of_spelled(columns: Iterable[tuple[Any, Part, int]]) -> None:
+    """Of text that is to become many dummies, but spells numbers or dates: (name, part, column)."""
+    found = []
+    for name, part, at in columns:
+        if part.is_text and part.labels is not None and len(part.labels) > MAX_WHOLE_LEVELS:
+            own = part.labels[np.flatnonzero(np.bincount(part.data[:, at] + 1)[1:])]
+            found += [name] * (len(own) > MAX_WHOLE_LEVELS and read_spelled(own) is not None)
+    if found:
+        warn(
+            f"Numbers or dates stored as text got a dummy for each value: {some(found)}. Convert "
+            "such a column to fit a slope. To keep the dummies, make it a categorical, or write "
+            "C(...) in a formula."
+        )
+
+
 class DataTable:
     def __init__(self, data: Any, argument: str) -> None:
+        if has_fields(data) and not isinstance(data, Mapping):
+            data = frame_of_fields(data, argument)
         frame: Any = data if isinstance(data, Mapping) else as_frame(data)
         self._data = frame
         if self._data is None:
@@ -37,8 +64,12 @@ class DataTable:
         self._vectors: dict[str, Vector] = {}
         self.index = data.index if is_pandas(data) else None
         if isinstance(data, Mapping):
+            if not labels:
+                raise ValueError(f"{argument} is an empty dict, but needs at least one column.")
             check_rows(**{name: self.vector(name) for name in self.names})
             self.rows = self.vector(self.names[0]).shape[0]
+            indexes = (self.vector(name).index for name in self.names)
+            self.index = next((index for index in indexes if index is not None), None)
         else:
             self.rows = self._data.shape[0]
 
@@ -65,17 +96,45 @@ class DataTable:
             self._vectors[name] = any_vector(self.column(name), label)
         return self._vectors[name]
 
-    def series(self, name: str) -> Any:
-        """A column as a pandas series, numbered from 0."""
+    def term(self, name: str, numbers: bool | None) -> Vector:
+        """A column of a model, in which text may spell `numbers`. With None its values decide."""
+        vector, label = self.vector(name), f"Column {name!r} of {self.argument}"
+        if not vector.part.is_text:
+            return vector
+        features = Features((vector.part,), (self.rows, 1), CPU)
+        wanted = None if numbers is None else np.array([numbers])
+        return one_column(parse_terms(features, label, wanted), label)
+
+    def series(self, name: str, vector: Vector) -> Any:
+        """A column that was read as `vector`, for a formula. Whole numbers become floats."""
         import pandas as pd
 
-        column = self.column(name)
-        if is_pandas(column):
-            return pd.Series(column.array, copy=False)
-        part = self.vector(name).part
-        if part.labels is not None:
-            return pd.Series(pd.Categorical.from_codes(part.data[:, 0], part.labels))
-        return pd.Series(label_values(part, part.read(slice(None), CPU)[:, 0]), copy=False)
+        column, part = self.column(name), vector.part
+        if is_pandas(column) and column.dtype.kind in "Mm":
+            values = column.array  # with its time zone
+        elif part.labels is not None:
+            values = pd.Categorical.from_codes(part.data[:, 0], part.labels, part.is_ordered)
+            values = values.astype(object) if part.is_text else values
+        else:
+            values = vector.floats()
+            if part.dates is not None:
+                values = np.nan_to_num(values, nan=-(2.0**63)).astype(np.int64).view(part.dates)
+            elif part.is_boolean:
+                gaps = np.isnan(values)
+                values = pd.arrays.BooleanArray(values > 0, gaps) if gaps.any() else values > 0
+        return pd.Series(values, self.index, copy=False)
+
+    def check_index(self, values: Any, name: str) -> None:
+        """Refuse pandas values from elsewhere, if their rows are labelled otherwise."""
+        if is_pandas(values) and len(values) == self.rows:
+            check_indexes(**{self.argument: self.index, name: values.index})
+
+    def name_of(self, value: Any) -> str | None:
+        """The column that a value names, by its own label or that label as text."""
+        is_label = isinstance(value, str | int | np.integer | tuple) and not isinstance(value, bool)
+        if isinstance(value, tuple) and len(value) > 64:  # these are values for the rows
+            return None
+        return str(value) if is_label and str(value) in self else None
 
     def select(self, names: list[str]) -> Any:
         """A frame of some columns, in that order."""

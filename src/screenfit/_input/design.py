@@ -13,7 +13,9 @@ from .._backend.devices import CPU, Array, Device, namespace
 from .._backend.ops import pick
 from .._backend.sparse import Sparse
 from .checks import some
+from .groups import code_labels
 from .parts import MISSING_CODE, Features, Part
+from .sources import Vector
 from .stacks import ALL, Key, Matrix, Numbers, row_entries
 
 INTERCEPT = "Intercept"
@@ -170,13 +172,14 @@ def in_days(features: Features) -> Features:
 
 
 def code_levels(
-    codes: np.ndarray,
-    labels: np.ndarray,
+    vector: Vector,
     name: str,
     levels: Sequence[Any] | None,
     used: np.ndarray | None,
 ) -> tuple[np.ndarray, tuple[Any, ...]]:
-    """Recode positions in `labels` as positions in `levels`: by default the `used` rows' own."""
+    """Each row's position in `levels`, which by default are those that the `used` rows have."""
+    part = vector.part
+    codes, labels = code_labels(vector) if part.labels is None else (part.data[:, 0], part.labels)
     occurs = np.zeros(len(labels) + 1, bool)  # the last entry takes MISSING_CODE
     occurs[codes if used is None else codes[used]] = True
     found = np.flatnonzero(occurs[:-1])
@@ -227,23 +230,23 @@ def matrix_design(
     columns: list[str] = []
     terms: list[Term] = []
     found: dict[int, tuple[Any, ...]] = {}
-    for start, part, run in sorted(_runs(features), key=lambda run: run[0]):
+    for start, part, run in sorted(_runs(features, known), key=lambda run: run[0]):
         stop = start + run.stop - run.start
-        for at in range(start, stop):
-            if known is not None and (at in known.levels) != (part.labels is not None):
-                raise TypeError(
-                    f"Column {names[at]!r} held {'text' if at in known.levels else 'numbers'} in "
-                    "the fit, but not in the new data. Convert it to match."
-                )
-        if part.labels is None:
+        levels = None if known is None else known.levels.get(start)
+        if known is not None and levels is None and part.labels is not None:
+            raise TypeError(
+                f"Column {names[start]!r} held numbers in the fit, but not in the new data. "
+                "Convert it to match."
+            )
+        if part.labels is None and levels is None:
             pieces.append((as_numbers(part, run),))
             terms += [
                 plain_term(names[at], len(columns) + at - start, 1) for at in range(start, stop)
             ]
             columns += names[start:stop]
             continue
-        name, levels = names[start], None if known is None else known.levels[start]
-        codes, levels = code_levels(part.data[:, run.start], part.labels, name, levels, used)
+        name, column = names[start], replace(part, data=part.data[:, run], columns=None)
+        codes, levels = code_levels(Vector(column), name, levels, used)
         # Without an intercept the first factor takes its place. A lone level stays, to be aliased.
         first = int((intercept or bool(found)) and len(levels) > 1)
         found[start] = levels
@@ -256,10 +259,11 @@ def matrix_design(
     return side_by_side(pieces, rows), layout
 
 
-def _runs(features: Features) -> Iterator[tuple[int, Part, slice]]:
-    """Stretches of a part that are also adjacent in the input. Text comes a column at a time."""
+def _runs(features: Features, known: Columns | None) -> Iterator[tuple[int, Part, slice]]:
+    """Stretches of a part that are also adjacent in the input. Levels come a column at a time."""
     for part in features.parts:
         at = part.positions()
-        breaks = np.flatnonzero((np.diff(at) > 1) | (part.labels is not None)) + 1
+        alone = np.isin(at, list(known.levels) if known else []) | (part.labels is not None)
+        breaks = np.flatnonzero((np.diff(at) > 1) | alone[1:] | alone[:-1]) + 1
         for start, stop in zip([0, *breaks], [*breaks, len(at)], strict=True):
             yield int(at[start]), part, slice(int(start), int(stop))

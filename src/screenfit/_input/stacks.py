@@ -12,7 +12,7 @@ from .._backend.devices import CPU, Array, Device, device_of
 from .._backend.grouping import take_rows
 from .._backend.ops import is_kind, pick
 from .._backend.sparse import Sparse
-from .frames import as_frame
+from .frames import as_frame, frame_of_fields, has_fields
 from .parts import Part, as_floats, computable
 from .sources import as_array
 
@@ -140,14 +140,19 @@ def positions(key: Key, size: int) -> np.ndarray:
 
 def settle(data: Any, argument: str) -> Any:
     """Frames, sparse matrices, stores and arrays as they are, and anything else as an array."""
-    if hasattr(data, "shape") or as_frame(data) is not None:
+    if type(data) is np.ndarray and data.dtype.names is None:
         return data
-    return as_array(data, argument)
+    if has_fields(data):
+        return frame_of_fields(data, argument)
+    if hasattr(data, "shape"):
+        return data
+    frame = as_frame(data)  # a lazy frame is collected once
+    return as_array(data, argument) if frame is None else frame
 
 
 def count_axes(data: Any) -> int:
     """The number of axes of what `settle` returns."""
-    return len(data.shape) if hasattr(data, "shape") else 2  # a lazy frame has no shape
+    return len(data.shape)
 
 
 def read_stack(data: Any, argument: str, add_axis: bool = False) -> Numbers:

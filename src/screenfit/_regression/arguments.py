@@ -9,13 +9,15 @@ import numpy as np
 
 from .._backend.devices import CPU, Device, choose_device, device_of, to_host
 from .._input.align import check_indexes
-from .._input.datatable import DataTable
+from .._input.checks import some
+from .._input.datatable import DataTable, any_vector, warn_of_spelled
 from .._input.design import Layout, as_numbers, matrix_design
-from .._input.frames import as_frame
+from .._input.frames import is_frame
 from .._input.groups import number_clusters, read_groups, stacked_clusters
-from .._input.parts import Part
-from .._input.sources import Vector, read_features, read_vector
+from .._input.parts import Features, Part
+from .._input.sources import Vector, one_column, read_features
 from .._input.stacks import ALL, Matrix, Numbers, count_axes, is_plain, read_stack, settle
+from .._input.variables import parse_terms
 from .problem import ONE_RESPONSE, Model, Options, Problem
 
 
@@ -36,8 +38,7 @@ class Extras(NamedTuple):
     by: Any
 
     def names(self, table: DataTable) -> tuple[str, ...]:
-        named = (one for one in (self.weights, self.clusters) if isinstance(one, str))
-        return (*named, *key_names(self.by, table))
+        return tuple(name for one in self for name in key_names(one, table))
 
 
 def formula_problem(
@@ -51,7 +52,7 @@ def formula_problem(
     y = Side(*formula.formula_response(left, table, scope))
     x = Side(*formula.formula_design(right, table, scope, used), CPU, table.index)
     problem = _assemble(x, y, y.layout.width > 1, right.intercept, extras, table, options)
-    return replace(problem, scope=scope)
+    return replace(problem, scope={name: scope[name] for name in right.others})
 
 
 def array_problem(
@@ -62,14 +63,14 @@ def array_problem(
     options: Options,
     used: np.ndarray | None = None,
 ) -> Problem:
-    if isinstance(X, Mapping):
-        X = DataTable(X, "X").select([str(name) for name in X])
     X, table = settle(X, "X"), None
-    by_name = any(isinstance(one, str | list | tuple) for one in (y, *extras))
-    if by_name and count_axes(X) == 2 and as_frame(X) is not None:
+    by_name = any(isinstance(one, str | int | np.integer | list | tuple) for one in (y, *extras))
+    if by_name and count_axes(X) == 2 and is_frame(X):
         table = DataTable(X, "X")
-        if taken := (*extras.names(table), *([y] if isinstance(y, str) else [])):
+        if taken := {*extras.names(table), *key_names(y, table)}:
             X = table.select([name for name in table.names if name not in taken])
+        if isinstance(y, list) and (responses := key_names(y, table)):
+            y = table.select(list(responses))
     x = read_design(X, intercept, used=used)
     response, many = _read_response(look_up("y", y, table), max(count_axes(X), 2))
     return _assemble(x, response, many, intercept, extras, table, options)
@@ -98,7 +99,7 @@ def _assemble(
             clusters = stacked_clusters(given)
             inputs["clusters"] = clusters.codes, None
         else:
-            vector = read_vector(given, "clusters")
+            vector = any_vector(given, "clusters")
             inputs["clusters"] = vector.part.data, vector.index
     keys = read_keys(extras.by, table)
     batch = common_batch(inputs, keys)
@@ -146,6 +147,15 @@ def read_design(
     if is_plain(X) and X.ndim == 2 and not (known and known.levels):
         return Side(Numbers(Part(X)), Layout(X.shape[1]))
     features = read_features(X, argument)
+    numbers = known and ~np.isin(np.arange(features.shape[1]), list(known.levels))
+    features = parse_terms(features, argument, numbers)
+    if known is None and used is None:
+        texts = (part for part in features.parts if part.is_text)
+        warn_of_spelled(
+            (features.name_of(column), part, at)
+            for part in texts
+            for at, column in enumerate(part.positions())
+        )
     return Side(*matrix_design(features, intercept, known, used), features.home, features.index)
 
 
@@ -157,11 +167,12 @@ def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
         return Side(stack, Layout(stack.shape[-1])), many
     if is_plain(y) and axes == 1:
         return Side(Numbers(Part(y[:, None])), ONE_RESPONSE), many
-    features = read_features(y, "y")
+    features = _as_numbers(read_features(y, "y"), "y")
     for part in features.parts:
         if part.labels is not None:
             raise TypeError(
-                f"y must hold numbers or booleans, but it holds text such as {part.labels[0]!r}. "
+                f"y must hold numbers or booleans, but it holds text or categories such as "
+                f"{some(part.labels[:1])}. "
                 "Convert it; for two classes, compare it with one of them, as in y == 'case'."
             )
     matrix, layout = matrix_design(features, True)
@@ -170,8 +181,27 @@ def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
     return Side(matrix, layout, features.home, features.index), many
 
 
+def _as_numbers(features: Features, argument: str) -> Features:
+    """Text as the numbers that it spells. Categories have none, even if they are ordered."""
+    return parse_terms(features, argument, np.ones(features.shape[1], bool))
+
+
 def look_up(argument: str, value: Any, table: DataTable | None) -> Any:
     """The values, or the column that they name."""
+    if table is not None and (name := table.name_of(value)) is not None:
+        return table.column(name)
+    is_list = isinstance(value, list | tuple) and all(isinstance(one, str) for one in value)
+    if (
+        table is not None
+        and is_list
+        and len(value) != table.rows
+        and any(map(table.name_of, value))
+    ):
+        for name in value:
+            table.column(name)  # which raises if there is none
+        if len(value) == 1:
+            return table.column(value[0])
+        raise ValueError(f"{argument} can name one column, but lists {some(value)}. Combine them.")
     if not isinstance(value, str):
         return value
     if table is None:
@@ -182,12 +212,19 @@ def look_up(argument: str, value: Any, table: DataTable | None) -> Any:
     return table.column(value)
 
 
-def key_names(by: Any, table: DataTable | None) -> tuple[str, ...]:
-    """The columns that `by` names. A list that is not all names holds the labels themselves."""
-    names = (by,) if isinstance(by, str) else by if isinstance(by, list | tuple) else ()
-    if table is None or not all(isinstance(name, str) and name in table for name in names):
+def key_names(value: Any, table: DataTable | None) -> tuple[str, ...]:
+    """The columns that an argument names. A list that is not all names holds the values."""
+    if table is None or value is None:
         return ()
-    return tuple(names) if len(set(names)) == len(names) else ()
+    if (name := table.name_of(value)) is not None:
+        return (name,)
+    if not isinstance(value, list | tuple) or len(value) > len(table.names):
+        return ()
+    # Numbers are names only where they cannot be one for each row.
+    if len(value) == table.rows and not all(isinstance(one, str) for one in value):
+        return ()
+    names = {name: None for one in value if (name := table.name_of(one)) is not None}
+    return tuple(names) if len(names) == len(value) else ()
 
 
 def read_keys(by: Any, table: DataTable | None) -> list[Vector]:
@@ -196,14 +233,14 @@ def read_keys(by: Any, table: DataTable | None) -> list[Vector]:
     if table is not None and (names := key_names(by, table)):
         return [table.vector(name) for name in names]
     by = settle(look_up("by", by, table), "by")
-    if count_axes(by) == 2 and as_frame(by) is not None:
+    if count_axes(by) == 2 and is_frame(by):
         table = DataTable(by, "by")
         return [table.vector(name) for name in table.names]
-    return [read_vector(by, "by")]
+    return [any_vector(by, "by")]
 
 
 def _is_stack(values: Any, rows: int) -> bool:
-    return count_axes(values) > 1 and as_frame(values) is None and values.shape != (rows, 1)
+    return count_axes(values) > 1 and not is_frame(values) and values.shape != (rows, 1)
 
 
 def read_weights(weights: Any, rows: int) -> tuple[Numbers, Any]:
@@ -212,7 +249,11 @@ def read_weights(weights: Any, rows: int) -> tuple[Numbers, Any]:
         numbers, index = read_stack(weights, "weights", add_axis=True), None
         values = numbers.part.data[..., 0]
     else:
-        vector = read_vector(weights, "weights")
+        vector = any_vector(weights, "weights")
+        if vector.part.is_text:
+            vector = one_column(
+                _as_numbers(read_features(weights, "weights"), "weights"), "weights"
+            )
         if vector.part.labels is not None:
             raise TypeError(f"weights must be numbers; got text such as {vector.part.labels[0]!r}.")
         numbers, index, values = as_numbers(vector.part), vector.index, vector.floats()

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._backend.devices import Array, device_of, to_host
 from .._backend.ops import pick
+from .._report.tables import as_objects
 from .problem import Model
 
 
@@ -30,6 +31,8 @@ def long_table(
     columns: dict[str, Any] = {}
     if model.batch or every_key:
         columns["fit"] = fit if model.groups is None else model.groups[fit]
+        if most is not None and model.groups is not None:  # labels are shown in full
+            columns["fit"] = as_objects(columns["fit"])
     if model.many or every_key:
         names = model.responses.labels
         columns["response"] = response if names is None else _labelled(names, response, most)

@@ -10,7 +10,7 @@ from .._backend.devices import CPU, Array, choose_device, to_host
 from .._input.checks import some, warn
 from .._input.datatable import DataTable
 from .._input.design import Columns
-from .._input.frames import as_frame
+from .._input.frames import is_frame, is_pandas
 from .._input.groups import read_groups
 from .._input.stacks import count_axes, settle
 from .._report.display import SHOWN_ROWS, Result
@@ -91,8 +91,8 @@ def _new_rows(
     estimates: Estimates, scope: Mapping[str, Any] | None, X: Any, weights: Any, by: Any
 ) -> tuple[Problem, Estimates]:
     model = estimates.model
-    X = X if isinstance(X, Mapping) else settle(X, "X_new")
-    is_table = isinstance(X, Mapping) or (count_axes(X) == 2 and as_frame(X) is not None)
+    X = _as_rows(model, X)
+    is_table = isinstance(X, Mapping) or (count_axes(X) == 2 and is_frame(X))
     table = DataTable(X, "X_new") if is_table else None
     x = _read_design(model, scope, X, table)
     found = {"X_new": (x.matrix, x.labels)}
@@ -122,6 +122,19 @@ def _new_rows(
     return Problem(model, matrix, None, x.home, device, weights, None, groups), estimates
 
 
+def _as_rows(model: Model, X: Any) -> Any:
+    """One new row may come as a number, a dict of plain values, or a row of a pandas frame."""
+    recipe = model.layout.recipe
+    if is_pandas(X) and X.ndim == 1 and recipe is not None:
+        names = recipe.names if isinstance(recipe, Columns) else recipe.columns
+        if names and X.index.dtype.kind == "O" and set(names) <= set(X.index):
+            return X.to_dict()
+    if isinstance(X, Mapping):
+        return X
+    X = settle(X, "X_new")
+    return X if count_axes(X) else X[None]
+
+
 def _read_design(
     model: Model, scope: Mapping[str, Any] | None, X: Any, table: DataTable | None
 ) -> Side:
@@ -130,12 +143,17 @@ def _read_design(
         from .._input.formula import caller_names, formula_design
 
         table = table or DataTable(X, "X_new")
-        names = caller_names() if scope is None else scope
-        return Side(*formula_design(recipe, table, names), CPU, table.index)
+        scope = caller_names() if scope is None else scope
+        return Side(*formula_design(recipe, table, scope), CPU, table.index)
     width = model.layout.width if recipe is None else recipe.width
     if table is not None and recipe is not None and recipe.names is not None:
         X = table.select([str(name) for name in recipe.names])
-    elif count_axes(X) == 1 and width > 1 and X.shape[0] == width and as_frame(X) is None:
+    elif table is not None:  # the fit was of an array, which may have been given names
+        names = model.layout.labels or ()
+        X = table.select(
+            list(names) if names and all(one in table for one in names) else table.names
+        )
+    elif count_axes(X) == 1 and width > 1 and X.shape[0] == width and not is_frame(X):
         X = X[None, :]
     found = X.shape[-1] if hasattr(X, "shape") and len(X.shape) > 1 else 1
     if found != width:
