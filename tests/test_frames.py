@@ -62,6 +62,11 @@ COLUMNS = {
     "float16": (lambda: pd.Series(gappy(DAYS).astype("f2")), gappy(DAYS)),
     "past 2**53": (lambda: pd.Series(2**60 + WHOLE, dtype="Int64"), WHOLE),
     "objects past 2**53": (lambda: pd.Series(2**60 + WHOLE).astype(object), WHOLE),
+    "objects near 2**64": (
+        lambda: pd.Series([2**64 - 3 + one for one in WHOLE.tolist()], dtype=object),
+        WHOLE,
+    ),
+    "sparse float16": (lambda: pd.Series(WHOLE, dtype=pd.SparseDtype("f2", 0)), WHOLE),
     "bool and None": (lambda: objects((WHOLE > 0).tolist()), gappy(WHOLE > 0)),
     "bool and NaN": (lambda: objects((WHOLE > 0).tolist(), np.nan), gappy(WHOLE > 0)),
     "int and NA": (lambda: objects(DAYS.tolist(), pd.NA), gappy(DAYS)),
@@ -121,7 +126,15 @@ READERS = {
     "Polars": through_parquet(lambda file: pytest.importorskip("polars").read_parquet(file)),
     "lazy": through_parquet(lambda file: pytest.importorskip("polars").read_parquet(file).lazy()),
 }
-NOT_IN_PARQUET = ("sparse", "float and", "Decimal and", "int and str", "float16", "Arrow dict")
+NOT_IN_PARQUET = (
+    "sparse",
+    "float and",
+    "Decimal and",
+    "int and str",
+    "float16",
+    "Arrow dict",
+    "objects near",
+)
 
 
 @pytest.mark.parametrize("name", COLUMNS)
@@ -157,7 +170,7 @@ def test_a_column_serves_in_every_role(name):
     assert_allclose(found.statistic, expected.statistic)
     found, expected = (sf.screen(NOISE, Y, strata=one) for one in (column, clean))
     assert_same_screen(found, expected)
-    if "2**53" in name:  # a model's terms are floats
+    if "2**" in name:  # a model's terms are floats
         return
     found, expected = (sf.scan(NOISE, outcome, covariates=one) for one in (column, clean))
     assert_allclose(found.tvalue, expected.tvalue, rtol=1e-6)
@@ -211,6 +224,12 @@ def test_each_column_may_have_its_own_categories(backend):
     assert len(read_predictors(frame).parts) < 8
     assert_same_screen(sf.screen(frame, Y, device=backend.device), sf.screen(codes, Y))
     assert sf.count_tables(frame, Y).levels(77).tolist() == cut[77].categories.tolist()
+
+
+def test_arrow_string_views():
+    pa = pytest.importorskip("pyarrow")
+    table = pa.table({name: pa.array(WORDS, pa.string_view()) for name in "ab"})
+    assert_array_equal(sf.count_tables(table, Y)["b"], crosstab(WORDS, Y))
 
 
 def test_polars_nan_null_and_empty_columns():

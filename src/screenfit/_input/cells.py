@@ -228,7 +228,7 @@ def _unbox(
         values = with_gaps(np.where(missing, False, flat).astype(bool), missing)
     else:
         values = np.where(missing, np.nan, flat).astype(np.float64)
-        if kind == "integer" and EXACT_FLOATS <= (size := np.nanmax(np.abs(values))) < 2**64:
+        if kind == "integer" and EXACT_FLOATS <= (size := np.nanmax(np.abs(values))) <= 2**64:
             exact = np.int64 if size < 2**63 or np.nanmin(values) < 0 else np.uint64
             with suppress(OverflowError):
                 values = with_gaps(np.where(missing, 0, flat).astype(exact), missing)

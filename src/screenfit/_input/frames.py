@@ -25,6 +25,8 @@ def as_frame(data: Any, lazy: bool = False) -> Any:
             return data
         if isinstance(data, pandas.Series):
             return data.to_frame()
+        if isinstance(data, pandas.MultiIndex):
+            return data.to_frame(index=False)
         if isinstance(data, pandas.Index | pandas.api.extensions.ExtensionArray):
             return pandas.Series(data).to_frame()
     import narwhals as nw
@@ -83,10 +85,10 @@ def frame_features(frame: Any, argument: str, index: Any, in_slabs: bool) -> Fea
 
     if not all(frame.shape):
         return empty
-    if is_pandas(frame):
+    if is_pandas(frame) or frame.implementation.is_pandas_like():  # Arrow would add their index
         from .from_pandas import pandas_parts
 
-        found = pandas_parts(frame, describe)
+        found = pandas_parts(frame if is_pandas(frame) else frame.to_pandas(), describe)
     elif frame.implementation.is_polars():
         from .from_polars import polars_parts
 

@@ -10,7 +10,7 @@ from .._backend import sparse
 from .._backend.stores import Key
 from .cells import Coded, Describe, array_parts, coded_part, text_part, with_gaps
 from .gathered import Found, Scattered, group_positions, nested_type
-from .parts import Part
+from .parts import Part, computable
 
 
 def pandas_parts(frame: Any, describe: Describe) -> Found:
@@ -120,6 +120,9 @@ def _extension_parts(arrays: list[Any], rows: int, columns: Any, describe: Descr
         yield from _dictionary_parts(arrays, rows, columns, describe)
     elif isinstance(dtype, pd.SparseDtype) and _fills_with_zero(dtype):
         yield Part(_sparse_matrix(arrays, rows), columns)
+    elif str(arrow) == "string_view":  # which pandas holds, but cannot work on
+        arrays = [_join([array]).__arrow_array__().cast("large_string") for array in arrays]
+        yield from _extension_parts(arrays, rows, columns, describe)
     elif dtype.kind in "biuf":
         held = dtype.subtype if isinstance(dtype, pd.SparseDtype) else dtype.numpy_dtype
         held = held if held.kind == "b" else np.result_type(held, np.float32)
@@ -138,6 +141,7 @@ def _sparse_matrix(arrays: list[Any], rows: int) -> sparse.Sparse:
     indices = [array.sp_index.indices for array in arrays]
     columns = np.repeat(np.arange(len(arrays), dtype=np.int32), list(map(len, indices)))
     values = np.concatenate([array.sp_values for array in arrays])
+    values = values if values.dtype == bool else computable(values)
     flipped = sparse.Entries(columns, np.concatenate(indices), values)
     return sparse.from_entries(flipped, (len(arrays), rows)).T
 

@@ -18,6 +18,7 @@ _PLAIN = {
     **{getattr(pl, f"UInt{bits}"): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{getattr(pl, f"Float{bits}"): np.dtype(f"float{bits}") for bits in (32, 64)},
 }
+_WITH_PARAMETERS = {pl.Enum, pl.Datetime, pl.Duration}
 
 
 def polars_parts(frame: Any, names: np.ndarray, describe: Describe) -> Found:
@@ -35,25 +36,24 @@ def _number_dtypes(frame: Any) -> np.ndarray:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        keys = frame.dtypes
-        kinds: list[Any] = list(map(type, keys))
-        if any(kind not in _PLAIN and kind is not pl.String for kind in set(kinds)):
-            kinds = list(map(_key, keys))
-        del keys
+        dtypes = frame.dtypes
+        keys: list[Any] = list(map(type, dtypes))
+        if not _WITH_PARAMETERS.isdisjoint(kinds := set(keys)):
+            kinds = set(keys := list(map(_key, dtypes)))
+        del dtypes
     finally:
         if collecting:
             gc.enable()
-    identities = kinds if isinstance(kinds[0], tuple) else list(map(id, kinds))
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(identities))}
-    if len(numbers) == 1:
-        return np.zeros(len(kinds), np.intp)
-    return np.fromiter(map(numbers.__getitem__, identities), np.intp, len(kinds))
+    if len(kinds) == 1:
+        return np.zeros(len(keys), np.intp)
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return np.fromiter(map(numbers.__getitem__, keys), np.intp, len(keys))
 
 
-def _key(dtype: Any) -> tuple[Any, ...]:
+def _key(dtype: Any) -> Any:
     if type(dtype) is pl.Enum:
-        return id(pl.Enum), *dtype.categories.to_list()
-    return (id(type(dtype)), repr(dtype) if type(dtype) in (pl.Datetime, pl.Duration) else None)
+        return tuple(dtype.categories.to_list())
+    return repr(dtype) if type(dtype) in _WITH_PARAMETERS else type(dtype)
 
 
 def _parts(frame: Any, names: np.ndarray, columns: Any, describe: Describe) -> Found:
