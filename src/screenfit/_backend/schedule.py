@@ -81,7 +81,7 @@ class Scheduler:
         with ExitStack() as stack:
             stack.enter_context(self.device.activate())
             if self.device.threaded and (len(blocks) > 1 or self._capped):
-                stack.enter_context(_blas_threads.limit(1 if len(blocks) > 1 else self.workers))
+                stack.enter_context(_limit_blas(1 if len(blocks) > 1 else self.workers))
             outcomes = stack.enter_context(closing(self._outcomes(work, blocks, load)))
             advance = stack.enter_context(self._progress_bar(len(blocks)))
             for block, outcome in zip(blocks, outcomes, strict=True):
@@ -193,27 +193,20 @@ def _count_workers(n_jobs: int | None) -> int:
     return min(n_jobs, cores) if n_jobs > 0 else max(1, cores + 1 + n_jobs)
 
 
-class _BlasThreads:
-    """BLAS's thread count is global: the first caller in sets it, and the last out restores it."""
+_limiting = threading.Lock()
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._callers = 0
-        self._limiter: Any = None
 
-    @contextmanager
-    def limit(self, threads: int) -> Iterator[None]:
-        with self._lock:
-            if self._callers == 0:
-                self._limiter = _blas_controller().limit(limits=threads)
-            self._callers += 1
-        try:
+@contextmanager
+def _limit_blas(threads: int) -> Iterator[None]:
+    """The count is global, and only the thread that set it can restore it. Others leave it be."""
+    if not _limiting.acquire(blocking=False):
+        yield
+        return
+    try:
+        with _blas_controller().limit(limits=threads):
             yield
-        finally:
-            with self._lock:
-                self._callers -= 1
-                if self._callers == 0:
-                    self._limiter.restore_original_limits()
+    finally:
+        _limiting.release()
 
 
 @cache
@@ -224,11 +217,8 @@ def _blas_controller() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-_blas_threads = _BlasThreads()
-
-
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """For the steps between runs: BLAS threads, once woken, spin and starve the next run's."""
-    with _blas_threads.limit(1):
+    with _limit_blas(1):
         yield

@@ -88,10 +88,10 @@ def sort_stored(values: Array, columns: Columns) -> tuple[Array, Array, Array]:
     xp, present = device.xp, values == values
     values, column = values[present], column[present]
     stored = sum_by(column, columns.size.shape[0])
+    by_value = stable_argsort(values)
+    values = xp.take(values, xp.take(by_value, stable_argsort(xp.take(column, by_value))))
     # One spare value lets a column with nothing stored be looked up like the rest.
-    values = xp.concat(
-        [xp.take(values, order_entries(column, values)), device.zeros(1, values.dtype)]
-    )
+    values = xp.concat([values, device.zeros(1, values.dtype)])
     return values, xp.cumulative_sum(stored) - stored, stored
 
 
@@ -105,13 +105,6 @@ def alike_columns(
     Array operations would take longer to find groups than those save, so here each stands alone.
     """
     return np.arange(len(marks)), np.arange(len(marks))
-
-
-def order_entries(columns: Array, values: Array) -> Array:
-    """The order that sorts entries by column, then by value."""
-    xp = namespace(values)
-    by_value = stable_argsort(values)
-    return xp.take(by_value, stable_argsort(xp.take(columns, by_value)))
 
 
 def gather(values: Array, positions: Array) -> Array:

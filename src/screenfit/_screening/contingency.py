@@ -17,6 +17,7 @@ from .tables import Tables
 
 ALWAYS_TABULATED_ROWS = 1 << 18
 MAX_TABULATED_ROWS = 1 << 21
+PEARSON_CELLS = 1 << 18
 G_ROUNDING_PER_ROW = 4e-15
 
 
@@ -101,9 +102,16 @@ def pearson(tables: Tables) -> Array:
     """X2 = n (sum N_rk^2 / (N_r N_k) - 1), to which empty cells add nothing."""
     xp = namespace(tables.cells)
     one = 1 << (62 - tables.class_totals.shape[0].bit_length())  # the sum is at most the classes
-    cells = xp.astype(tables.cells, xp.float64)
-    shares = cells * cells / xp.maximum(tables.margin_products(), 1.0)
-    excess = xp.sum(xp.astype(xp.round(shares * float(one)), xp.int64), axis=0) - one
+    count = tables.cells.shape[0]
+    step = max(count // 8, PEARSON_CELLS // tables.width) + 1  # each needs five floats
+
+    def shares(run: slice) -> Array:
+        cells = xp.astype(tables.cells[run, :], xp.float64)
+        share = cells * cells / xp.maximum(tables.margin_products(run), 1.0)
+        return xp.sum(xp.astype(xp.round(share * float(one)), xp.int64), axis=0)
+
+    runs = (slice(start, min(start + step, count)) for start in range(0, count, step))
+    excess: Array = sum(map(shares, runs), -one)
     ratio = xp.astype(excess, xp.float64) / float(one)
     return xp.where(ratio > G_ROUNDING_PER_ROW / 4, ratio, 0.0) * xp.astype(
         tables.n_obs, xp.float64

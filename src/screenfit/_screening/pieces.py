@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from .._backend.devices import Array, namespace
+from .._backend.ops import pick
 from .._input.classes import Classes
 from .._input.levels import Levels
 from .._input.parts import MISSING_CODE
@@ -44,18 +45,16 @@ class Piece:
             counts = self.codes.count(classes)
         device, size = classes.device, classes.count // strata
         xp, used = device.xp, classes.totals_on_host.reshape(strata, size).any(axis=1).repeat(size)
-        strata, totals = int(used.sum()) // size, classes.totals
-        if counts is None:
-            assert isinstance(self.codes, DenseCodes)
-            added = int(missing_is_level and self.gaps)
-            numbers = device.put(np.r_[MISSING_CODE, used.cumsum() - 1][classes.on_host + 1])
-            levels = self.codes.slots - self.gaps + added
-            return Tables.of_codes(self.codes.cells + added, levels, numbers, size, strata)
-        if not used.all():
-            kept = device.put(np.flatnonzero(used))
-            counts, totals = xp.take(counts, kept, axis=1), xp.take(totals, kept)
-        counts = level_counts(counts, self.gaps, missing_is_level)
-        return Tables.of_grid(counts, totals if missing_is_level or not self.gaps else None, strata)
+        strata, kept = int(used.sum()) // size, slice(None) if used.all() else np.flatnonzero(used)
+        totals = pick(classes.totals, kept) if missing_is_level or not self.gaps else None
+        if counts is not None:
+            counts = counts if used.all() else xp.take(counts, device.put(kept), axis=1)
+            return Tables.of_grid(level_counts(counts, self.gaps, missing_is_level), totals, strata)
+        assert isinstance(self.codes, DenseCodes)
+        added = int(missing_is_level and self.gaps)
+        numbers = device.put(np.r_[MISSING_CODE, used.cumsum() - 1][classes.on_host + 1])
+        levels = self.codes.slots - self.gaps + added
+        return Tables.of_codes(self.codes.cells + added, levels, numbers, size, strata, totals)
 
 
 def level_counts(counts: Array, gaps: int, missing_is_level: bool) -> Array:

@@ -45,40 +45,33 @@ class Tables:
 
     @classmethod
     def of_codes(
-        cls, codes: Array, levels: int, classes: Array, count: int, strata: int = 1
+        cls,
+        codes: Array,
+        levels: int,
+        classes: Array,
+        count: int,
+        strata: int = 1,
+        class_totals: Array | None = None,
     ) -> "Tables":
         """From (rows, features) levels and each row's class. Negative codes are left out.
 
         Each stratum has its own `count` classes, numbered after those of the one before.
         """
-        device = device_of(codes)
-        xp, grid, width = device.xp, levels * count, codes.shape[1]
-        by_row = xp.astype(classes, xp.int64)[:, None]
+        xp, grid, width = namespace(codes), levels * count, codes.shape[1]
+        codes, by_row = xp.astype(codes, xp.int64), xp.astype(classes, xp.int64)[:, None]
+        counted = (codes >= 0) & (by_row >= 0)
         if strata * grid <= 2 * codes.shape[0]:  # the whole grid is no larger than the codes
-            slot = xp.astype(codes, xp.int64) * (strata * count) + by_row
-            slot = xp.where((codes >= 0) & (by_row >= 0), slot, strata * grid)
+            slot = xp.where(counted, codes * (strata * count) + by_row, strata * grid)
             counts = _add_up(None, slot, strata * grid + 1)[:-1, :]
-            return cls.of_grid(xp.reshape(counts, (levels, strata * count, width)), None, strata)
-        keys = xp.astype(codes, xp.int64) * count + (by_row // count * grid + by_row % count)
-        keys, cells = count_runs(xp.where((codes >= 0) & (by_row >= 0), keys, -1))
+            return cls.of_grid(xp.reshape(counts, (levels, -1, width)), class_totals, strata)
+        keys = codes * count + (by_row // count * grid + by_row % count)
+        keys, cells = count_runs(xp.where(counted, keys, -1))
         cells, keys = xp.where(keys >= 0, cells, 0), xp.maximum(keys, 0)
         if strata > 1:
-            stratum = keys // grid
-            sizes = _add_up(None, stratum, strata)
-            before = xp.take_along_axis(xp.cumulative_sum(sizes, axis=0) - sizes, stratum, axis=0)
-            place = (device.arange(keys.shape[0])[:, None] - before) * strata + stratum
-            place = xp.reshape(xp.where(cells > 0, place, 0) * width + device.arange(width), (-1,))
-            (kept,) = xp.nonzero(xp.reshape(cells, (-1,)))
-            size = (int(xp.max(place)) // (strata * width) + 1) * strata * width
-
-            def spread(values: Array) -> Array:
-                found = xp.take(xp.reshape(values, (-1,)), kept)
-                spaced = put_columns(device.zeros(size, values.dtype), xp.take(place, kept), found)
-                return xp.reshape(spaced, (-1, strata * width))
-
-            cells, keys = spread(cells), spread(keys % grid)
-        level_totals = _add_up(cells, keys // count, levels)
-        return cls(cells, level_totals, _add_up(cells, keys % count, count), keys, strata)
+            cells, keys = _side_by_side(cells, keys % grid, keys // grid, strata)
+        shared = None if class_totals is None else xp.reshape(class_totals, (strata, -1)).T
+        own = _add_up(cells, keys % count, count) if shared is None or strata > 1 else shared
+        return cls(cells, _add_up(cells, keys // count, levels), own, keys, strata, shared)
 
     @property
     def width(self) -> int:
@@ -108,16 +101,6 @@ class Tables:
             shared,
         )
 
-    # Transitional: callers that still take a list of each stratum's tables.
-    def __len__(self) -> int:
-        return self.strata
-
-    def __getitem__(self, at: "int | slice") -> "Tables":
-        chosen = range(self.strata)[at]
-        if isinstance(chosen, range):
-            return self.of_strata(chosen.start, chosen.stop)
-        return self.of_strata(chosen, chosen + 1)
-
     @cached_property
     def n_obs(self) -> Array:
         """Rows in each table; like `class_totals`, one entry may stand for all."""
@@ -135,15 +118,14 @@ class Tables:
         shape = (self.level_totals.shape[0], self.class_totals.shape[0], self.width)
         return namespace(self.cells).reshape(self.cells, shape)
 
-    def margin_products(self) -> Array:
-        """Level total times class total, for each cell, in float64."""
-        xp, count = namespace(self.cells), self.class_totals.shape[0]
-        levels = xp.astype(self.level_totals, xp.float64)
-        classes = xp.astype(self.class_totals, xp.float64)
-        if self.keys is None:
-            return xp.reshape(levels[:, None, :] * classes, self.cells.shape)
-        by_level = xp.take_along_axis(levels, self.keys // count, axis=0)
-        return by_level * xp.take_along_axis(classes, self.keys % count, axis=0)
+    def margin_products(self, run: slice) -> Array:
+        """Level total times class total, for a run of each table's cells, in float64."""
+        device, count = device_of(self.cells), self.class_totals.shape[0]
+        xp, keys = device.xp, self.keys
+        take = xp.take if keys is None else xp.take_along_axis
+        keys = device.arange(run.start, run.stop) if keys is None else keys[run, :]
+        by_level = xp.astype(take(self.level_totals, keys // count, axis=0), xp.float64)
+        return by_level * xp.astype(take(self.class_totals, keys % count, axis=0), xp.float64)
 
     def row(self, level: Array) -> Array:
         """(classes, features) counts of one given level of each feature."""
@@ -161,6 +143,23 @@ def level_row(grid: Array, level: Array) -> Array:
     for at in range(int(xp.min(level)), grid.shape[0] - 1):
         row = xp.where(level == at, grid[at, ...], row)
     return row
+
+
+def _side_by_side(cells: Array, keys: Array, stratum: Array, strata: int) -> tuple[Array, Array]:
+    """Cells that lie stratum after stratum down each column, with a column for each table."""
+    device = device_of(cells)
+    xp, width = device.xp, cells.shape[1]
+    sizes = _add_up(None, stratum, strata)
+    before = xp.take_along_axis(xp.cumulative_sum(sizes, axis=0) - sizes, stratum, axis=0)
+    row, occurs = device.arange(cells.shape[0])[:, None] - before, cells > 0
+    place = ((row * strata + stratum) * width + device.arange(width))[occurs]
+    size = (int(xp.max(xp.where(occurs, row, 0))) + 1) * strata * width
+
+    def spread(values: Array) -> Array:
+        spaced = put_columns(device.zeros(size, values.dtype), place, values[occurs])
+        return xp.reshape(spaced, (-1, strata * width))
+
+    return spread(cells), spread(keys)
 
 
 def count_runs(values: Array) -> tuple[Array, Array]:

@@ -102,18 +102,6 @@ class Tabulator:
         levels = Levels(shared, shared, device.zeros(1, xp.bool))
         return Piece(columns, partial(guess.take, chosen), gaps, levels, self.classes, counts), left
 
-    def unguessed(
-        self, block: Block, data: Any, left: np.ndarray, cell_bytes: int = 0
-    ) -> Iterator[tuple[np.ndarray, Any]]:
-        """The columns `left` in runs small enough to sort: counted rows only, NaN if missing."""
-        if not block.part.is_sparse:
-            yield from self.sorter(block).dense_runs(data, left, cell_bytes)
-            return
-        for columns, stored in self.sorter(block).sparse_runs(data, left):
-            entries, counted = stored.entries(), self.classes.counted
-            rows = self.features.shape[0]
-            yield columns, entries if counted is None else entries.take("rows", counted, rows)
-
     def table_bytes(self, slots: int) -> int:
         """The work space for one column's tables and their statistics."""
         copies = 1 if self.strata == 1 else 2  # strata are laid side by side

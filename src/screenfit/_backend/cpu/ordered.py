@@ -103,7 +103,8 @@ def _number(hashes: Any, table: Any, examples: Any, entry: Any) -> int:
 
 
 @kernel
-def _scramble(state: Any) -> Any:
+def scramble(state: Any) -> Any:
+    """`ops.split_mix` of one counter."""
     state = np.uint64(state) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -116,13 +117,13 @@ def _hash_patterns(
 ) -> None:
     for j in range(len(found)):
         column = values[start[j] : start[j] + stored[j]]
-        total = _scramble(_scramble(zeros[j] << 31 | negatives[j]) + np.uint64(stored[j]))
+        total = scramble(scramble(zeros[j] << 31 | negatives[j]) + np.uint64(stored[j]))
         for i in range(len(column)):
             value = column[i]
             whole = (np.floor(value) == value) & (value - value == 0)
             tied = value == column[max(i - 1, 0)]
-            total += _scramble(8 * i + 4 * (value == 0) + 2 * whole + tied)
-        found[j] = _scramble(total + found[j])
+            total += scramble(8 * i + 4 * (value == 0) + 2 * whole + tied)
+        found[j] = scramble(total + found[j])
 
 
 def count_up_to(
@@ -179,44 +180,3 @@ def _count_bounds_passed(
             bound = bounds[level, first:]
             for j in range(width):
                 found[j] += np.int8(cells[j] > bound[j])
-
-
-def sorted_gaps(values: np.ndarray, columns: Any, classes: Any, units: float, base: int) -> Any:
-    if columns.sparse is not None:
-        return NotImplemented
-    found = np.zeros((5, len(columns.edges) - 1), np.int64)
-    _sorted_gaps(
-        values, columns.rows, columns.edges, classes.codes, classes.totals, units, base, found
-    )
-    return tuple(found)
-
-
-@kernel
-def _sorted_gaps(
-    values: Any, rows: Any, edges: Any, codes: Any, totals: Any, units: float, base: int, found: Any
-) -> None:
-    below, inverse = np.empty(len(totals)), np.empty(len(totals))
-    for j in range(len(edges) - 1):
-        column, order = values[edges[j] : edges[j + 1]], rows[edges[j] : edges[j + 1]]
-        size = len(column)
-        below[:] = totals
-        while size and column[size - 1] != column[size - 1]:
-            size -= 1
-            below[codes[order[size]]] -= 1
-        for klass in range(len(totals)):
-            inverse[klass] = 1 / below[klass]
-            found[3, j] += below[klass] > 0
-        below[:] = 0
-        best = levels = commonest = start = 0
-        for i in range(size):
-            below[np.uint32(codes[np.uintp(order[i])])] += 1
-            if i + 1 < size and column[i] == column[i + 1]:
-                continue
-            high, low, lagging = 0.0, np.inf, 0
-            for klass in range(len(totals)):
-                share = below[klass] * inverse[klass]
-                lagging = klass if share < low else lagging
-                high, low = share if share > high else high, share if share < low else low
-            best = max(best, int((high - low) * units + 0.5) * base + (base - 1 - lagging))
-            levels, commonest, start = levels + 1, max(commonest, i + 1 - start), i + 1
-        found[0, j], found[1, j], found[2, j], found[4, j] = best, size, levels, commonest
