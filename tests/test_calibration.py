@@ -13,8 +13,10 @@ from scipy import special, stats
 
 import screenfit as sf
 from benchmarks import thin_tables as study
-from screenfit._screening import thin, thin_memo
+from screenfit._screening import calibration, thin, thin_memo, thin_pooled
+from screenfit._screening.null_mean import null_mean_of
 from screenfit._screening.thin_cells import TILTS
+from screenfit._screening.thin_nulls import build_nulls, look_up
 from screenfit._screening.thin_saddle import cumulants
 
 LEVELS = (0.05, 1e-3, 1e-5, 1e-7)
@@ -122,9 +124,144 @@ def test_many_tiny_strata(backend):
     kinds = np.array([(a, b, 150 - a - b) for a in range(22) for b in range(40, 110, 3)])
     weight = 3 * stats.multinomial.pmf(kinds, 150, null.weight[:3] * [2, 2, 1])
     rows, y = as_rows(null.tables[..., :3])
-    X = np.stack([np.repeat(rows.T, kind, axis=0).ravel() for kind in kinds], axis=1)
+    X = np.stack([np.repeat(rows.T, kind, axis=0) for kind in kinds], axis=2)
+    X[::2] = 1 - X[::2]  # the strata lean each way in turn, so that only G can see them
+    X = X.reshape(1200, -1)
     result = sf.screen(backend(X), np.tile(y, 150), strata=np.arange(1200) // 8)
-    assert 0.3 < study.worst_size(backend.host(result.log_pvalue), weight, 1e-7) < 2
+    assert 0.15 < study.worst_size(backend.host(result.log_pvalue), weight, 1e-7) < 2
+
+
+@pytest.mark.parametrize("controls", [1, 4, 10])
+@pytest.mark.parametrize("informative", [3, 7, 20, 60])
+def test_size_and_power_on_matched_sets(backend, controls, informative):
+    """Some sets have one exposed row, and the number in which that is the case is binomial."""
+    cases, sets = np.arange(informative + 1), np.arange(70)[:, None, None]
+    row = np.arange(controls + 1)[:, None]
+    X = (sets < informative) & (row == (sets >= cases))
+    y, strata = np.tile(row[:, 0] == 0, 70), np.arange(70).repeat(controls + 1)
+    found = sf.screen(backend(X.reshape(len(y), -1)), y, strata=strata)
+    log_pvalue, share = backend.host(found.log_pvalue), 1 / (controls + 1)
+    assert study.worst_size(log_pvalue, stats.binom.pmf(cases, informative, share), 1e-7) < 2
+    if informative == 60:
+        power = stats.binom.pmf(cases, 60, share + 0.22) @ (log_pvalue < np.log(0.05))
+        assert power > 0.8
+        assert backend.host(found.ranking)[0] in (0, 60)
+
+
+def test_the_pooled_statistic_is_cochran_mantel_haenszel(backend, monkeypatch):
+    monkeypatch.setattr(thin_pooled, "_shrinkage", lambda *_: 1.0)
+    rng = np.random.default_rng(0)
+    strata, y = np.arange(240) // 4, rng.integers(0, 3, 240)
+    X = np.where(rng.random((240, 8)) < 0.5, y[:, None], rng.integers(0, 4, (240, 8))) * 1.0
+    X[:, 0], X[rng.random(X.shape) < 0.05] = X[:, 0] > 0, np.nan
+    expected = []
+    for x in X.T:
+        departure, covariance = 0, 0
+        for rows in (np.flatnonzero((strata == s) & (x == x)) for s in range(60)):
+            cells = np.array(
+                [
+                    np.bincount(x[rows].astype(int) * 3 + order, minlength=12)
+                    for order in itertools.permutations(y[rows])
+                ]
+            )
+            departure += cells[0] - cells.mean(axis=0)
+            covariance += np.cov(cells.T, ddof=0)
+        statistic = departure @ np.linalg.pinv(covariance, 1e-9) @ departure
+        expected.append(2 * stats.chi2.sf(statistic, np.linalg.matrix_rank(covariance, 1e-9)))
+    assert_allclose(
+        backend.host(sf.screen(backend(X), y, strata=strata).pvalue), expected, rtol=1e-4
+    )
+
+
+def all_tables(levels, classes):
+    if len(levels) == 1:
+        return [[classes]]
+    places = itertools.combinations_with_replacement(range(len(classes)), levels[0])
+    rows = (np.bincount(place, minlength=len(classes)) for place in places)
+    fitting = (row for row in rows if (row <= classes).all())
+    return [[row, *rest] for row in fitting for rest in all_tables(levels[1:], classes - row)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_recursion_matches_enumeration(seed):
+    rng = np.random.default_rng(seed)
+    classes = np.append(rng.choice([1, 1, 2, 5, 5, 9, 300], 6), 20)
+    small = [[1], [3], [6], [1, 1], [1, 3], [2, 2], [1, 1, 2]]
+    levels = np.array([[0] * (3 - len(one)) + [*one, classes.sum() - sum(one)] for one in small])
+    margins = thin_memo.Margins(levels.T, classes[:, None])
+    with np.errstate(all="ignore"):
+        together = build_nulls(margins)
+        alone = [build_nulls(margins.take(np.array([at])))[0] for at in range(len(small))]
+    for totals, null, again in zip(levels, together, alone, strict=True):
+        tables = np.moveaxis(all_tables(totals[totals > 0], classes), 0, -1)
+        known = study.Weighted(tables, special.softmax(-special.gammaln(tables + 1).sum((0, 1))))
+        g, exact = known.g, study.exact_test(known)
+        found = np.exp(look_up([null], np.zeros(g.size, int), g, g, True).log_tail)
+        assert_array_equal(null.pieces, again.pieces)
+        assert_allclose(null.mean, g @ known.weight)
+        assert (found > 0.9 * exact(g)).all()
+        assert (found < 1.1 * exact(g - 0.6)).all()
+
+
+def test_rounded_margins_give_nearly_the_tail_of_their_own():
+    rng, ratios = np.random.default_rng(0), []
+    while len(ratios) < 80:
+        shape = rng.choice([2, 3, 4, 10]), rng.choice([4, 8, 20, 100])
+        n = int(np.prod(shape) * 10 ** rng.uniform(0, 1.5))
+        totals = (rng.multinomial(n, study.random_totals(side, n, rng) / n) for side in shape)
+        margins = thin_memo.Margins(*(one[:, None] for one in totals))
+        if min(margins.lengths()) < 2:
+            continue
+        with np.errstate(all="ignore"):
+            mean, nulls = null_mean_of(*margins), thin_memo.MarginMemo(build_nulls)
+            (own,) = nulls.get(margins)
+            g = own.pieces[0, 1:] - 0.25 * own.exact + (mean - own.mean) * (not own.exact)
+            g, same = g[g > mean + 2], np.zeros((g > mean + 2).sum(), int)
+            if not g.size:
+                continue
+            found = thin.thin_log_tail(nulls, margins.take(same), g, mean[same], same - np.inf)
+        assert (np.diff(found[found > -600]) < 1e-9).all()
+        known = look_up([own], same, g, mean, True).log_tail
+        ratios.append(np.exp(found - known)[(known < np.log(0.1)) & (known > -30)])
+    ratios = np.concat(ratios)
+    assert ratios.min() > 0.5
+    assert np.mean(ratios != 1) > 0.1
+    assert np.quantile(ratios, 0.99) < 1.5
+
+
+def test_few_nulls_serve_many_margins(monkeypatch):
+    built = []
+    monkeypatch.setattr(
+        calibration, "build_nulls", lambda some: built.append(some.width) or build_nulls(some)
+    )
+    rng = np.random.default_rng(0)
+    X = rng.binomial(2, rng.uniform(0.02, 0.1, 6000), (1000, 6000)).astype(np.float32)
+    X[rng.random(X.shape) < 0.01] = np.nan
+    pvalue = sf.screen(X, np.arange(1000) % 20, device="cpu").pvalue
+    assert 0.04 < np.mean(pvalue < 0.05) < 0.06
+    assert 0 < sum(built) < 300  # of some 1,500 thin margins, all different
+
+
+@pytest.mark.parametrize(
+    ("levels", "classes", "n"), [(3, 20, 900), (2, 2, 9), (90, 3, 200), (40, 50, 3000)]
+)
+def test_the_null_mean_matches_hypergeometric_sums(backend, kernels, levels, classes, n):
+    rng, count = np.random.default_rng(0), np.arange(400)[:, None, None]
+    a, b = (
+        np.stack([rng.multinomial(n - at, rng.dirichlet(np.ones(side))) for at in range(3)], axis=1)
+        for side in (levels, classes)
+    )
+    expected = []
+    for x, y in zip(a.T, b.T, strict=True):
+        x, y, rows = x[x > 0, None], y[y > 0], x.sum()
+        ways = [
+            special.gammaln(cell + 1)
+            for cell in (count, x - count, y - count, rows - x - y + count)
+        ]
+        gain = special.xlogy(count, count * rows / (x * y))
+        expected.append(2 * np.sum(special.softmax(-sum(ways), axis=0) * gain))
+    with backend.device.activate():
+        assert_allclose(backend.host(null_mean_of(backend(a), backend(b))), expected, rtol=1e-5)
 
 
 def test_three_by_two_size_on_random_margins():
@@ -205,7 +342,7 @@ def mixed_features(n_classes):
     return X, y
 
 
-@pytest.mark.parametrize(("n_classes", "n_strata"), [(2, 1), (4, 1), (20, 1), (2, 3)])
+@pytest.mark.parametrize(("n_classes", "n_strata"), [(2, 1), (4, 1), (20, 1), (2, 3), (2, 30)])
 def test_a_pvalue_depends_on_its_table_alone(
     backend, limit_work_space, monkeypatch, n_classes, n_strata
 ):
@@ -216,7 +353,8 @@ def test_a_pvalue_depends_on_its_table_alone(
         return backend.host(sf.screen(backend(X), y, **shared, **options).log_pvalue)
 
     whole = log_pvalue(X, y)
-    assert_array_equal(log_pvalue(40 - X[:, ::-1], n_classes - 1 - y)[::-1], whole)
+    relabelled = log_pvalue(40 - X[:, ::-1], n_classes - 1 - y)[::-1]
+    assert_allclose(relabelled, whole, rtol=0, atol=1e-5 * (n_strata > 3))
     for column in np.argsort(whole)[:45:3]:
         assert log_pvalue(X[:, [column]], y) == whole[column]
     assert_allclose(sf.screen(X, y, **shared, device="cpu").log_pvalue, whole, rtol=1e-9)

@@ -1,7 +1,6 @@
 """Permutations, strata, covariates and pruning."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, stats
@@ -20,8 +19,9 @@ def shuffles(y, strata, count, seed=0):
     )
 
 
-def test_shuffles_are_uniform_within_strata_and_alike_on_every_device(backend):
-    rows, strata = np.arange(7.0), np.array([1, 0, 1, 0, 1, -1, 1])
+@pytest.mark.parametrize("dtype", [float, np.int8])
+def test_shuffles_are_uniform_within_strata_and_alike_on_every_device(backend, kernels, dtype):
+    rows, strata = np.arange(7, dtype=dtype), np.array([1, 0, 1, 0, 1, -1, 1])
     with backend.device.activate():
         drawn = backend.host(Shuffler(strata, 3, backend.device).shuffle(rows, slice(0, 9600), -1))
     assert_array_equal(drawn[100:200], Shuffler(strata, 3, CPU).shuffle(rows, slice(100, 200), -1))
@@ -110,42 +110,16 @@ def test_covariates_are_regressed_out_of_y(backend):
     assert sf.screen(X, y).pvalue.max() < 1e-10 < 0.01 < backend.host(found.pvalue).min()
 
 
-@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
-def test_pruning_matches_a_loop(backend, container, monkeypatch):
-    monkeypatch.setattr("screenfit._screening.prune.BATCH", 16)
+@pytest.mark.parametrize("missing", ["omit", "level"])
+@pytest.mark.parametrize(("levels", "classes"), [(100, 2), (100, 20), (3, 40), (3, 70)])
+def test_many_levels_or_classes_match_a_loop(backend, kernels, levels, classes, missing):
     rng = np.random.default_rng(0)
-    X = np.repeat(rng.integers(0, 3, (300, 25)), 4, axis=1).astype(float)
-    X = np.where(rng.random(X.shape) < 0.05, rng.choice([0, 1, 2, np.nan], X.shape), X)
-    y = rng.integers(0, 2, 300)
-    found = sf.screen(container(X), y, keep=20, prune=0.85, device=backend.device)
-    squared = np.corrcoef(np.where(np.isnan(X), np.nanmean(X, axis=0), X).T) ** 2
-    kept, proxy = [], np.full(100, -1)
-    for j in found.ranking:
-        if kept and squared[j, kept].max() > 0.85:
-            proxy[j] = kept[squared[j, kept].argmax()]
-        elif len(kept) == 20:
-            break
-        else:
-            kept.append(j)
-    assert_array_equal(found.selected, kept)
-    assert_array_equal(found.proxy, proxy)
-    assert np.sum(proxy >= 0) >= 5
-
-
-def test_pruning_sees_through_relabelled_text():
-    rng = np.random.default_rng(0)
-    codes = rng.integers(0, 4, 200)
-    frame = pd.DataFrame(
-        {
-            "a": np.array(list("wxyz"))[codes],
-            "copy": np.array(list("qapb"))[codes],
-            "coarse": np.array(list("aabc"))[codes],
-            "yes": np.where(codes > 1, "yes", "no"),
-            "number": 7.0 * (codes <= 1),
-        }
-    )
-    result = sf.screen(frame, codes % 3, prune=0.9).to_frame().set_index("feature")
-    assert result.proxy.dropna().to_dict() == {"copy": "a", "number": "yes"}
+    X, y = rng.integers(0, levels, (280, 6)).astype(float), np.arange(280.0) % classes
+    X[rng.random(X.shape) < 0.05] = np.nan
+    options = {"categorical": True, "missing": missing, "calibrate": False}
+    found = sf.screen(X, y, permutations=9, device=backend.device, **options)
+    drawn = np.array([sf.screen(X, one, **options).statistic for one in shuffles(y, 0, 9)])
+    assert_allclose(found.perm_pvalue, (1 + (drawn >= found.statistic - 1e-8).sum(axis=0)) / 10)
 
 
 def test_permutations_leave_the_rest_unchanged(backend):

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from .devices import Array, device_of
-from .ops import put_columns, running_max, stable_argsort
+from .ops import argsort_rows, put_columns, running_max
 
 CORRECTIONS = ("bh", "holm", "bonferroni")
 RUN = 1 << 20
@@ -21,29 +19,31 @@ def adjust(pvalue: Array, method: str) -> Array:
         count = flat.shape[0] - int(xp.count_nonzero(untested))
         if method == "bonferroni":
             return xp.minimum(pvalue * count, 1.0)
-        order = stable_argsort(xp.where(untested, xp.inf, flat))[:count]
-        ordered = xp.take(flat, order)
-        rank = device.arange(1, count + 1, dtype=xp.float64)
-        if method == "holm":
-            stepped = running_max(ordered * (count + 1 - rank))
-        else:
-            stepped = -xp.flip(running_max(xp.flip(-ordered * (count / rank))))
-        adjusted = put_columns(xp.full_like(flat, xp.nan), order, xp.minimum(stepped, 1.0))
+        # Equal p-values are adjusted alike, so ties may fall in any order.
+        order = argsort_rows(xp.where(untested, xp.inf, flat)[None, :])[0, :count]
+        adjusted = xp.full_like(flat, xp.nan)
+        for start, run in adjust_rising(flat, method, order):
+            adjusted = put_columns(adjusted, order[start : start + run.shape[0]], run)
         return xp.reshape(adjusted, pvalue.shape)
 
 
-def adjust_rising(pvalue: np.ndarray, method: str) -> Iterator[tuple[int, np.ndarray]]:
-    """`adjust` for sorted host p-values without NaN, in little memory: runs, and their starts."""
-    count, starts = len(pvalue), range(0, len(pvalue), RUN)
-    carried = 1.0 if method == "bh" else 0.0
+def adjust_rising(
+    pvalue: Array, method: str, order: Array | None = None
+) -> Iterator[tuple[int, Array]]:
+    """`adjust` for p-values that rise (in `order`), in little memory: runs, and their starts."""
+    device = device_of(pvalue)
+    xp, count = device.xp, (pvalue if order is None else order).shape[0]
+    starts = range(0, count, RUN)
+    carried: Array = 1.0 if method == "bh" else 0.0
     for start in reversed(starts) if method == "bh" else starts:
-        run = pvalue[start : start + RUN]
-        rank = np.arange(start + 1.0, start + 1 + len(run))
+        some = slice(start, min(start + RUN, count))
+        run = pvalue[some] if order is None else xp.take(pvalue, order[some])
+        rank = device.arange(some.start + 1, some.stop + 1, dtype=xp.float64)
         if method == "bh":
-            run = np.minimum(np.minimum.accumulate((run * (count / rank))[::-1])[::-1], carried)
+            run = xp.minimum(-xp.flip(running_max(xp.flip(run * (-count / rank)))), carried)
             carried = run[0]
         else:
             tests = count + 1 - rank if method == "holm" else count
-            run = np.maximum(np.maximum.accumulate(run * tests), carried)
+            run = xp.maximum(running_max(run * tests), carried)
             carried = run[-1]
-        yield start, np.minimum(run, 1.0)
+        yield start, xp.minimum(run, 1.0)

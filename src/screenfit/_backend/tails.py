@@ -14,6 +14,13 @@ FRACTION_TERMS = 24  # so far out, continued fractions converge within a few ter
 MAX_SERIES_DF = 40
 MAX_SERIES_STATISTIC = 1e12
 LEAST_SHAPE = 8
+# Horner's rule for the chi-square series: at each step, the factor for each df. 0 until it starts.
+SERIES_FACTORS = np.array(
+    [
+        [2 / (2 * step + df % 2) * (step < df // 2) for df in range(MAX_SERIES_DF + 1)]
+        for step in range(MAX_SERIES_DF // 2 - 1, 0, -1)
+    ]
+)
 
 
 def chi2_log_tail(statistic: Array, df: Array) -> Array:
@@ -23,17 +30,13 @@ def chi2_log_tail(statistic: Array, df: Array) -> Array:
         return statistic
     half = xp.maximum(statistic, 0.0) / 2
     lowest, highest = int(xp.min(df)), int(xp.max(df))
-    if lowest == highest <= MAX_SERIES_DF:
-        return _log_gamma_series(half, lowest)
-    log_tail = xp.zeros_like(half)
-    for one in to_host(xp.unique_values(df[df <= MAX_SERIES_DF])).tolist():
-        chosen = df == one
-        log_tail[chosen] = _log_gamma_series(half[chosen], int(one))
-    if highest > MAX_SERIES_DF:
-        chosen = df > MAX_SERIES_DF
-        shape, half = df[chosen] / 2, half[chosen]
-        tail = special("gammaincc", shape, half)
-        log_tail[chosen] = _finite_log(tail, _log_gamma_fraction, shape, half)
+    if highest <= MAX_SERIES_DF:
+        return _log_gamma_series(half, df, lowest, highest)
+    if lowest > MAX_SERIES_DF:
+        return _finite_log(special("gammaincc", df / 2, half), _log_gamma_fraction, df / 2, half)
+    log_tail = xp.empty_like(half)
+    for chosen in (df <= MAX_SERIES_DF, df > MAX_SERIES_DF):
+        log_tail[chosen] = chi2_log_tail(statistic[chosen], df[chosen])
     return log_tail
 
 
@@ -101,23 +104,36 @@ def _finite_log(tail: Array, far_log: Callable[..., Array], *arguments: Array) -
     return log_tail
 
 
-def _log_gamma_series(half: Array, df: int) -> Array:
+def _log_gamma_series(half: Array, df: Array, lowest: int, highest: int) -> Array:
     """For whole df the tail is exp(-half) times a finite sum (Abramowitz and Stegun 26.4.4-5)."""
-    xp = namespace(half)
+    if lowest == highest == 2:
+        return -half
+    device = device_of(half)
+    xp, shared = device.xp, lowest == highest
+    whole: Array = lowest if shared else xp.astype(df, xp.int64)
     # Past this bound the sum could overflow, and it no longer matters beside exp(-half).
     bounded = xp.minimum(half, MAX_SERIES_STATISTIC)
     total: Array = 1.0
-    for term in range(df - 2, 1, -2):
+    for factors in SERIES_FACTORS[MAX_SERIES_DF // 2 - highest // 2 :]:
         total = total * bounded
-        total *= 2 / term
+        total *= float(factors[whole]) if shared else _take(device.put(factors), whole)
         total += 1.0
-    if df == 2:
-        return -half
-    if df % 2:
+
+    def odd_sum(total: Array, bounded: Array, several: Array) -> Array:
         root = xp.sqrt(bounded)
-        scaled_erfc = special("erfcx", root)
-        total = scaled_erfc + root * (2 / math.sqrt(math.pi)) * total if df > 1 else scaled_erfc
+        return special("erfcx", root) + root * (2 / math.sqrt(math.pi)) * (total * several)
+
+    if shared:
+        total = odd_sum(total, bounded, float(whole > 1)) if whole % 2 else total
+    else:
+        total, odd = total + xp.zeros_like(half), whole % 2 == 1
+        total[odd] = odd_sum(total[odd], bounded[odd], xp.astype(whole[odd] > 1, xp.float64))
     return xp.minimum(xp.log(total) - half, 0.0)
+
+
+def _take(table: Array, index: Array) -> Array:
+    xp = namespace(table)
+    return xp.reshape(xp.take(table, xp.reshape(index, (-1,))), index.shape)
 
 
 def _log_gamma_fraction(a: Array, x: Array) -> Array:

@@ -15,12 +15,14 @@ from .tables import Tables
 from .thin import SMOOTH_FLOOR, thin_log_tail
 from .thin_memo import MarginMemo, Margins
 from .thin_nulls import build_nulls
-from .thin_strata import LEAST_TAIL, MAX_DF, MAX_G, build_spectra, summed_log_tail
+from .thin_pooled import pooled_log_tail
+from .thin_strata import MAX_DF, SummedNulls
 
 THICK_COUNT = 20.0  # with this much expected in every cell, the chi-square tail is sharp
 SMALL_TABLE = 200
 MIN_EXCESS = 2.0
 STRATA_LEVEL = 0.02
+SELDOM_FILLED, SKEWED_SHARE, MAX_STRATUM_DF = 0.5, 0.34, 9
 MAX_THREADS = 3  # on thin tables at once, since each may need some 50 MB
 
 
@@ -40,7 +42,7 @@ class Calibration:
     def __init__(self, rows: int, device: Device, calibrate: bool) -> None:
         self.terms = CountTerms(rows, device)
         self.calibrate = calibrate
-        self.nulls, self.spectra = MarginMemo(build_nulls), MarginMemo(build_spectra)
+        self.nulls, self.sums = MarginMemo(build_nulls), SummedNulls()
         self.turn = threading.Semaphore(MAX_THREADS)
         self._arguments = rows, device, calibrate
 
@@ -60,26 +62,32 @@ class Calibration:
         scale = xp.maximum(mean / tail_df, 1.0)
         log_tail = chi2_log_tail(g / scale, tail_df)
         test = GTest(g, df, scale, log_tail, log_tail)
-        if not (self.calibrate and pvalues):
+        if not self.calibrate:
             return test
-        smooth = log_tail if tables.strata == 1 else _widened_tail(g, tail_df, scale)
-        test = test._replace(log_pvalue=xp.maximum(smooth, log_probability + SMOOTH_FLOOR))
-        log_pvalue = self._sharpen(tables, test, mean, log_probability)
-        return test._replace(log_pvalue=xp.minimum(log_pvalue, 0.0))
+        log_pvalue = log_tail
+        if pvalues:
+            smooth = log_tail if tables.strata == 1 else _widened_tail(g, tail_df, scale)
+            test = test._replace(log_pvalue=xp.maximum(smooth, log_probability + SMOOTH_FLOOR))
+            log_pvalue = self._sharpen(tables, test, mean, log_probability)
+        if (pooled := pooled_log_tail(tables)) is not None:
+            log_tail, log_pvalue = (_either(one, *pooled) for one in (log_tail, log_pvalue))
+        return GTest(g, df, scale, log_tail, xp.minimum(log_pvalue, 0.0))
 
     def _sharpen(self, tables: Tables, test: GTest, mean: Array, log_probability: Array) -> Array:
         """The log p-values, with those of thin tables taken from the null of their margins."""
         device = device_of(test.g)
         xp, excess = device.xp, test.g - mean
         wanted = excess > MIN_EXCESS
-        if tables.strata > 1:  # a convolution costs more, so it is kept for where it counts
-            small = tables.total(tables.n_obs) <= SMALL_TABLE
-            wanted &= (test.df <= MAX_DF) & (small | (test.log_tail < math.log(STRATA_LEVEL)))
+        if tables.strata > 1:  # the sum's null costs more, so it is kept for where it counts
+            small = (tables.total(tables.n_obs) <= SMALL_TABLE) & (test.df <= MAX_DF)
+            wanted &= small | (test.log_tail < math.log(STRATA_LEVEL))
         (features,) = xp.nonzero(wanted)
         if features.shape[0] == 0:
             return test.log_pvalue
         levels, classes = _margins_of(tables, features)
-        (thin,) = xp.nonzero(_needs_own_null(levels, classes, xp.take(excess, features)))
+        (thin,) = xp.nonzero(
+            _needs_own_null(levels, classes, xp.take(excess, features), xp.take(test.df, features))
+        )
         if thin.shape[0] == 0:
             return test.log_pvalue
 
@@ -96,10 +104,14 @@ class Calibration:
                 own = thin_log_tail(self.nulls, margins, g, mean, floor)
                 own = np.where(np.isnan(own), smooth, own)
             else:
-                own = summed_log_tail(self.spectra, margins, g)
-                off_the_grid = (g > MAX_G) | (own <= math.log(LEAST_TAIL))
-                own = np.maximum(np.where(off_the_grid, np.minimum(own, smooth), own), floor)
+                own = np.maximum(self.sums.log_tail(margins, g, mean, smooth), floor)
         return put_columns(test.log_pvalue, features, device.put(own))
+
+
+def _either(log_tail: Array, applies: Array, other: Array) -> Array:
+    """Bonferroni's test with two chances, where the other applies."""
+    xp = namespace(log_tail)
+    return xp.where(applies, xp.minimum(log_tail, other) + math.log(2), log_tail)
 
 
 def _widened_tail(g: Array, df: Array, scale: Array) -> Array:
@@ -122,7 +134,7 @@ def _margins_of(tables: Tables, features: Array) -> list[Array]:
     return [chosen(tables.level_totals), chosen(tables.class_totals)]
 
 
-def _needs_own_null(levels: Array, classes: Array, excess: Array) -> Array:
+def _needs_own_null(levels: Array, classes: Array, excess: Array, df: Array) -> Array:
     """Which features have a thin stratum, for a G that is `excess` above its mean.
 
     The chi-square tail fails once G is large enough to have emptied a cell, which adds about twice
@@ -136,8 +148,11 @@ def _needs_own_null(levels: Array, classes: Array, excess: Array) -> Array:
     n = xp.astype(xp.sum(classes, axis=0), xp.float64)
     least_expected = level * (klass / n)
     reached = (excess[:, None] > 2 * least_expected - MIN_EXCESS) | (n <= SMALL_TABLE)
-    return xp.any((least_expected < THICK_COUNT) & reached, axis=1)
-
-
-def add_up(arrays: "list[Array] | tuple[Array, ...]") -> Array:
-    return sum(arrays[1:], arrays[0])
+    thin = xp.any((least_expected < THICK_COUNT) & reached, axis=1)
+    if levels.shape[2] == 1:
+        return thin
+    # Over many strata, it fails only where a rare level meets a rare class in narrow tables.
+    own_df = (xp.count_nonzero(levels, axis=0) - 1) * (xp.count_nonzero(classes, axis=0) - 1)
+    skewed = xp.maximum(level, klass) < SKEWED_SHARE * n
+    seldom = xp.any((least_expected < SELDOM_FILLED) & skewed & (own_df > 0), axis=1)
+    return xp.where(df <= MAX_DF, thin, seldom & (xp.max(own_df, axis=1) <= MAX_STRATUM_DF))

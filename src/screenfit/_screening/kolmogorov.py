@@ -99,10 +99,10 @@ class GapScorer:
 
     def __call__(self, block: Block, data: Any) -> Iterator[tuple[np.ndarray, Scores]]:
         for columns, source in self.sources(block, data):
-            yield (
-                columns,
-                self._of_tables(source) if isinstance(source, Piece) else self._of_sorted(source),
-            )
+            if isinstance(source, Piece):
+                yield columns, self._of_tables(source)
+            else:
+                yield columns, self.of_sorted(source)
 
     def sources(self, block: Block, data: Any) -> Iterator[tuple[np.ndarray, Piece | SortedRows]]:
         """Counted columns where they hold few values, and sorted ones elsewhere."""
@@ -131,7 +131,7 @@ class GapScorer:
         n_levels = xp.count_nonzero(tables.level_totals, axis=0)
         return _scores(packed, tables.n_obs, n_levels, outside >= self.min_count)
 
-    def _of_sorted(self, columns: SortedRows) -> Scores:
+    def of_sorted(self, columns: SortedRows) -> Scores:
         classes, n_obs, n_levels = columns.classes, columns.n_obs(), columns.n_levels()
         packed = packed_gaps(
             columns.rows, columns, classes.codes[None, :], classes.totals, GAP_UNITS, MAX_CLASSES

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backend.devices import Array, Device, device_of, to_host
+from .._backend.fusion import fusable
 from .._backend.ops import argsort_rows, put_columns, sort_rows, split_mix
 from .._input.ordered import gather
 
@@ -28,22 +29,30 @@ class Shuffler:
         """(permutations, rows) shuffled values, with `gap` on the rows that are left out."""
         device, count = self.device, len(self.rows)
         xp, bits = device.xp, max(1, int(self.strata[-1]).bit_length())
-        number = device.arange(numbers.start, numbers.stop, dtype=xp.uint64)[:, None]
-        counter = number * count + device.arange(count, dtype=xp.uint64)
-        keys = split_mix(counter + self.origin)
-        keys = keys >> bits | device.put(self.strata << np.uint64(64 - bits))
-        values = values[self.rows]
-        if values.dtype.kind == "f":
-            shuffled = gather(device.put(values), argsort_rows(keys))
-        else:  # classes ride in the keys' last bits, since a sort is far faster than an argsort
-            mask = (1 << int(values.max()).bit_length()) - 1
-            keys &= ~mask % (1 << 64)
-            keys |= device.put(values.astype(np.uint64))
+        values = values[self.rows] if count < self.height or self.strata[-1] else values
+        # Classes ride in the keys' last bits, since a sort is far faster than an argsort.
+        riding = values.dtype.kind != "f"
+        mask = (1 << int(values.max()).bit_length()) - 1 if riding else 0
+        fixed = self.strata << np.uint64(64 - bits)
+        fixed |= values.astype(np.uint64) if riding else 0
+        keys = random_keys(device.put(fixed), self.origin, numbers, bits, mask)
+        if riding:
             shuffled = xp.astype(sort_rows(keys) & mask, getattr(xp, values.dtype.name))
+        else:
+            shuffled = gather(device.put(values), argsort_rows(keys))
         if count == self.height and self.strata[-1] == 0:
             return shuffled
         whole = device.full((shuffled.shape[0], self.height), gap, shuffled.dtype)
         return put_columns(whole, device.put(self.rows), shuffled)
+
+
+@fusable("permutations", when=lambda fixed, _, numbers, *__: fixed.size * numbers.stop > 1 << 21)
+def random_keys(fixed: Array, origin: int, numbers: slice, top_bits: int, mask: int) -> Array:
+    """(permutations, rows) hashes, with the bits of `fixed` at the top and under the mask."""
+    device, count = device_of(fixed), fixed.shape[0]
+    number = device.arange(numbers.start, numbers.stop, dtype=device.xp.uint64)[:, None]
+    keys = split_mix(number * count + device.arange(count, dtype=device.xp.uint64) + origin)
+    return keys >> top_bits & ~mask % (1 << 64) | fixed
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,15 @@
-"""The null of G summed over strata: the convolution of the strata's own nulls, on a grid."""
+"""The null of G summed over strata, from the strata's own nulls on a grid.
+
+With few degrees of freedom they are convolved. With more the sum is smooth and too long for the
+grid, so their cumulant functions are added, and Barndorff-Nielsen's r* turns that into a tail.
+"""
+
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
+from .._backend.ops import special
 from .._backend.tails import chi2_log_tail
 from .null_mean import null_mean_of
 from .thin_memo import MarginMemo, Margins, group
@@ -9,52 +17,115 @@ from .thin_nulls import build_nulls, look_up
 
 STEP = 0.125
 GRID = np.arange(1024) * STEP
-TILT = np.exp(GRID / 4)  # lifts the far tail above the transform's rounding errors
+LIFT = np.exp(GRID / 4)  # raises the far tail above the transform's rounding errors
 MAX_G = 90.0  # the grid reaches far enough past this for a sum with up to MAX_DF
 MAX_DF = 32
-LEAST_TAIL = 1e-22  # more than the grid leaves out
-TABLES_AT_ONCE = 1024
+LOG_LEAST_TAIL = math.log(1e-22)  # more than the grid leaves out
+TILTS = np.geomspace(0.004, 2.5, 22)  # t weights a sum by exp(t G / 2)
+CONTINUITY = 2.0  # about half of a step in G
+BUILT_AT_ONCE = 256
+TERMS_AT_ONCE = 1 << 20
 
 
-def summed_log_tail(spectra: MarginMemo, margins: Margins, g: np.ndarray) -> np.ndarray:
-    """ln P(G >= min(g, MAX_G)) for each feature. `spectra` remembers `build_spectra`.
+class SummedNulls:
+    """Remembers the strata's nulls during one call."""
 
-    `margins` has each feature's strata side by side, and in each feature at least one varies.
-    """
-    (varying,) = _df(margins).nonzero()
-    terms = np.bincount(varying // (margins.width // g.size))
-    starts, log_tail = np.concat([[0], terms.cumsum()]), np.empty(g.size)
-    step = TABLES_AT_ONCE // terms.max()
-    for first in range(0, g.size, step):
-        run, bounds = slice(first, first + step), starts[first : first + step + 1]
-        tables = margins.take(varying[bounds[0] : bounds[-1]])
-        distinct, which = group(tables.fingerprints())
-        built = np.array([*spectra.get(tables.take(distinct)), np.ones(GRID.size // 2 + 1)])
-        product = built[which[bounds[:-1] - bounds[0]]]
-        for term in range(1, terms[run].max()):
-            place = which.take(bounds[:-1] - bounds[0] + term, mode="clip")
-            product *= built[np.where(term < terms[run], place, -1)]
-        # Each stratum's G was rounded down by at most half a step.
-        lowest = np.minimum(g[run], MAX_G) - terms[run] * STEP / 2 - 1e-6
-        tail = (np.fft.irfft(product) / TILT * (lowest[:, None] <= GRID)).sum(axis=1)
-        log_tail[run] = np.log(np.maximum(tail, LEAST_TAIL))
-    return log_tail
+    def __init__(self) -> None:
+        self.spectra, self.cumulants = MarginMemo(_spectra), MarginMemo(_cumulants)
+
+    def log_tail(
+        self, margins: Margins, g: np.ndarray, mean: np.ndarray, smooth: np.ndarray
+    ) -> np.ndarray:
+        """ln P(G >= g) for each feature. `smooth` takes over where that is off the grid.
+
+        `margins` has each feature's strata side by side, and in each feature at least one varies.
+        """
+        df, log_tail = _df(margins).reshape(g.size, -1), np.empty(g.size)
+        few = df.sum(axis=1) <= MAX_DF
+        for at, terms in _terms(
+            self.spectra, margins, (df > 0) & few[:, None], np.multiply, GRID.size
+        ):
+            # Each stratum's G was rounded down by at most half a step.
+            lowest = np.minimum(g[at], MAX_G) - np.count_nonzero(df[at], axis=1) * STEP / 2 - 1e-6
+            tail = (np.fft.irfft(terms) / LIFT * (lowest[:, None] <= GRID)).sum(axis=1)
+            log_tail[at] = np.log(np.maximum(tail, 0))
+        for at, terms in _terms(
+            self.cumulants, margins, (df > 0) & ~few[:, None], np.add, 3 * TILTS.size
+        ):
+            log_tail[at] = _saddlepoint(terms, (g[at] - mean[at] - CONTINUITY) / 2)
+        off_the_grid = (few & (g > MAX_G)) | (log_tail <= LOG_LEAST_TAIL)
+        log_tail = np.maximum(log_tail, LOG_LEAST_TAIL)
+        return np.where(off_the_grid, np.minimum(log_tail, smooth), log_tail)
 
 
-def build_spectra(margins: Margins) -> list[np.ndarray]:
-    """The Fourier transform of each margin's tilted null, with G rounded to the grid."""
-    nulls, df = build_nulls(margins), _df(margins)[:, None]
-    mean = null_mean_of(*margins)[:, None]
-    g = np.tile(GRID + STEP / 2, (len(nulls), 1))
-    which = np.arange(len(nulls)).repeat(GRID.size)
-    found = look_up(nulls, which, g.ravel(), mean.take(which), True)
-    log_tail = np.where(found.beyond, -np.inf, found.log_tail).reshape(g.shape)
-    # A saddlepoint says nothing below the mean, so the chi-square tail fills in there.
-    fill = ~found.exact.reshape(g.shape) & ((g < mean + 1) | found.beyond.reshape(g.shape))
-    scaled, df = np.broadcast_arrays(g / np.maximum(mean / df, 1), df.astype(float))
-    log_tail[fill] = chi2_log_tail(scaled[fill], df[fill])
-    tail = np.minimum.accumulate(np.exp(log_tail), axis=1)
-    return list(np.fft.rfft(-np.diff(tail, prepend=1) * TILT))
+def _terms(
+    memo: MarginMemo, margins: Margins, chosen: np.ndarray, combine: np.ufunc, size: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Runs of features, and for each what the memo has for its chosen strata, combined."""
+    (features,), counts = chosen.any(axis=1).nonzero(), chosen.sum(axis=1)
+    step = max(TERMS_AT_ONCE // (size * max(counts.max(), 1)), 1)
+    for start in range(0, features.size, step):
+        at = features[start : start + step]
+        feature, stratum = chosen[at].nonzero()
+        tables = margins.take(at[feature] * chosen.shape[1] + stratum)
+        first, which = group(tables.fingerprints())
+        runs = np.split(first, range(BUILT_AT_ONCE, first.size, BUILT_AT_ONCE))
+        built = np.array([one for run in runs for one in memo.get(tables.take(run))])
+        yield at, combine.reduceat(built[which], counts[at].cumsum() - counts[at])
+
+
+def _saddlepoint(cumulants: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """ln of the tail at an excess of G / 2 over its mean, from K, K' and K'' at each tilt."""
+    k, first, second = cumulants.swapaxes(0, 1)
+    w = np.sqrt(2 * (TILTS * first - k))
+    z = np.where(w > 0.5, w + np.log(TILTS * np.sqrt(second) / w) / w, w)  # r* is singular at 0
+    z = np.fmax.accumulate(np.pad(z, ((0, 0), (1, 0))), axis=1)
+    knots, rows = np.pad(first, ((0, 0), (1, 0))), np.arange(excess.size)
+    at = np.count_nonzero(first[:, :-1] < excess[:, None], axis=1)
+    share = (excess - knots[rows, at]) / np.maximum(np.diff(knots)[rows, at], 1e-9)
+    log_tail = special("log_ndtr", -(z[rows, at] + share.clip(0, 1) * np.diff(z)[rows, at]))
+    return log_tail - TILTS[-1] * np.maximum(excess - first[:, -1], 0)  # as Chernoff's bound falls
+
+
+def _spectra(margins: Margins) -> list[np.ndarray]:
+    return list(np.fft.rfft(_on_grid(margins) * LIFT))
+
+
+def _cumulants(margins: Margins) -> list[np.ndarray]:
+    """K, K' and K'' at each tilt, for G / 2 less its mean."""
+    found = []
+    for mass in _on_grid(margins):
+        half, mass = GRID[mass > 0] / 2, mass[mass > 0] / mass.sum()
+        half -= (half * mass).sum()
+        weight = mass * np.exp(TILTS[:, None] * half)
+        total = weight.sum(axis=1)
+        first = (weight * half).sum(axis=1) / total
+        second = (weight * (half - first[:, None]) ** 2).sum(axis=1) / total
+        found.append(np.array([np.log(total), first, second]))
+    return found
+
+
+def _on_grid(margins: Margins) -> np.ndarray:
+    """(margins, GRID) probabilities, with G rounded to the grid."""
+    nulls, mass = build_nulls(margins), np.zeros((margins.width, GRID.size))
+    for row, ((edge, log_tail, _), _, exact) in zip(mass, nulls, strict=True):
+        if exact:
+            tail = np.exp(log_tail[:-1])
+            tail[:-1] -= tail[1:]
+            row[:] = np.bincount(np.rint(edge[1:] / STEP).astype(int), tail, row.size)[: row.size]
+    smooth = np.flatnonzero([not null.exact for null in nulls])
+    if smooth.size:
+        some = margins.take(smooth)
+        g, df, mean = np.broadcast_arrays(
+            GRID + STEP / 2, _df(some)[:, None] * 1.0, null_mean_of(*some)[:, None]
+        )
+        found = look_up(nulls, smooth.repeat(GRID.size), g.ravel(), mean.ravel(), True)
+        log_tail = found.log_tail.reshape(g.shape)
+        # A saddlepoint says nothing below the mean, so the chi-square tail fills in there.
+        fill = (g < mean + 1) | np.isnan(log_tail)
+        log_tail[fill] = chi2_log_tail((g / np.maximum(mean / df, 1))[fill], df[fill])
+        mass[smooth] = -np.diff(np.minimum.accumulate(np.exp(log_tail), axis=1), prepend=1)
+    return mass
 
 
 def _df(margins: Margins) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 from numba.extending import intrinsic
 
 from . import kernel, strided_rows
+from .ordered import scramble
 
 UNROLL = 8  # words combined for each load and store of a counter
 TILE = 64  # columns whose bits stay in the first-level cache
@@ -33,6 +34,24 @@ def _aligned_words(*shape: int) -> np.ndarray:
     """Zeros that start a cache line. Vector loads that straddle two lines take twice as long."""
     words = np.zeros(math.prod(shape) + 7, np.uint64)
     return words[-words.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
+
+
+def random_keys(
+    fixed: np.ndarray, origin: int, numbers: slice, top_bits: int, mask: int
+) -> np.ndarray:
+    keys = np.empty((numbers.stop - numbers.start, len(fixed)), np.uint64)
+    first = (origin + numbers.start * len(fixed)) % (1 << 64)
+    _random_keys(fixed, *np.array([first, top_bits, mask], np.uint64), keys)
+    return keys
+
+
+@kernel
+def _random_keys(fixed: Any, counter: Any, top_bits: Any, mask: Any, keys: Any) -> None:
+    for b in range(len(keys)):
+        row = keys[b]
+        for i in range(len(row)):
+            row[i] = scramble(counter + np.uint64(i)) >> top_bits & ~mask | fixed[i]
+        counter += np.uint64(len(row))
 
 
 def count_permuted(cells: np.ndarray, values: np.ndarray, labels: Any) -> np.ndarray:
