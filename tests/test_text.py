@@ -200,6 +200,14 @@ def test_genotypes_as_text(backend, gap, missing_value):
     )
 
 
+def test_marks_are_gaps_only_among_numbers():
+    text = {"few": written("{}", CODE % 2, "-"), "strand": np.array(["-", "."])[CODE % 2]}
+    found, listed = (sf.count_tables(text, Y, categorical=one) for one in (None, ["few"]))
+    assert found.levels("few").tolist() == ["0", "1"]
+    assert found.levels("strand").tolist() == ["-", "."]
+    assert listed.levels("few").tolist() == ["-", "0", "1"]
+
+
 def test_one_word_in_two_unicode_forms_is_one_level():
     text = np.array(["S\u00e3o", " Sa\u0303o", "Lima"])[CODE % 3]
     assert sf.count_tables(text, Y).levels(0).tolist() == ["Lima", "S\u00e3o"]

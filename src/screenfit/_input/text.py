@@ -29,11 +29,12 @@ _is_padded = re.compile(r"0\d").match
 class Want(IntEnum):
     """What the caller asks of a text column."""
 
-    LEVELS = 0
-    TERM = 1  # of a model, where text is the usual way to ask for dummies
-    FEATURE = 2
-    RESPONSE = 3
-    NUMBERS = 4
+    AS_WRITTEN = 0
+    LEVELS = 1  # in which "NA" and the like are missing, if the rest are numbers
+    TERM = 2  # of a model, where text is the usual way to ask for dummies
+    FEATURE = 3
+    RESPONSE = 4
+    NUMBERS = 5
 
 
 class _Verdict(NamedTuple):
@@ -80,9 +81,8 @@ class _Reader:
         if labels is None or not part.is_text or not any(map(_has_digit, labels)):
             yield part
             return
-        gaps = np.fromiter(map(is_gap, labels), bool, len(labels)) | spells(
-            labels, self.missing_value
-        )
+        gaps = np.fromiter(map(is_gap, labels), bool, len(labels))
+        gaps |= spells(labels, self.missing_value)
         wants = self.wants[positions]
         if len(labels) <= MAX_WHOLE_LEVELS and not gaps.any() and wants.max() < Want.NUMBERS:
             yield part
@@ -91,9 +91,9 @@ class _Reader:
         changed: dict[Any, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = defaultdict(list)
         drops_gaps = np.zeros(part.width, bool)
         for members, used in _alike(part, wants):
-            gappy, used = bool(gaps[used].any()), used[~gaps[used]]
-            verdict = self._judge(labels[used], gappy, positions[members[0]])
-            drops_gaps[members] = verdict.drops_gaps and gappy
+            marks, used = int(gaps[used].sum()), used[~gaps[used]]
+            verdict = self._judge(labels[used], marks, positions[members[0]])
+            drops_gaps[members] = verdict.drops_gaps and marks
             if verdict.values is not None:
                 changed[verdict.dates].append((members, used, verdict.values))
             if verdict.guess is not None:
@@ -107,43 +107,28 @@ class _Reader:
         if stays.any():
             codes = part.data if stays.all() else part.data[:, stays]
             if drops_gaps.any():
-                codes = np.where(
-                    np.append(gaps, True)[codes] & drops_gaps[stays], MISSING_CODE, codes
-                )
+                dropped = np.append(gaps, True)[codes] & drops_gaps[stays]
+                codes = np.where(dropped, MISSING_CODE, codes)
             yield _holding(replace(part, data=codes), positions[stays], self.features)
 
-    def _judge(self, strings: np.ndarray, gappy: bool, position: int) -> _Verdict:
-        want, rows = self.wants[position], self.features.shape[0]
+    def _judge(self, strings: np.ndarray, marks: int, position: int) -> _Verdict:
+        """A column that holds `strings`, and `marks` others that may stand for gaps."""
+        want = Want(self.wants[position])
+        if want == Want.AS_WRITTEN or (marks > 1 and not len(strings)):
+            return _Verdict()
         if not len(strings):
             return _Verdict(np.empty(0)) if want == Want.NUMBERS else _Verdict(drops_gaps=True)
         stays = want == Want.LEVELS or (want < Want.NUMBERS and len(strings) <= MAX_WHOLE_LEVELS)
-        if (stays and not gappy) or (spelled := read_spelled(strings)) is None:
+        if (stays and not marks) or (spelled := read_spelled(strings)) is None:
             return _Verdict()
         values, dates, doubt = spelled
-        levels = _Verdict(drops_gaps=doubt is None)
         if stays or (dates is not None and want == Want.TERM):
-            return levels
-        known = ~np.isnan(values)
-        if dates is None and want < Want.NUMBERS and known.any():
-            digits, repeated = strings[known], len(strings) <= rows / 2
-            bare = all(map(str.isdigit, digits))
-            widths = set(map(len, digits))
-            if bare and (max(widths) > EXACT_DIGITS or any(map(_is_padded, digits))):
-                return levels
-            if doubt is None and (padded := next(filter(_is_padded, digits), None)):
+            return _Verdict(drops_gaps=doubt is None)
+        if dates is None and want < Want.NUMBERS:
+            if verdict := _judge_whole(strings, values, marks, want, self.features.shape[0]):
+                return verdict
+            if doubt is None and (padded := next(filter(_is_padded, strings), None)):
                 doubt = f"{padded!r} has a leading zero, as a code may. Convert it to numbers"
-            whole = bare or all(text.removesuffix(".0").isdigit() for text in digits)
-            is_term, labelled = want == Want.TERM, whole and look_like_labels(values[known], rows)
-            fixed = bare and repeated and len(widths) == 1 and max(widths) >= CODE_DIGITS
-            # A mark such as "?" explains why numbers were left as text. Without one, the user may
-            # have meant it.
-            if fixed or (labelled and (is_term or doubt or not gappy)):
-                sure = is_term or (labelled and want == Want.RESPONSE)
-                return levels if sure else levels._replace(guess="levels")
-            if whole and not gappy and doubt is None:
-                if is_term:
-                    return levels if repeated else _Verdict(values)
-                return _Verdict(values, guess="numbers" if bare else None)
         if doubt is not None:
             raise ValueError(
                 f"{self.features.describe(position, self.argument)} holds "
@@ -152,6 +137,31 @@ class _Reader:
                 * int(want < Want.NUMBERS)
             )
         return _Verdict(values, dates)
+
+
+def _judge_whole(
+    strings: np.ndarray, values: np.ndarray, marks: int, want: Want, rows: int
+) -> _Verdict | None:
+    """Many whole numbers may be codes or measurements. None if nothing suggests codes."""
+    known = ~np.isnan(values)
+    digits, clean = strings[known], bool(known.all())
+    if not (len(digits) and all(text.removesuffix(".0").isdigit() for text in digits)):
+        return None
+    bare, widths = all(map(str.isdigit, digits)), set(map(len, digits))
+    repeated, is_term = len(strings) <= rows / 2, want == Want.TERM
+    if bare and (max(widths) > EXACT_DIGITS or any(map(_is_padded, digits))):
+        return _Verdict(drops_gaps=clean)
+    if bare and repeated and len(widths) == 1 and max(widths) >= CODE_DIGITS:
+        return _Verdict(drops_gaps=clean, guess=None if is_term else "levels")
+    # A mark such as "?" explains why numbers were left as text. Without one, it may be meant.
+    explained = clean and marks > 0
+    if look_like_labels(values[known], rows) and (is_term or not explained):
+        return _Verdict(drops_gaps=clean, guess="levels" if want == Want.FEATURE else None)
+    if explained or not clean:
+        return None
+    if is_term:
+        return _Verdict() if repeated else _Verdict(values)
+    return _Verdict(values, guess="numbers" if bare else None)
 
 
 def _alike(part: Part, wants: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

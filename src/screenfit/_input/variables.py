@@ -32,9 +32,9 @@ def read_predictors(
     if has_text(features):
         wants = np.full(features.shape[1], Want.FEATURE)
         if isinstance(categorical, bool | np.bool_):
-            wants[:] = Want.LEVELS if categorical else Want.NUMBERS
+            wants[:] = Want.AS_WRITTEN if categorical else Want.NUMBERS
         elif categorical is not None:
-            wants[features.find("categorical", categorical)] = Want.LEVELS
+            wants[features.find("categorical", categorical)] = Want.AS_WRITTEN
         features = parse_text(features, "X", wants, "list it in categorical=", missing_value)
     return mark_missing(features, missing_value)
 
@@ -43,7 +43,7 @@ def read_y(y: Any, categorical_y: bool | None = None, numeric: bool = False) -> 
     """The y of a screen, as classes or numbers. `numeric` is as for X."""
     features, want = read_features(y, "y"), Want.RESPONSE
     if categorical_y is not None:
-        want = Want.LEVELS if check_flag("categorical_y", categorical_y) else Want.NUMBERS
+        want = Want.AS_WRITTEN if check_flag("categorical_y", categorical_y) else Want.NUMBERS
     vector = one_column(features, "y")
     if vector.part.labels is None:
         return vector
