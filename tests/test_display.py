@@ -83,6 +83,12 @@ def test_float32_levels_print_as_they_were_written():
     np.testing.assert_array_equal(tables["x0"], [[2, 0], [0, 2]])
 
 
+def test_a_selected_position_finds_its_table(backend):
+    X, y = backend([[0, 0], [1, 0], [0, 1], [1, 1]]), [0, 0, 1, 1]
+    table = sf.count_tables(X, y)[sf.screen(X, y).selected[0]]
+    np.testing.assert_array_equal(backend.host(table), [[2, 0], [0, 2]])
+
+
 def test_tables_are_found_by_name_or_position():
     X, y = study(["a", "b", "a", ("c", 1)])
     tables = sf.count_tables(X, y > 2)

@@ -90,6 +90,8 @@ class CountTables(Result):
         return found
 
     def _position(self, feature: Any) -> int:
+        if getattr(feature, "ndim", None) == 0:  # such as an entry of `selected` on a GPU
+            feature = to_host(feature).item()
         if isinstance(feature, Hashable) and feature in self._by_name:
             if (position := self._by_name[feature]) is None:
                 raise ValueError(f"Several columns are named {feature!r}. Give a position.")
