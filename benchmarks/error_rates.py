@@ -2,6 +2,7 @@
 
 python -m benchmarks.error_rates                    # every case
 python -m benchmarks.error_rates skewed --runs 200  # one case, sooner
+python -m benchmarks.error_rates --scan             # `scan`, on nulls that strain its errors
 """
 
 import argparse
@@ -145,11 +146,54 @@ def measure(case, find, runs):
     return *(false / runs), found / runs
 
 
+def scan_rates(runs):
+    """The share of noise responses that get a Bonferroni hit, on 1,000 rows and 1,000 features."""
+    rng, shape = np.random.default_rng(0), (1_000, runs)
+    features = {
+        "Common": rng.binomial(2, rng.uniform(0.1, 0.5, 1_000), (1_000, 1_000)),
+        "Rare": rng.random((1_000, 1_000)) < rng.uniform(0.001, 0.03, 1_000),
+        "Lognormal": rng.lognormal(size=(1_000, 1_000)),
+    }
+
+    def spread(X):
+        """5 where any of ten features is above its median and in its top 3%, and otherwise 1."""
+        top = (X[:, :10] >= np.quantile(X[:, :10], 0.97, axis=0)) & (
+            X[:, :10] > np.median(X[:, :10], axis=0)
+        )
+        return 1 + 4 * top.any(axis=1, keepdims=True)
+
+    responses = {
+        "Normal": lambda X: rng.normal(size=shape),
+        "1 case in 100": lambda X: rng.permuted(np.indices(shape)[0] < 10, axis=0),
+        "Lognormal": lambda X: rng.lognormal(size=shape),
+        "t with 3 df": lambda X: rng.standard_t(3, shape),
+        "0, 1 or 2, as 90 : 8 : 2": lambda X: rng.choice(3, shape, p=[0.9, 0.08, 0.02]),
+        "Normal, spread by features": lambda X: rng.normal(size=shape) * spread(X),
+        "Exponential, spread by features": lambda X: (rng.exponential(size=shape) - 1) * spread(X),
+    }
+    print('Percentages of runs with a false hit: the default / cov="guarded".\n')
+    print(f"| y | {' | '.join(f'{name} features' for name in features)} |\n|---|---|---|---|")
+    for title, draw in responses.items():
+        cells = []
+        for X in features.values():
+            X, rates = X.astype(np.float32), []
+            Y = draw(X)
+            for cov in (None, "guarded"):
+                pvalue = sf.scan(X, Y, cov=cov).pvalue
+                hit = np.nanmin(pvalue, axis=0) * np.sum(~np.isnan(pvalue), axis=0) <= ALPHA
+                rates.append(f"{100 * hit.mean():.0f}")
+            cells.append(" / ".join(rates))
+        print(f"| {title} | {' | '.join(cells)} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
     parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--scan", action="store_true", help="measure scan instead")
     arguments = parser.parse_args()
+    if arguments.scan:
+        return scan_rates(arguments.runs)
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases {sorted(unknown)}")
     methods = [

@@ -1,4 +1,6 @@
-"""What 50 splits cost beside one, and the selector beside `screen`. Both peers are our own."""
+"""`screen_and_fit` and the selector, beside scikit-learn, statsmodels and our own simpler calls."""
+
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -53,12 +55,66 @@ def other_splits():
     yield compare_splits("5,000 x 100,000 word counts", X, y)
 
 
-def unshared_splits():
-    """Here the splits share little: each makes its own pass over X, or the fits are the work."""
+def splits_by_method():
     X, y = with_response(np.random.default_rng(0).normal(size=(300, 5_000)), False)
     yield compare_splits("300 x 5,000 float64 by correlation", X, y, method="correlation")
+    yield compare_splits("the same by the Kolmogorov filter", X, y, method="kolmogorov")
+    yield compare_splits('the same by LR-SIS with keep="fdr"', X, y, keep="fdr")
+
+
+def tall_splits():
+    """Here the fits are the work, and splits cannot share them."""
     X, y = with_response(simulate_genotypes(10_000, 200), False)
     yield compare_splits("10,000 x 200 int8", X, y)
+
+
+def split_by_hand(X, y, rows, keep):
+    """SelectKBest on some rows, and the HC3 p-values of its features on the others."""
+    from sklearn.feature_selection import SelectKBest, f_regression
+    from statsmodels.api import OLS, add_constant
+
+    others = np.setdiff1d(np.arange(len(y)), rows)
+    selector = SelectKBest(f_regression, k=keep).fit(X[rows], y[rows])
+    chosen = selector.transform(X[others])
+    design = add_constant(chosen.toarray() if scipy.sparse.issparse(X) else chosen)
+    pvalues = OLS(y[others], design).fit(cov_type="HC3", use_t=True).pvalues[1:]
+    return selector.get_support(indices=True), pvalues
+
+
+def one_split():
+    rng = np.random.default_rng(0)
+    for work, X, keep in [
+        ("200 x 2,000 float64", rng.normal(size=(200, 2_000)), 21),
+        ("2,000 x 20,000 int8", simulate_genotypes(2_000, 20_000), 144),
+        ("400,000 x 20 float64", rng.normal(size=(400_000, 20)), 20),
+        ("10,000 x 50,000 word counts", word_counts(10_000, 50_000), 587),
+    ]:
+        X, y = with_response(X, False)
+        call = partial(sf.screen_and_fit, X, y, method="correlation", cov="HC3", prune=None)
+        ours, result = timed(call, 0.5)
+        theirs, (chosen, _) = timed(partial(split_by_hand, X, y, result.screening_rows, keep), 0.5)
+        assert np.isin(chosen, result.selected).mean() > 0.95  # rare words tie
+        yield Comparison(f"screen_and_fit: {work}", "SelectKBest, statsmodels", ours, theirs, 1)
+
+
+def cross_validation():
+    from sklearn.feature_selection import SelectKBest, chi2
+    from sklearn.model_selection import cross_val_score
+    from sklearn.naive_bayes import BernoulliNB
+    from sklearn.pipeline import make_pipeline
+
+    for work, X in {
+        "320 x 2,000 int8": simulate_genotypes(320, 2_000),
+        "2,000 x 20,000 int8": simulate_genotypes(2_000, 20_000),
+        "1,000 x 5,000 float64": np.random.default_rng(0).random((1_000, 5_000)),
+        "5,000 x 100,000 word counts": word_counts(5_000, 100_000),
+    }.items():
+        X, y = with_response(X, True)
+        ours, theirs = (
+            timed(partial(cross_val_score, make_pipeline(one, BernoulliNB()), X, y), 0.5)[0]
+            for one in (sf.Screener(10), SelectKBest(chi2, k=10))
+        )
+        yield Comparison(f"Screener in 5 folds: {work}", "`SelectKBest(chi2)`", ours, theirs, 1)
 
 
 def selector():
@@ -81,6 +137,9 @@ CASES = {
     "splits-small": small_splits,
     "splits-large": large_splits,
     "splits-other": other_splits,
-    "splits-unshared": unshared_splits,
+    "splits-methods": splits_by_method,
+    "splits-tall": tall_splits,
+    "one-split": one_split,
+    "cross-validation": cross_validation,
     "selector": selector,
 }

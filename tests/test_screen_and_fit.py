@@ -12,8 +12,7 @@ from statsmodels.stats.multitest import multipletests
 
 import screenfit as sf
 from screenfit._backend.devices import to_host
-from screenfit._workflows import excerpt, split_fits
-from screenfit._workflows import screen_and_fit as workflow
+from screenfit._workflows import excerpt, rounds, split_fits
 from screenfit._workflows.splits import Study
 
 from . import datasets
@@ -158,21 +157,33 @@ def awkward_inputs():
         "chi2": (mixed, y, {"keep": 5, "method": "chi2"}),
         "ig": (mixed, y, {"keep": 5, "method": "ig"}),
         "rule": (X, y, {"keep": "fdr", "alpha": 0.2}),
+        "fwer": (mixed, y > 2, {"keep": "fwer", "alpha": 0.5, "method": "chi2"}),
+        "ratio": (mixed, gappy, {"keep": "ratio"}),
+        "wide": (np.tile(X, 3), y, {"keep": 2, "prune": None}),
+        "correlation": (mixed, gappy, {"keep": 5, "method": "correlation", "covariates": z}),
+        "guarded": (X, y > 2, {"keep": "fdr", "alpha": 0.2, "method": "correlation"}),
+        "min_count": (X, y, {"keep": "ratio", "method": "correlation", "min_count": 33}),
+        "kolmogorov": (mixed, gappy, {"keep": 5, "method": "kolmogorov", "covariates": z}),
+        "sparse gaps": (
+            scipy.sparse.csc_matrix(mixed * (mixed > 0.5)),
+            gappy,
+            {"keep": 5, "method": "kolmogorov"},
+        ),
     }
 
 
 @pytest.mark.parametrize("case", awkward_inputs())
 def test_a_batch_equals_its_splits_taken_singly(backend, case, monkeypatch):
     X, y, options = awkward_inputs()[case]
-    count, split, singles = 5, Study.split, []
-    given = backend.sparse(X) if case == "sparse" else backend(X)
+    count, split, singles = 7 if case == "correlation" else 5, Study.split, []
+    given = backend.sparse(X) if "sparse" in case else backend(X)
     batch = sf.screen_and_fit(given, y, splits=count, device=backend.device, **options)
     for number in range(count):
         monkeypatch.setattr(Study, "split", lambda self, seed, _, at=number: split(self, seed, at))
         singles.append(sf.screen_and_fit(X, y, **options))
 
     # The paper's rule, on a grid of quantiles that holds every point where they jump.
-    pvalues, grid = np.array([one.pvalue for one in singles]), np.arange(1, 21) / 20
+    pvalues, grid = np.array([one.pvalue for one in singles]), np.arange(7, 141) / 140
     quantiles = np.quantile(pvalues, grid - 1e-9, axis=0, method="inverted_cdf") / grid[:, None]
     expected = np.minimum((1 - np.log(0.05)) * quantiles.min(axis=0), 1)
     assert expected.min() < 0.05
@@ -193,7 +204,7 @@ def test_blocks_and_kernels_change_nothing(backend, kernels, limit_work_space, m
     limit_work_space(70_000)
     monkeypatch.setattr(excerpt, "COPY_BYTES", 0)
     monkeypatch.setattr(split_fits, "HELD_BYTES", 0)
-    monkeypatch.setattr(workflow, "ROUND_SPLITS", 2)
+    monkeypatch.setattr(rounds, "ROUND_SPLITS", 2)
     assert_same(sf.screen_and_fit(X, y, splits=4, device=backend.device, **options), expected)
 
 

@@ -25,10 +25,10 @@ from .._input.stacks import ALL, Matrix, Numbers, count_axes, settle
 from .._input.variables import as_measurements, parse_terms, read_predictors
 from .._report.tables import plural
 from .scan_blocks import as_indicators
-from .scan_fit import ROBUST_POWERS
 from .scan_hits import HitList
 from .scan_result import ScanHits, ScanResult, ScanSetting
 from .scan_run import Findings, Job, Tests, infinite_cell, run_all, too_few_rows
+from .scan_sums import ROBUST_POWERS
 from .scan_weights import BAND_BYTES
 
 HELD_BYTES = 16 << 20

@@ -11,12 +11,13 @@ from .._backend import sparse
 from .._backend.devices import Array, Device, namespace, to_host
 from .._backend.ops import true_cells
 from .._backend.schedule import Scheduler
-from .._input.parts import MISSING_CODE, Part, as_floats
+from .._input.parts import MISSING_CODE, Part
 from .._input.stacks import ALL
 from .scan_model import Band, NullModel
 from .scan_sums import Cells, Lines, Sums, column_sums, find_missing, joint_sums, robust_sums
 from .scan_weights import over_bands
 
+OUTVOTED_ROWS = 1 << 14  # among more, a rare value as the shift would swamp the spread
 JOINT_MODELS = 6  # from so many, one product for all beats a pass for each
 
 
@@ -27,6 +28,7 @@ class Plan:
     scheduler: Scheduler  # its threads share out the bands, if there are several
     bands: Sequence[slice]  # of rows
     large: bool  # as in `Cells`
+    features: int  # in all of X
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,12 @@ class Block(ABC):
 
         def work(block: Block, band: Band) -> tuple[Array, Array]:
             (features, rows), weights = block.gaps(), band.weights
-            ones = device.full(rows.shape[0], 1.0, device.xp.float64)
-            gaps = sparse.from_entries(sparse.Entries(features, rows, ones), block.shape[::-1])
+            if (
+                0 < (count := rows.shape[0]) < weights.shape[0]
+            ):  # only the rows with gaps are needed
+                weights, rows = device.xp.take(weights, rows, axis=0), device.arange(count)
+            entries = sparse.Entries(features, rows, device.full(count, 1.0, device.xp.float64))
+            gaps = sparse.from_entries(entries, (block.shape[1], weights.shape[0]))
             lost = [
                 sparse.product(gaps, weights[:, k, None] * weights, device) for k in range(rank)
             ]
@@ -122,9 +128,16 @@ class DenseBlock(Block):
         return self.part.read_floats(features, self.device, rows).T
 
     def shift(self, model: NullModel) -> Array:
-        xp, first = self.device.xp, int(model.recipe.used.argmax())
-        row = self.part.read(ALL, self.device, slice(first, first + 1))[0, :]
-        shift = as_floats(row, self.part.missing_value)
+        xp, used = self.device.xp, model.recipe.used
+
+        def row_from(start: int) -> Array:
+            at = start + int(used[start:].argmax())
+            return self.part.read_floats(ALL, self.device, slice(at, at + 1))[0, :]
+
+        shift = row_from(0)
+        if len(used) > OUTVOTED_ROWS:
+            middle, late = row_from(len(used) // 3), row_from(2 * len(used) // 3)
+            shift = xp.where(middle == late, middle, shift)
         return xp.where(xp.isfinite(shift), shift, 0.0)
 
     def sums(self, models: Sequence[NullModel]) -> list[tuple[Sums, Array]]:

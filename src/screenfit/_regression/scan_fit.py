@@ -1,40 +1,20 @@
 """Fits a block of features: from sums where those keep their digits, and otherwise row by row."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
-
 import numpy as np
 
-from .._backend.devices import Array, Namespace, device_of, namespace, to_host
+from .._backend.devices import Array, Namespace, device_of, to_host
 from .._backend.fusion import elementwise
 from .._backend.linalg import inverse_cholesky, matmul
-from .._backend.ops import any_true, put_block, put_columns, sort_rows
+from .._backend.ops import any_true, put_columns, sort_rows
 from .._input.stacks import ALL
 from .scan_blocks import Block
+from .scan_exact import refit
 from .scan_model import NullModel
-from .scan_span import Span, span_of
-from .scan_sums import Lines, Sums, row_variances
+from .scan_sums import ROBUST_POWERS, Fits, Lines, Sums, choose_error
 
-# The power of 1 - leverage that divides each squared residual.
-ROBUST_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
 GUARD_ROWS = 5
 CANCELLATION = 1e-5  # a difference of sums smaller than this share of them is not trusted
 SMALLEST_SQUARES = 1e-200
-
-
-class Fits(NamedTuple):
-    """One row for each feature. NaN marks a feature that cannot be fitted."""
-
-    coef: Array  # (p, m)
-    stderr: Array  # (p, m)
-    correlation: Array  # (p, m)
-    n_obs: Array  # (p,), float64
-    df: Array  # (p,), float64
-
-
-class InfiniteCell(Exception):
-    """Its arguments are the row, and the feature's position in the block."""
 
 
 def fit_block(
@@ -46,25 +26,29 @@ def fit_block(
         height = plan.bands[0].stop
         gap_bytes = 48 * min(most, height) + 40 * model.rank * model.size + block.search_bytes
         pieces = [
-            from_sums(block.cut(ALL, at), model, Sums(*(one[at, ...] for one in sums)), shift[at])
+            from_sums(
+                block.cut(ALL, at), model, Sums(*(one[at, ...] for one in sums)), shift[at], True
+            )
             for at in plan.scheduler.split(block.shape[1], gap_bytes, cpu_bytes=48 << 20)
         ]
         fits = Fits(*map(xp.concat, zip(*(piece[0] for piece in pieces), strict=True)))
         doubtful = xp.concat([piece[1] for piece in pieces])
     else:
-        fits, doubtful = from_sums(block, model, sums, shift)
+        fits, doubtful = from_sums(block, model, sums, shift, False)
     if any_true(doubtful):
-        fits = _refit(block, model, fits, doubtful)
+        fits = refit(block, model, fits, doubtful)
     least = max(min_count, GUARD_ROWS if model.cov == "guarded" else 1)
     return fits, _rare(block, model, sums, least) if least > 1 else None
 
 
-def from_sums(block: Block, model: NullModel, sums: Sums, shift: Array) -> tuple[Fits, Array]:
+def from_sums(
+    block: Block, model: NullModel, sums: Sums, shift: Array, gappy: bool
+) -> tuple[Fits, Array]:
     """The fits, and a mask of those that lost too many digits."""
     xp, rank = block.device.xp, model.rank
     x_coef, xy = sums.cross[:, :rank], sums.cross[:, rank:]
     y_coef = whitener = None
-    if any_true(sums.gaps > 0):
+    if gappy:
         # A feature's missing rows are taken back out of the sums over all rows.
         lost, lost_squares = block.lost_sums(model)
         whitener = _whitener(block.device.eye(rank) - lost[..., :rank])
@@ -89,7 +73,7 @@ def from_sums(block: Block, model: NullModel, sums: Sums, shift: Array) -> tuple
         error = (stderr / model.scale) ** 2
         lines = Lines(x_coef, xx, coef / model.scale, error * xx[:, None], y_coef, whitener)
         robust = block.robust_sums(model, shift, lines, ROBUST_POWERS[model.cov]) / xx[:, None]
-        error = _choose_error(model.cov, error, robust / xx[:, None], (n_obs / df)[:, None])
+        error = choose_error(model.cov, error, robust / xx[:, None], (n_obs / df)[:, None])
         stderr = xp.sqrt(error) * model.scale
     return Fits(coef, stderr, correlation, n_obs, df), doubtful
 
@@ -107,69 +91,12 @@ def _classical(xp: Namespace, *arrays: Array) -> tuple[Array, Array, Array, Arra
     return slope * scale, xp.sqrt(rss / (df * xx)) * scale, correlation, doubtful
 
 
-def _choose_error(cov: str, classical: Array, robust: Array, n_over_df: Array) -> Array:
-    if cov == "guarded":
-        return namespace(robust).maximum(classical, robust)
-    return robust * n_over_df if cov == "HC1" else robust
-
-
 def _whitener(gram: Array) -> Array:
     """L^-1 for each L L' in a stack, with NaN or infinity where there is none."""
     device = device_of(gram)
     if gram.shape[1] == 1:
         return gram**-0.5
     return inverse_cholesky(gram, device.full(gram.shape[:2], True, device.xp.bool)).mT
-
-
-def _refit(block: Block, model: NullModel, fits: Fits, doubtful: Array) -> Fits:
-    """Replace the doubtful fits with ones made from explicit residuals."""
-    device = block.device
-    xp = device.xp
-    flagged = to_host(xp.nonzero(xp.any(doubtful, axis=1))[0])
-    rows, size = block.shape[0], model.size
-    coef, stderr, correlation, n_obs, df = fits
-    covariates = model.recipe.covariates.read(ALL, ALL, ALL, device)[0, ...].T
-    shared = cache(lambda: span_of(covariates, model.used[None, :]))
-    for tile in block.plan.scheduler.split(len(flagged), 8 * rows * (8 + 5 * size)):
-        features = device.put(flagged[tile])
-        responses = xp.nonzero(xp.any(xp.take(doubtful, features, axis=0), axis=0))[0]
-        x = block.floats(flagged[tile])
-        if xp.any(infinite := xp.isinf(x) & model.used):
-            feature, row = np.argwhere(to_host(infinite))[0]
-            raise InfiniteCell(int(row), int(flagged[tile][feature]))
-        exact = _from_residuals(x, model, responses, covariates, shared)
-        coef = put_block(coef, features, responses, exact.coef)
-        stderr = put_block(stderr, features, responses, exact.stderr)
-        correlation = put_block(correlation, features, responses, exact.correlation)
-        df = put_columns(df, features, exact.df)
-    return Fits(coef, stderr, correlation, n_obs, df)
-
-
-def _from_residuals(
-    x: Array, model: NullModel, responses: Array, covariates: Array, shared: Callable[[], Span]
-) -> Fits:
-    """Fit the rows of `x` to some of the model's responses, each on its own rows."""
-    xp = namespace(x)
-    present = model.used & ~xp.isnan(x)
-    span = shared() if xp.all(present == model.used) else span_of(covariates, present)
-    feature = span.project_out(x[:, None, :])
-    y = span.project_out(model.residuals(responses).T[None, ...])
-    slope = y.unit @ feature.unit.mT
-    errors = y.unit - slope * feature.unit
-    n_obs = xp.sum(xp.astype(present, xp.float64), axis=1)
-    df = n_obs - xp.round(xp.sum(span.vectors**2, axis=(1, 2))) - 1
-    spare = xp.where(df > 0, df, xp.nan)[:, None]
-    error = xp.sum(errors * errors, axis=-1) / spare
-    if model.cov in ROBUST_POWERS:
-        leverage = xp.sum(span.vectors**2, axis=1, keepdims=True) + feature.unit**2
-        power = ROBUST_POWERS[model.cov]
-        spread = row_variances(errors, leverage, error[..., None], power)
-        robust = (spread @ (feature.unit**2).mT)[..., 0] + 0 * spare
-        error = _choose_error(model.cov, error, robust, n_obs[:, None] / spare)
-    units = y.scale * xp.take(model.scale, responses) / feature.scale
-    correlation = xp.maximum(xp.minimum(slope[..., 0], 1.0), -1.0)
-    correlation = xp.where(xp.isnan(units), xp.nan, correlation)
-    return Fits(slope[..., 0] * units, xp.sqrt(error) * units, correlation, n_obs, df)
 
 
 def _rare(block: Block, model: NullModel, sums: Sums, least: int) -> Array:

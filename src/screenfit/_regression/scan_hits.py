@@ -5,8 +5,8 @@ import numpy as np
 from .._backend.devices import Array, Device, memory_bytes, namespace, to_host
 from .._backend.ops import special, true_cells
 from .._backend.tails import t_tail
-from .scan_fit import Fits
 from .scan_run import COUNTS, Tests, t_values
+from .scan_sums import Fits
 
 FIELDS = ("feature", "response", *Tests._fields)
 

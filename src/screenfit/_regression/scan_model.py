@@ -1,8 +1,8 @@
 """The part of a scan that no feature changes: covariates, and responses with them projected out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class NullModel:
     aliased: np.ndarray  # (q,), bool
     recipe: Recipe
     held: Array | None  # the weights, unless they are so large that each pass makes them afresh
+    memo: dict[str, Any] = field(default_factory=dict)  # what one block made for all to use
 
     @property
     def rank(self) -> int:

@@ -48,13 +48,14 @@ class Pass:
     bands: Sequence[slice] | None  # None if blocks are not cut into bands
     feature_bytes: int
     large: bool
+    features: int
 
     @classmethod
     def over(cls, features: Features, models: list[NullModel], scheduler: Scheduler) -> "Pass":
         (rows, width), counts = features.shape, [len(model.responses) for model in models]
         size = sum(model.size for model in models)
         feature_bytes = FIT_BYTES * (sum(counts) + max(counts) + 2) + 16 * size
-        sweeps = sum(1 if one.cov == "classical" else 1 + len(one.responses) for one in models)
+        sweeps = sum(1 if one.cov == "classical" else len(one.responses) for one in models)
         cells = sum(
             ENTRY_CELLS * part.data.nnz if part.is_sparse else rows * part.width
             for part in features.parts
@@ -65,18 +66,18 @@ class Pass:
         if all(one.held is not None for one in models) and not (
             narrow and scheduler.device.threaded
         ):
-            return cls(scheduler, scheduler, None, feature_bytes, large)
+            return cls(scheduler, scheduler, None, feature_bytes, large, width)
         alone = scheduler.alone()
         bands = alone.split(
             rows, 8 * size, min(8 * size * BAND_ROWS, 4 << 20) if dense else 16 << 20
         )
         if not dense:
-            return cls(scheduler, alone, bands, feature_bytes, large)
+            return cls(scheduler, alone, bands, feature_bytes, large, width)
         # Progress is shown by the blocks if there are several, and otherwise by the bands.
         many = feature_bytes * width > 16 << 20
         across = Scheduler(scheduler.device, 1, scheduler.progress and many)
         down = Scheduler(scheduler.device, scheduler.workers, scheduler.progress and not many)
-        return cls(across, down, bands, feature_bytes, large)
+        return cls(across, down, bands, feature_bytes, large, width)
 
     def alone(self) -> "Pass":
         """For a task that has one thread, and its own rows."""
@@ -94,11 +95,13 @@ class Pass:
         needed += 0 if part.labels is None else 4 * rows
         if self.bands is not None:  # each block makes the weights afresh, so it must be wide
             return scheduler.split(part.width, 4 * self.feature_bytes + needed, 96 << 20)
-        return scheduler.split(part.width, self.feature_bytes + needed, 16 << 20, 4 * rows)
+        # With many responses, wider blocks reread the weights less often.
+        room = 32 << 20 if self.feature_bytes > 64 * FIT_BYTES else 16 << 20
+        return scheduler.split(part.width, self.feature_bytes + needed, room, 4 * rows)
 
     def _sparse_spans(self, part: Part) -> list[slice]:
         stored = ENTRY_BYTES * part.data.nnz
-        shares = self.across.split(stored + self.feature_bytes * part.width, 1, 48 << 20, 2)
+        shares = self.across.split(stored + self.feature_bytes * part.width, 1, 32 << 20, 2)
         if len(shares) == 1:
             return [slice(0, part.width)]
         needed = np.full(part.width, float(self.feature_bytes))
@@ -110,7 +113,7 @@ class Pass:
 
     def load(self, cut: Cut) -> Block:
         part, device, height = cut.part, self.across.device, cut.part.data.shape[0]
-        plan = Plan(self.down, self.bands or [slice(0, height)], self.large)
+        plan = Plan(self.down, self.bands or [slice(0, height)], self.large, self.features)
         if part.is_sparse:
             entries = part.read_entries(cut.columns, device)
             entries = entries._replace(values=as_floats(entries.values, part.missing_value))

@@ -13,7 +13,7 @@ from .._backend.ops import stable_argsort
 from .._backend.tails import t_quantile
 from .._input.checks import check_choice, check_fraction
 from .._report import plots
-from .._report.display import SHOWN_ROWS, Result, names_at, read_only
+from .._report.display import SHOWN_ROWS, Result, all_names, names_at
 from .._report.tables import Table, format_label, format_pvalues, plural
 
 COLUMNS = ("coef", "stderr", "tvalue", "pvalue", "log_pvalue", "correlation", "df_resid", "n_obs")
@@ -47,7 +47,7 @@ class _Tests(Result):
     @cached_property
     def names(self) -> np.ndarray:
         """The column names of X, on the host; "x0", "x1" and so on if it has none."""
-        return read_only(self._names_at(np.arange(self._setting.shape[1])))
+        return all_names(self._setting.names, self._setting.shape[1])
 
     def _names_at(self, features: np.ndarray) -> np.ndarray:
         return names_at(self._setting.names, features)

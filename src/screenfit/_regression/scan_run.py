@@ -15,10 +15,12 @@ from .._input.stacks import Matrix, Numbers
 from .._input.stored import run_columns
 from .._report.tables import plural
 from .scan_blocks import Block
-from .scan_fit import Fits, InfiniteCell, fit_block
+from .scan_exact import InfiniteCell
+from .scan_fit import fit_block
 from .scan_model import NullModel, null_models
 from .scan_pass import Cut, ManyLevels, Pass
 from .scan_summed import SummedScan, suits_sums
+from .scan_sums import Fits
 
 COUNTS = ("df_resid", "n_obs")
 

@@ -85,7 +85,7 @@ class SparseBlock(Block):
         plan = replace(
             self.plan, large=self.plan.large or len(features) * self.height > LARGE_CELLS
         )
-        for tile in scheduler.split(len(features), 8 * self.height):
+        for tile in scheduler.split(len(features), 8 * self.height, 16 << 20):
             at = self.device.put(features[tile])
             fitted = Lines(*(one if one is None else xp.take(one, at, axis=0) for one in lines))
             block = DenseBlock(plan, Part(rest.cut(ALL, tile)._dense().T))

@@ -13,10 +13,10 @@ import numpy as np
 from .._backend.devices import to_host
 from .._input.parts import Part
 from .scan_blocks import DenseBlock, Plan
-from .scan_fit import Fits, from_sums
+from .scan_fit import from_sums
 from .scan_model import NullModel
 from .scan_pass import Pass
-from .scan_sums import Sums
+from .scan_sums import Fits, Sums
 
 MAX_SHRINKAGE = 100.0  # of the squares, when chunks move to one shift: it costs as many ulps
 
@@ -89,13 +89,15 @@ class SummedScan:
         """The outcomes of the columns that are settled, and the positions of the others."""
         scheduler, positions = self.sweep.across, np.r_[columns]
         device, left = scheduler.device, positions < 0
-        block = DenseBlock(Plan(scheduler, (), self.sweep.large), self.part)
+        block = DenseBlock(Plan(scheduler, (), self.sweep.large, self.sweep.features), self.part)
         for one in totals:
             left |= (one.sums.gaps > 0) | ~(one.own_squares / MAX_SHRINKAGE <= one.sums.squares)
 
         def work(at: np.ndarray, _: Any) -> Any:
             found = [
-                from_sums(block, model, Sums(*(device.put(field[at]) for field in one.sums)), None)
+                from_sums(
+                    block, model, Sums(*(device.put(field[at]) for field in one.sums)), None, False
+                )
                 for model, one in zip(self.models, totals, strict=True)
             ]
             doubtful = np.any([to_host(mask).any(axis=1) for _, mask in found], axis=0)

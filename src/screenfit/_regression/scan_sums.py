@@ -8,12 +8,14 @@ Robust errors take a second pass, which weighs each row's squared residual.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .._backend.devices import Array, namespace
+from .._backend.devices import Array, device_of, namespace
 from .._backend.fusion import fusable
-from .._backend.ops import is_kind
+from .._backend.ops import all_true, any_true, is_kind
 from .._backend.products import FULL_LEVERAGE
 
 TILE_CELLS = 1 << 16
+# The power of 1 - leverage that divides each squared residual.
+ROBUST_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
 
 
 class Cells(NamedTuple):
@@ -44,6 +46,16 @@ class Lines(NamedTuple):
     whitener: Array | None  # (p, rank, rank): lower triangular, makes it orthonormal again
 
 
+class Fits(NamedTuple):
+    """One row for each feature. NaN marks a feature that cannot be fitted."""
+
+    coef: Array  # (p, m)
+    stderr: Array  # (p, m)
+    correlation: Array  # (p, m)
+    n_obs: Array  # (p,), float64
+    df: Array  # (p,), float64
+
+
 def _large(_: Array, cells: Cells, *__: Any) -> bool:
     return cells.large
 
@@ -64,8 +76,8 @@ def joint_sums(values: Array, cells: Cells, weights: Array, used: Array) -> tupl
     ones = xp.astype(used, xp.float64)  # a product sums down columns faster than `sum` does
     # Whole numbers below 2^24 are exact in float32, whose products take half the time.
     counter = xp.astype(used, xp.float32 if used.shape[1] < 1 << 24 else xp.float64)
-    for tile in _tiles(values, 1, min(4 * weights.shape[1], 256)):
-        centred, gaps = _centre(values[:, tile], cells._replace(shift=cells.shift[tile]))
+    wide = min(4 * weights.shape[1], 256)  # wider tiles reread the weights less often
+    for _, centred, gaps in _centred_tiles(values, cells, 1, wide):
         cross, moved = weights.T @ centred, counter @ xp.astype(centred != 0, counter.dtype)
         lost = xp.zeros_like(moved) if gaps is None else counter @ xp.astype(gaps, counter.dtype)
         centred *= centred
@@ -83,15 +95,16 @@ def robust_sums(values: Array, cells: Cells, weights: Array, lines: Lines, power
     basis, responses = weights[:, :rank], weights[:, rank:].T[..., None]
     leverage, ones = xp.sum(basis * basis, axis=1, keepdims=True), xp.ones_like(weights[:, 0])
     pieces = []
-    for tile in _tiles(values, responses.shape[0] + (0 if lines.whitener is None else rank)):
-        x_coef, x_squares, slope, variance, y_coef, whitener = take_lines(lines, tile)
-        x, gaps = _centre(values[:, tile], cells._replace(shift=cells.shift[tile]))
+    depth = responses.shape[0] + (0 if lines.whitener is None else rank)
+    for tile, x, gaps in _centred_tiles(values, cells, depth):
+        x_coef, x_squares, slope, variance = (one[tile, ...] for one in lines[:4])
         x -= basis * x_coef.T if rank == 1 else basis @ x_coef.T
         if gaps is not None:
             x = xp.where(gaps, 0.0, x)
         errors = x * -slope.T[:, None, :]
         errors += responses
-        if y_coef is not None:
+        if lines.y_coef is not None and lines.whitener is not None:
+            y_coef, whitener = lines.y_coef[tile, ...], lines.whitener[tile, ...]
             errors -= basis @ xp.permute_dims(y_coef, (2, 1, 0))
             leverage = xp.sum((basis @ xp.permute_dims(whitener, (1, 2, 0))) ** 2, axis=0)
         x *= x
@@ -116,14 +129,16 @@ def row_variances(errors: Array, leverage: Array, variance: Array, power: int) -
     return spread
 
 
-def take_lines(lines: Lines, features: slice) -> Lines:
-    return Lines(*(None if field is None else field[features, ...] for field in lines))
+def choose_error(cov: str, classical: Array, robust: Array, n_over_df: Array) -> Array:
+    if cov == "guarded":
+        return namespace(robust).maximum(classical, robust)
+    return robust * n_over_df if cov == "HC1" else robust
 
 
 def find_missing(values: Array, missing_value: float | None) -> Array | None:
     """A mask of the missing cells, or None if this dtype can hold none."""
     xp = namespace(values)
-    if is_kind(values, "real floating"):
+    if values.dtype == xp.float64 or is_kind(values, "real floating"):
         absent = xp.isnan(values)
         return absent if missing_value is None else absent | (values == missing_value)
     limits = xp.iinfo(values.dtype)
@@ -132,20 +147,27 @@ def find_missing(values: Array, missing_value: float | None) -> Array | None:
     return values == int(missing_value)
 
 
-def _centre(values: Array, cells: Cells) -> tuple[Array, Array | None]:
-    """The cells as they count, and a mask of the gaps if there are any."""
-    xp = namespace(values)
-    centred = xp.astype(values, xp.float64)
-    centred -= cells.shift
-    gaps, used = find_missing(values, cells.missing_value), cells.used[:, None]
-    if gaps is not None and xp.any(gaps):
-        return xp.where(used & ~gaps, centred, 0.0), gaps & used
-    return (centred if xp.all(used) else xp.where(used, centred, 0.0)), None
+def _centred_tiles(
+    values: Array, cells: Cells, depth: int, least: int = 1
+) -> Iterator[tuple[slice, Array, Array | None]]:
+    """Ranges of columns, their cells as they count, and a mask of the gaps if there are any.
 
-
-def _tiles(values: Array, depth: int, least: int = 1) -> Iterator[slice]:
-    """Ranges of columns whose float arrays, `depth` deep, stay small beside the block."""
-    rows, width = values.shape
-    least = min(least, 16 * TILE_CELLS // rows)  # wider tiles reread the weights less often
-    step = max(1, least, max(width // 64, TILE_CELLS // rows) // depth)
-    return (slice(start, min(start + step, width)) for start in range(0, width, step))
+    A tile's float arrays, `depth` deep, suit the CPU's cache or fill a share of a GPU's work space.
+    """
+    device, (rows, width) = device_of(values), values.shape
+    xp, used = device.xp, None if all_true(cells.used) else cells.used[:, None]
+    room = TILE_CELLS if device.threaded else device.work_bytes() // 256
+    step = max(room // (rows * depth), min(least, 16 * room // rows), 1)
+    for start in range(0, width, step):
+        tile = slice(start, min(start + step, width))
+        centred = xp.astype(values[:, tile], xp.float64)
+        gaps = find_missing(
+            centred if values.dtype == xp.float64 else values[:, tile], cells.missing_value
+        )
+        centred -= cells.shift[tile]
+        if gaps is None or not any_true(gaps):
+            yield tile, centred if used is None else xp.where(used, centred, 0.0), None
+        elif used is None:
+            yield tile, xp.where(gaps, 0.0, centred), gaps
+        else:
+            yield tile, xp.where(used & ~gaps, centred, 0.0), gaps & used

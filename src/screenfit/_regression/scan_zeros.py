@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, namespace
+from .._backend.devices import Array, device_of, namespace
+from .._backend.schedule import Scheduler
 from .scan_blocks import Block
 from .scan_model import NullModel
 from .scan_sums import Lines
@@ -30,16 +31,29 @@ class ZeroSums(NamedTuple):
     error: Array  # a bound, which is infinite or NaN where the total does not apply
 
 
+class Moments(NamedTuple):
+    """Sums over rows, with g = (1 - h)^-power and P the products of each two entries of b."""
+
+    highest: Array  # the largest h
+    noise: Array  # of g r^2 P, for each response
+    cubic: Array  # of g r b P'
+    signal: Array  # of g P P'
+    tilt: Array  # of g r^2 P P' / (1 - h)
+
+
 def zero_sums(block: Block, model: NullModel, lines: Lines, power: int) -> ZeroSums | None:
     """None if visiting every cell is the cheaper way."""
     if model.rank == 1:
         return _beside_constant(model.count, lines, power)
-    (rows, width), count = block.shape, len(model.responses)
-    moments = (model.rank * (model.rank + 1) // 2) ** 2 * (count + 1)
-    cell = model.rank + 40 + 8 * count  # the work of a visit, counted in products
-    if 8 * moments > MOMENT_BYTES or 2 * moments * (rows + width) > cell * rows * width:
+    rows, count = block.shape[0], len(model.responses)
+    products = (model.rank * (model.rank + 1) // 2) ** 2 * (count + 1)  # for a row or a feature
+    visit, width = model.rank + 40 + 8 * count, block.plan.features  # also counted in products
+    if 8 * products > MOMENT_BYTES or 2 * products * (rows + width) > visit * rows * width:
         return None
-    return _series(block, model, lines, power)
+    alone = block.plan.scheduler.alone()
+    if "moments" not in model.memo:
+        model.memo["moments"] = _moments(model, power, alone)
+    return _series(model.memo["moments"], model.count, lines, power, alone)
 
 
 def _beside_constant(rows: int, lines: Lines, power: int) -> ZeroSums:
@@ -56,48 +70,55 @@ def _beside_constant(rows: int, lines: Lines, power: int) -> ZeroSums:
     return ZeroSums(total, xp.abs(total) * (ROUNDING / xp.maximum(room, 0.0)))
 
 
-def _series(block: Block, model: NullModel, lines: Lines, power: int) -> ZeroSums:
-    device, scheduler, rank = block.device, block.plan.scheduler, model.rank
-    xp, (rows, width), count = device.xp, block.shape, len(model.responses)
-    first, second = (device.put(at) for at in np.triu_indices(rank))
-    size = first.shape[0]
+def _pairs(columns: Array, both_ways: bool = False) -> Array:
+    """The product of each two rows. `both_ways` counts i times j and j times i in one."""
+    device = device_of(columns)
+    xp, (first, second) = device.xp, np.triu_indices(columns.shape[0])
+    products = xp.take(columns, device.put(first), axis=0)
+    products *= xp.take(columns, device.put(second), axis=0)
+    return products * device.put(1.0 + (first != second))[:, None] if both_ways else products
 
-    def pairs(columns: Array) -> Array:
-        return xp.take(columns, first, axis=0) * xp.take(columns, second, axis=0)
 
-    def measure(at: slice) -> list[Array]:
-        weights = model.band(at).weights.T
+def _moments(model: NullModel, power: int, scheduler: Scheduler) -> Moments:
+    xp, rank, count = scheduler.device.xp, model.rank, len(model.responses)
+
+    def measure(rows: slice) -> Moments:
+        weights = model.band(rows).weights.T
         basis, y = weights[:rank, :], weights[rank:, None, :]
-        leverage, products = xp.sum(basis * basis, axis=0), pairs(basis)
+        leverage, pairs = xp.sum(basis * basis, axis=0), _pairs(basis)
         weight = (1 - leverage) ** -power
-        rooted = products * xp.sqrt(weight)
+        rooted = pairs * xp.sqrt(weight)
         tilted = rooted * (y / xp.sqrt(1 - leverage))
-        return [
+        return Moments(
             xp.max(leverage, keepdims=True),
-            (weight * y * y) @ products.T,
-            (basis * (weight * y)) @ products.T,
+            (weight * y * y) @ pairs.T,
+            (basis * (weight * y)) @ pairs.T,
             rooted @ rooted.T,
             tilted @ tilted.mT,
-        ]
+        )
 
     def merge(left: Array, right: Array) -> Array:
         return xp.maximum(left, right) if left.ndim == 1 else left + right
 
-    alone = scheduler.alone()
-    bands = alone.split(rows, 8 * size * (count + 3), max(TILE_BYTES, 32 * size * size * count))
-    highest, second_order, third_order, fourth_order, tilted_order = over_bands(
-        measure, bands, alone, merge
-    )
-    repeats, pieces = xp.astype(first != second, xp.float64)[:, None] + 1, []
-    for tile in alone.split(width, 8 * size * (count + 3), TILE_BYTES):
+    row_bytes = 4 * rank * (rank + 1) * (count + 3)
+    bands = scheduler.split(model.used.shape[0], row_bytes, max(TILE_BYTES, rank**2 * row_bytes))
+    return Moments(*over_bands(measure, bands, scheduler, merge))
+
+
+def _series(
+    moments: Moments, rows: int, lines: Lines, power: int, scheduler: Scheduler
+) -> ZeroSums:
+    device, (width, rank), count = scheduler.device, lines.x_coef.shape, lines.slope.shape[1]
+    xp, highest, pieces = device.xp, moments.highest, []
+    for tile in scheduler.split(width, 4 * rank * (rank + 1) * (count + 3), TILE_BYTES):
         c, slope, squares = lines.x_coef[tile, :].T, lines.slope[tile, :].T, lines.x_squares[tile]
-        products = pairs(c) * repeats
-        noise = (second_order @ products)[:, 0, :]
-        cubic = 2 * slope * xp.sum((third_order @ products) * c, axis=1)
-        signal = slope * slope * xp.sum((fourth_order @ products) * products, axis=0)
-        tilt = power * xp.sum((tilted_order @ products) * products, axis=1) / squares
-        rest = xp.sum(c[1:, :] ** 2, axis=0) * xp.maximum(highest - 1 / model.count, 0.0)
-        reach = xp.abs(c[0, :]) * model.count**-0.5 + xp.sqrt(rest)  # the largest |t|
+        pairs = _pairs(c, both_ways=True)
+        noise = (moments.noise @ pairs)[:, 0, :]
+        cubic = 2 * slope * xp.sum((moments.cubic @ pairs) * c, axis=1)
+        signal = slope * slope * xp.sum((moments.signal @ pairs) * pairs, axis=0)
+        tilt = power * xp.sum((moments.tilt @ pairs) * pairs, axis=1) / squares
+        rest = xp.sum(c[1:, :] ** 2, axis=0) * xp.maximum(highest - 1 / rows, 0.0)
+        reach = xp.abs(c[0, :]) * rows**-0.5 + xp.sqrt(rest)  # the largest |t|
         share = reach * reach / (squares * xp.maximum(1 - highest, 0.0))
         mixed = 2 * xp.sqrt(xp.abs(noise * signal)) + signal  # by Cauchy and Schwarz
         error = power * share * (mixed + 2 * share * (noise + mixed))

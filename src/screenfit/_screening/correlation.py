@@ -8,8 +8,8 @@ import numpy as np
 from .._backend.devices import Array, namespace
 from .._backend.schedule import Scheduler
 from .._input.parts import Features
-from .._regression.scan_fit import Fits
 from .._regression.scan_run import Job, Tests, all_tests, run_all
+from .._regression.scan_sums import Fits
 from .scores import NO_CLASS, Keeper, Scores, blank_untestable
 
 

@@ -10,8 +10,9 @@ from .._backend.schedule import Scheduler
 from .._screening.prune import NO_PROXY, Pruner
 from .._screening.selection import default_size
 from .excerpt import Excerpt
+from .held_out import HeldOutDesign
 from .splits import Split, Study
-from .terms import HeldOutDesign, Kinds, Units, plan_terms
+from .terms import Kinds, Units, plan_terms
 
 BETWEEN_CLUSTERS = 1 / 3  # of the clusters, the most terms that may describe whole clusters
 

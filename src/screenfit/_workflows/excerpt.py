@@ -10,7 +10,7 @@ from .._backend.ops import item_bytes, pick
 from .._input.parts import Features, Part
 from .._input.stacks import ALL
 
-COPY_BYTES = 32 << 20
+COPY_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,7 @@ class Excerpt:
 def _copy(features: Features, rows: np.ndarray, columns: np.ndarray) -> Features:
     parts: list[Part] = []
     for part in features.parts:
-        if part.columns is None:
-            places, within = None, columns
-        else:
-            places = np.flatnonzero(np.isin(columns, part.columns))
-            within = np.searchsorted(part.columns, columns[places])
+        held, within = part.locate(columns)
         if not len(within):
             continue
         if part.is_sparse:
@@ -61,8 +57,11 @@ def _copy(features: Features, rows: np.ndarray, columns: np.ndarray) -> Features
             if len(rows) < features.shape[0] or (np.diff(rows) < 0).any():
                 data = data.tocsr()[device_of(data).put(rows)]
             data = sparse.canonical(data)
-        else:
+        elif part.is_stored or 2 * len(within) < part.width:
             data = pick(part.data, rows[:, None], within)
+        else:  # whole rows are gathered several times faster than cells
+            data = pick(part.data, rows)
+            data = data if len(within) == part.width else pick(data, ALL, within)
         whole = len(within) == len(columns)
-        parts.append(replace(part, data=data, columns=None if whole else places))
+        parts.append(replace(part, data=data, columns=None if whole else np.flatnonzero(held)))
     return Features(tuple(parts), (len(rows), len(columns)), features.home)

@@ -8,7 +8,7 @@ import numpy as np
 from .._backend.devices import Array, to_host
 from .._regression.result import OLSResult
 from .._report.display import SHOWN_ROWS, Result
-from .._report.tables import Formatted, Table, format_cell, format_pvalues, plural
+from .._report.tables import Formatted, Table, format_cell, format_label, format_pvalues, plural
 from .._screening.prune import NO_PROXY
 from .._screening.result import ScreenResult
 
@@ -122,7 +122,7 @@ class ScreenFitResult(Result):
         columns["alone_pvalue"] = _without_nan(format_pvalues(first.log_alone))
         copies = [self.screen._names_at(np.flatnonzero(proxy == one)) for one in best]
         if any(map(len, copies)):
-            columns["stands_for"] = [", ".join(map(str, names)) for names in copies]
+            columns["stands_for"] = [_listed(names) for names in copies]
 
         raw = "the others are not" if self.splits == 1 else "alone_pvalue (first split) is not"
         footer = [f"pvalue is adjusted for the whole family of features; {raw}.", *self._footer]
@@ -133,6 +133,11 @@ class ScreenFitResult(Result):
             f"{self.alpha:g}"
         )
         return Table(title, self._header, columns, footer)
+
+
+def _listed(names: np.ndarray) -> str:
+    more = f" and {len(names) - 2:,} more" if len(names) > 3 else ""
+    return ", ".join(map(format_label, names[:2] if more else names)) + more
 
 
 def _without_nan(cells: list[Any]) -> list[Formatted]:

@@ -7,6 +7,7 @@ import numpy as np
 from .._backend.devices import CPU, device_of, to_host
 from .._input.checks import import_extra
 from .._input.frames import has_fields, is_frame
+from .._input.stored import is_bed, is_sliced
 from .._input.subset import take_columns
 from .._screening.screen import screen
 
@@ -89,8 +90,9 @@ class Screener(SelectorMixin, BaseEstimator):
         return take_columns(self._validated(X, reset=False), self.get_support(indices=True))
 
     def _validated(self, X: Any, reset: bool) -> Any:
-        """scikit-learn's checks of names and shape. Frames and device arrays are not converted."""
-        if device_of(X) is not CPU or is_frame(X) or has_fields(X) or np.ma.isMaskedArray(X):
+        """scikit-learn's checks of names and shape. Frames, stores and GPU arrays are not read."""
+        kept = is_frame(X) or has_fields(X) or is_sliced(X) or is_bed(X) or np.ma.isMaskedArray(X)
+        if kept or device_of(X) is not CPU:
             return validate_data(self, X, reset=reset, skip_check_array=True)
         if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US":
             X = np.array(X, dtype=object)  # NumPy would turn NaN and numbers into text

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.devices import CPU, Array, Device
-from .._backend.ops import pick, sort_rows
+from .._backend.devices import CPU
+from .._backend.ops import sort_rows
 from .._backend.schedule import Scheduler
-from .._input.design import Columns, Layout, plain_term
 from .._input.groups import sort_rows_by
-from .._input.parts import Features, Part
-from .._input.sources import label_values
-from .._input.stacks import ALL, Key
+from .._input.parts import Features
+from .._input.stacks import Key
 from .._regression.covariance import MIN_ROWS_OFF_MODE as MIN_ROWS
 from .._regression.scan_run import infinite_cell
 from .excerpt import Excerpt
+
+SAMPLE_UNITS = 32
 
 
 class Terms(NamedTuple):
@@ -45,6 +45,12 @@ class Units:
             self.codes = np.unique(clusters, return_inverse=True)[1]
             self.count = int(self.codes.max()) + 1
             self.order, self.sizes = sort_rows_by(self.codes, self.count)
+
+    def one_row_of(self, count: int) -> slice | np.ndarray:
+        """A row from each of the first so many units."""
+        if self.codes is None:
+            return slice(count)
+        return self.order[(np.cumsum(self.sizes) - self.sizes)[:count]]
 
     def totals(self, cells: np.ndarray) -> np.ndarray:
         starts = np.cumsum(self.sizes) - self.sizes
@@ -77,15 +83,24 @@ def plan_terms(
 ) -> Terms:
     """`source` holds the fitting `rows`. A feature that hardly varies on them gets no column."""
     found = [Terms(np.zeros(0, np.int64), *np.zeros((5, 0)))]
-    for run in Scheduler(CPU, 1).split(len(selected), 40 * len(rows)):
-        positions = selected[run]
-        cells, is_number = source.read(positions, CPU), kinds.is_number[positions]
-        if (infinite := np.isinf(cells) & is_number).any():
-            row, column = np.argwhere(infinite)[0]
-            raise infinite_cell("X", rows[row], kinds.features.name_of(positions[column]))
-        terms = _plan(cells, is_number, kinds.is_text[positions], units)
-        found.append(terms._replace(feature=terms.feature + run.start))
-    return Terms(*map(np.concatenate, zip(*found, strict=True)))
+    is_number = kinds.is_number[selected]
+    for numbers, alike in ((True, np.flatnonzero(is_number)), (False, np.flatnonzero(~is_number))):
+        for run in Scheduler(CPU, 1).split(
+            len(alike), (24 if numbers else 40) * len(rows), 48 << 20
+        ):
+            positions = selected[alike[run]]
+            cells = source.read(positions, CPU)
+            if numbers and (infinite := np.isinf(cells)).any():
+                row, column = np.argwhere(infinite)[0]
+                raise infinite_cell("X", rows[row], kinds.features.name_of(positions[column]))
+            terms = (
+                _numbers(cells, units)
+                if numbers
+                else _levels(cells, kinds.is_text[positions], units)
+            )
+            found.append(terms._replace(feature=alike[run][terms.feature]))
+    terms = Terms(*map(np.concatenate, zip(*found, strict=True)))
+    return terms.take(np.argsort(terms.feature, kind="stable"))
 
 
 class _Values(NamedTuple):
@@ -121,38 +136,56 @@ class _Values(NamedTuple):
         return np.minimum(ends, np.append(firsts[1:], len(self.size))) - 1
 
 
-def _plan(cells: np.ndarray, is_number: np.ndarray, is_text: np.ndarray, units: Units) -> Terms:
-    (rows, width), values = cells.shape, _Values.of(cells)
+def _numbers(cells: np.ndarray, units: Units) -> Terms:
+    missing = np.isnan(cells)
+    gappy, ones = missing.any(), np.ones(len(cells))
+    known = np.where(missing, 0.0, cells) if gappy else cells
+    mean = ones @ known / (len(cells) - (np.count_nonzero(missing, axis=0) if gappy else 0))
+    leverage = known - mean
+    leverage[missing] = 0.0
+    leverage *= leverage
+    leverage /= ones @ leverage
+    leverage *= leverage
+    # A few units clear nearly every feature, which spares a sort of all its rows.
+    sample = cells[units.one_row_of(SAMPLE_UNITS)]
+    varies = _varies(sample, Units(len(sample), None))
+    if not varies.all():
+        varies[~varies] = _varies(cells[:, ~varies], units)
+    owner = np.flatnonzero(varies)
+    between, df = _spread(cells, mean, 1, ones @ leverage, units)
+    blank = np.full(len(owner), np.nan)
+    return Terms(owner, blank, blank, mean[owner], between[owner], df[owner])
+
+
+def _levels(cells: np.ndarray, is_text: np.ndarray, units: Units) -> Terms:
+    width, values = cells.shape[1], _Values.of(cells)
     present = values.total(np.ones(1))
-    first, last = _dummies(cells, values, ~is_number, is_text, units)
+    first, last = _dummies(cells, values, is_text, units)
     owner = values.feature[first]
     share = values.rows(first, last) / present[owner]
     reference = 1 - np.bincount(owner, share, width)
-    of_levels = (
-        np.bincount(owner, (1 - share) ** 2 / share, width) + (1 - reference) ** 2 / reference
-    )
-
-    mean = values.total(values.value) / present
-    squares = (values.value - mean[values.feature]) ** 2
-    of_numbers = values.total((squares / values.total(squares)[values.feature]) ** 2)
-    leverage_squares = np.where(is_number, of_numbers, of_levels / present)
-    numbers = np.flatnonzero(is_number & _varies(cells, values, units))
-    owner, blank = np.concatenate([owner, numbers]), np.full(len(numbers), np.nan)
-    between, count = np.nan_to_num(units.between(cells, mean)), np.bincount(owner, minlength=width)
-    df = count * (count + 1) / (2 * leverage_squares * (1 + between * (rows / units.count - 1)))
-    terms = Terms(
-        owner,
-        np.concatenate([values.value[first], blank]),
-        np.concatenate([values.value[last], blank]),
-        np.concatenate([share, mean[numbers]]),
-        between[owner],
-        df[owner],
-    )
-    return terms.take(np.argsort(owner, kind="stable"))
+    squares = np.bincount(owner, (1 - share) ** 2 / share, width) + (1 - reference) ** 2 / reference
+    mean, count = values.total(values.value) / present, np.bincount(owner, minlength=width)
+    between, df = _spread(cells, mean, count, squares / present, units)
+    return Terms(owner, values.value[first], values.value[last], share, between[owner], df[owner])
 
 
-def _varies(cells: np.ndarray, values: _Values, units: Units) -> np.ndarray:
+def _spread(
+    cells: np.ndarray,
+    mean: np.ndarray,
+    terms: np.ndarray | int,
+    leverage_squares: np.ndarray,
+    units: Units,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `between` and `df` of features that have so many terms."""
+    between = np.nan_to_num(units.between(cells, mean))
+    repeats = 1 + between * (len(cells) / units.count - 1)
+    return between, terms * (terms + 1) / (2 * leverage_squares * repeats)
+
+
+def _varies(cells: np.ndarray, units: Units) -> np.ndarray:
     """Whether enough units are off each feature's commonest value."""
+    values = _Values.of(cells)
     commonest, mode = np.zeros(values.width, np.int64), np.zeros(values.width)
     np.maximum.at(commonest, values.feature, values.size)
     tops = values.size == commonest[values.feature]
@@ -161,7 +194,7 @@ def _varies(cells: np.ndarray, values: _Values, units: Units) -> np.ndarray:
 
 
 def _dummies(
-    cells: np.ndarray, values: _Values, has_levels: np.ndarray, is_text: np.ndarray, units: Units
+    cells: np.ndarray, values: _Values, is_text: np.ndarray, units: Units
 ) -> tuple[np.ndarray, np.ndarray]:
     """The first and last of the `values` that each dummy marks.
 
@@ -170,7 +203,7 @@ def _dummies(
     """
     feature, rare = values.feature, values.size < MIN_ROWS
     joins = rare & np.roll(rare, 1) & (np.diff(feature, prepend=-1) == 0) & ~is_text[feature]
-    first = np.flatnonzero(has_levels[feature] & ~joins)
+    first = np.flatnonzero(~joins)
     last = values.last_before(first)
     kept = values.rows(first, last) >= MIN_ROWS
     first, last = first[kept], last[kept]
@@ -189,81 +222,3 @@ def _dummies(
     last = np.where(is_text[owner], first, values.last_before(first))
     dummy = (np.diff(owner, prepend=-1) == 0) | (is_text & (pooled >= MIN_ROWS))[owner]
     return first[dummy], last[dummy]
-
-
-@dataclass(frozen=True)
-class HeldOutDesign:
-    """The covariates and then the terms, on the fitting rows. It is built block by block."""
-
-    source: Excerpt
-    selected: np.ndarray
-    terms: Terms
-    covariates: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.covariates), self.covariates.shape[1] + len(self.terms.feature)
-
-    def widths(self) -> np.ndarray:
-        """Each selected feature's number of columns."""
-        return np.bincount(self.terms.feature, minlength=len(self.selected))
-
-    def robust_df(self) -> np.ndarray:
-        """For each selected feature, q (q + 1) / (2 sum of its q columns' squared leverages)."""
-        df = np.full(len(self.selected), np.nan)
-        df[self.terms.feature] = self.terms.df
-        return df
-
-    def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
-        rows = rows if isinstance(rows, slice) else rows.reshape(-1)
-        block = self.read_terms(self.terms, rows, device)
-        if self.covariates.shape[1]:
-            block = device.xp.concat([device.put(self.covariates[rows]), block], axis=1)
-        return pick(block, ALL, columns)[None, ...]
-
-    def read_terms(self, terms: Terms, rows: Key, device: Device) -> Array:
-        xp, is_number = device.xp, np.isnan(terms.low)
-        if not len(is_number):
-            return device.zeros((len(self.covariates[rows]), 0), xp.float64)
-        block = cells = self.source.read(self.selected[terms.feature], device, rows)
-        if not is_number.all():
-            marked = (cells >= device.put(terms.low)) & (cells <= device.put(terms.high))
-            block = xp.astype(marked, xp.float64)
-            if is_number.any():
-                block = xp.where(device.put(is_number), cells, block)
-        missing = xp.isnan(cells)
-        return xp.where(missing, device.put(terms.fill), block) if xp.any(missing) else block
-
-    def layout(self, features: Features, covariate_names: tuple[str, ...]) -> Layout:
-        """Numbers and indicators have their feature's name, and dummies are named as in `ols`."""
-        names, terms = list(covariate_names), self.terms
-        grouped = [plain_term(name, at, 1) for at, name in enumerate(names)]
-        part_of = np.zeros(len(self.selected), np.int64)
-        for at, part in enumerate(features.parts[1:], 1):
-            part_of[np.isin(self.selected, part.positions())] = at
-        as_it_is = np.isnan(terms.low)
-        ones = np.flatnonzero((terms.low == 1) & (self.widths()[terms.feature] == 1))
-        for some in Scheduler(CPU, 1).split(len(ones), 24 * self.shape[0]):
-            cells = self.source.read(self.selected[terms.feature[ones[some]]], CPU)
-            as_it_is[ones[some]] = ((cells == 0) | (cells == 1) | np.isnan(cells)).all(axis=0)
-        for position, number, width in zip(self.selected, part_of, self.widths(), strict=True):
-            name = f"x{position}" if features.names is None else str(features.names[position])
-            part, first = features.parts[number], len(names) - len(covariate_names)
-            if not width:
-                continue
-            grouped.append(plain_term(name, len(names), width))
-            if as_it_is[first] and part.labels is None:
-                names.append(name)
-                continue
-            lows, highs = (
-                _labels(part, one[first : first + width]) for one in (terms.low, terms.high)
-            )
-            for low, high in zip(lows, highs, strict=True):
-                names.append(f"{name}[T.{low}]" if low == high else f"{name}[T.{low} to {high}]")
-        recipe = Columns(len(names), tuple(names), {}, True)  # `predict` then matches by name
-        return Layout(len(names), tuple(names), tuple(grouped), recipe)
-
-
-def _labels(part: Part, values: np.ndarray) -> list[object]:
-    labels = label_values(part, values).tolist()
-    return [int(one) if isinstance(one, float) and one.is_integer() else one for one in labels]

@@ -31,7 +31,7 @@ def robust_sums(
     values: np.ndarray, cells: Any, weights: np.ndarray, lines: Any, power: int
 ) -> np.ndarray:
     (width, rank), tidy = lines.x_coef.shape, np.ascontiguousarray
-    basis, y = tidy(weights[:, :rank]), tidy(weights[:, rank:].T)
+    weights = tidy(weights)
     inverse, y_coef = np.empty((width, 0)), np.empty((0, width, rank))
     if lines.whitener is not None:  # leverage is b' G^-1 b, a sum over the pairs of b's entries
         first, second = np.triu_indices(rank)
@@ -41,12 +41,12 @@ def robust_sums(
     for at, by_rows, run in _runs(values, cells):
         fitted = [lines.x_coef[at], 1 / lines.x_squares[at], lines.slope[at].T]
         fitted += [inverse[at], y_coef[:, at]]
-        sums = np.zeros((len(y) + 1, at.stop - at.start))  # the last: x^2 where leverage is 1
-        along = min(TILE_LENGTH, sums.shape[1] if by_rows else len(basis))
+        sums = np.zeros((1 + lines.slope.shape[1], at.stop - at.start))  # last: x^2 at leverage 1
+        along = min(TILE_LENGTH, sums.shape[1] if by_rows else len(weights))
         across = max(ROBUST_CELLS // along, min(rank, 128))
         height, step = (across, along) if by_rows else (along, across)
         height = min(height, PAIR_CELLS // max(inverse.shape[1], 1) + 1)
-        _robust(by_rows, height, step, *run, basis, y, *map(tidy, fitted), power, sums)
+        _robust(by_rows, height, step, *run, weights, *map(tidy, fitted), power, sums)
         pieces.append(sums[:-1].T + sums[-1, :, None] * lines.variance[at])
     return np.concatenate(pieces)
 
@@ -131,17 +131,18 @@ def _sums_by_columns(
 @summing_kernel
 def _robust(
     by_rows: bool, height: int, width: int, flat: Any, step: int, missing: float, shift: Any,
-    used: Any, basis: Any, y: Any, x_coef: Any, scale: Any, slope: Any, inverse: Any, y_coef: Any,
+    used: Any, weights: Any, x_coef: Any, scale: Any, slope: Any, inverse: Any, y_coef: Any,
     power: int, sums: Any,
 ) -> None:  # fmt: skip
     """Tiles lie as the block does, so that every inner loop runs along memory."""
-    rows, gappy = len(basis), len(y_coef) > 0
+    rows, gappy = len(weights), len(y_coef) > 0
+    basis, y = np.empty((height, x_coef.shape[1])), np.empty((len(slope), height))
     buffers = np.zeros((3, height * width))
     shared, pairs = np.empty(height), np.empty((height, inverse.shape[1]))
     for top in range(0, rows, height):
         bottom = min(top + height, rows)
-        some = basis[top:bottom]
-        _pair(some, shared, pairs)
+        some = basis[: bottom - top]
+        _unpack(weights[top:bottom], some, y, shared, pairs)
         for left in range(0, len(shift), width):
             right = min(left + width, len(shift))
             x = _product(some, x_coef[left:right], by_rows, buffers[0])
@@ -157,16 +158,19 @@ def _robust(
             for r in range(len(y)):
                 if gappy:
                     _product(some, y_coef[r, left:right], by_rows, buffers[2])
-                _add(by_rows, y[r, top:], slope[r, left:], fitted, x, factor, sums[r, left:])
+                _add(by_rows, y[r], slope[r, left:], fitted, x, factor, sums[r, left:])
 
 
 @summing_kernel
-def _pair(basis: Any, leverage: Any, pairs: Any) -> None:
+def _unpack(weights: Any, basis: Any, y: Any, leverage: Any, pairs: Any) -> None:
     rank = basis.shape[1]
     for i in range(len(basis)):
         total, to = 0.0, 0
         for k in range(rank):
+            basis[i, k] = weights[i, k]
             total += basis[i, k] * basis[i, k]
+        for r in range(len(y)):
+            y[r, i] = weights[i, rank + r]
         leverage[i] = total
         for k in range(rank if pairs.shape[1] else 0):
             for other in range(k, rank):
