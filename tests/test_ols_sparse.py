@@ -21,7 +21,11 @@ def skipping_zeros(request, monkeypatch):
     """Small inputs count as large, and no pass but for the first rows may fill in their zeros."""
     monkeypatch.setattr(fusion, "FORCED", request.param)
     monkeypatch.setattr(Device, "work_bytes", lambda self: 400_000)
-    for name in ("moments.cross_products", "covariance.sandwich_products", "solve.triangularize"):
+    for name in (
+        "moments.cross_products",
+        "covariance.sandwich_products",
+        "ill_conditioned.triangularize",
+    ):
         monkeypatch.setattr(f"screenfit._regression.{name}", None)
 
 
@@ -100,6 +104,13 @@ def test_many_clusters_and_groups(skipping_zeros, monkeypatch):
     assert_allclose(fit.tvalue[1], reference(X[1::2], y[1::2], clusters=clusters[1::2]).tvalues)
 
 
+def test_many_responses_keep_only_their_variances(skipping_zeros, monkeypatch):
+    monkeypatch.setattr("screenfit._regression.fit.CHEAP_MEATS", 0)
+    X, y = scattered(), sample(rows=ROWS, responses=(6,))[1]
+    fit = sf.ols(scipy.sparse.csr_array(X), y, cov="HC3")
+    assert_same(statistics(fit, np.asarray), reference(X, y[:, 5], cov="HC3"), response=(5,))
+
+
 def test_guarded_finds_rare_columns(skipping_zeros):
     X, y = scattered(), sample(rows=ROWS)[1]
     X[:, 8:10], X[:, 11] = 0, 2
@@ -163,6 +174,16 @@ def test_tall_fits_alias_the_same_columns_as_qr(backend, limit_work_space, gap):
         fits = [sf.ols(backend(X), backend(y), solver=solver) for solver in ("auto", "qr")]
     assert_array_equal(backend.host(fits[0].aliased), [0, 0, 0, 0, gap < 1e-11, 0])
     assert_allclose(*(backend.host(fit.tvalue) for fit in fits), 1e-9)
+
+
+@pytest.mark.parametrize("batch", [(), (6,)])
+def test_collinear_fits_get_the_digits_of_qr(backend, limit_work_space, batch):
+    limit_work_space(400_000)
+    X, y, settings = sample(batch, ROWS, columns=5, weights=True)
+    X[..., 3] = X[..., 0] - 2 * X[..., 1] + 1e-4 * X[..., 3]
+    fits = [sf.ols(backend(X), backend(y), solver=one, **settings) for one in ("auto", "qr")]
+    assert_allclose(*(backend.host(fit.stderr) for fit in fits), 1e-10)
+    assert_allclose(*(backend.host(fit.tvalue) for fit in fits), atol=1e-9)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -38,6 +38,18 @@ def row_dots(left: Array, right: Array) -> Array:
     return namespace(left).vecdot(left, right)
 
 
+def dots(left: Array, right: Array) -> Array:
+    """`row_dots` for two arrays (stack, columns)."""
+    return row_dots(left[:, None, :], right[:, None, :])[:, 0]
+
+
+def count_true(mask: Array) -> Array:
+    """The number of true values in each row of (stack, columns), as floats."""
+    xp = namespace(mask)
+    floats = xp.astype(mask, xp.float64)
+    return dots(floats, floats)
+
+
 def diagonal(stack: Array) -> Array:
     if hasattr(stack, "diagonal"):  # the method starts ten times faster
         return stack.diagonal(0, 1, 2)
@@ -107,6 +119,18 @@ def times_upper(left: Array, upper: Array) -> Array:
     for start in range(0, size, step):
         stop = min(start + step, size)
         out[:, :, start:stop] = left[:, :, :stop] @ upper[:, :stop, start:stop]
+    return out
+
+
+def upper_times(upper: Array, right: Array) -> Array:
+    """`upper @ right`, in the same way."""
+    size = upper.shape[2]
+    if size < 2 * PANEL:
+        return matmul(upper, right)
+    out, step = namespace(right).empty_like(right), max(PANEL, size // 8)
+    for start in range(0, size, step):
+        stop = min(start + step, size)
+        out[:, start:stop, :] = upper[:, start:stop, start:] @ right[:, start:, :]
     return out
 
 

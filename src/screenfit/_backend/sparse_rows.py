@@ -44,7 +44,7 @@ class SparseRows:
 
     def __getitem__(self, key: tuple[Any, ...]) -> "SparseRows":
         """`[:, rows]`, for a slice of rows."""
-        return SparseRows(self.matrix[key[1]])
+        return SparseRows(some_rows(self.matrix, key[1]))
 
     def dense(self) -> np.ndarray:
         return self.matrix.toarray()[None]
@@ -63,6 +63,15 @@ def _csr(*arguments: Any, **options: Any) -> Sparse:
 
 def with_values(matrix: Sparse, values: np.ndarray) -> Sparse:
     return _csr((values, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def some_rows(matrix: Sparse, rows: slice | np.ndarray) -> Sparse:
+    """`matrix[rows]`. SciPy would test the column of each entry in a slice of rows."""
+    if not isinstance(rows, slice):
+        return matrix[rows]
+    starts = matrix.indptr[rows.start : rows.stop + 1]
+    run, shape = slice(starts[0], starts[-1]), (len(starts) - 1, matrix.shape[1])
+    return _csr((matrix.data[run], matrix.indices[run], starts - starts[0]), shape=shape)
 
 
 def every_cell(block: np.ndarray) -> Sparse:

@@ -112,9 +112,10 @@ class DataTable:
         column, part = self.column(name), vector.part
         if is_pandas(column) and column.dtype.kind in "Mm":
             values = column.array  # with its time zone
+        elif part.is_text:
+            values = pd.Series(part.labels).array.take(part.data[:, 0], allow_fill=True)
         elif part.labels is not None:
             values = pd.Categorical.from_codes(part.data[:, 0], part.labels, part.is_ordered)
-            values = values.astype(object) if part.is_text else values
         else:
             values = vector.floats()
             if part.dates is not None:

@@ -161,9 +161,9 @@ class _Run:
                 values = days.read(ALL, ALL, ALL, CPU)[0, :, 0]
             if function in _SPOILT_BY_GAPS:
                 values = np.asarray(values, np.float64)
-                if not state:
-                    present = ~np.isnan(values.reshape(len(values), -1)).any(axis=1)
-                    function(values[present], *arguments, _state=state, **options)
+                gaps = np.isnan(values.reshape(len(values), -1)).any(axis=1)
+                if gaps.any() and not state:
+                    function(values[~gaps], *arguments, _state=state, **options)
             return function(values, *arguments, _state=state, **options)
 
         return apply

@@ -17,6 +17,7 @@ from .._input.groups import number_clusters, read_groups, stacked_clusters
 from .._input.parts import Features, Part
 from .._input.sources import Vector, one_column, read_features
 from .._input.stacks import ALL, Matrix, Numbers, count_axes, is_plain, read_stack, settle
+from .._input.stored_stack import StoredStack, any_stack
 from .._input.variables import parse_terms
 from .problem import ONE_RESPONSE, Model, Options, Problem
 
@@ -135,15 +136,15 @@ def _assemble(
 
 
 def over(matrix: Any, batch: tuple[int, ...]) -> Any:
-    return matrix.over(batch) if isinstance(matrix, Numbers) else matrix
+    return matrix.over(batch) if isinstance(matrix, Numbers | StoredStack) else matrix
 
 
 def read_design(
     X: Any, intercept: bool, known: Any = None, argument: str = "X", used: np.ndarray | None = None
 ) -> Side:
     if count_axes(X) > 2:
-        stack = read_stack(X, argument)
-        return Side(stack, Layout(stack.shape[-1]), device_of(stack.part.data))
+        stack, home = any_stack(X, argument)
+        return Side(stack, Layout(stack.shape[-1]), home)
     if is_plain(X) and X.ndim == 2 and not (known and known.levels):
         return Side(Numbers(Part(X)), Layout(X.shape[1]))
     features = read_features(X, argument)
@@ -163,7 +164,7 @@ def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
     axes = count_axes(y := settle(y, "y"))
     many = axes >= design_axes
     if axes > 2 or (axes == 2 and not many):
-        stack = read_stack(y, "y", add_axis=not many)
+        stack, _ = any_stack(y, "y", add_axis=not many)
         return Side(stack, Layout(stack.shape[-1])), many
     if is_plain(y) and axes == 1:
         return Side(Numbers(Part(y[:, None])), ONE_RESPONSE), many

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.devices import Array, device_of, namespace, to_host
-from .._backend.linalg import matmul, row_dots, times_upper
+from .._backend.linalg import count_true, matmul, row_dots, times_upper, upper_times
 from .._backend.ops import all_true, put_cells
 from .._backend.products import (
     cluster_products,
@@ -24,7 +24,7 @@ from . import sparse_sums
 from .blocks import Block
 from .moments import HEAD_ROWS, Moments
 from .passes import Rows, Sums
-from .solve import QR_LIMITS, Solution, count_true
+from .solve import QR_LIMITS, Solution
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "CR1", "guarded")
 LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
@@ -65,9 +65,14 @@ def robust_errors(
 
     fitted = moments.origin, moments.y_origin, solution.coef
     # Sums of z z' lose as many digits as the normal equations do.
-    sparse = rows.sparse() if full and not solution.by_qr else rows
+    sparse = rows.sparse() if not solution.by_qr else rows
     if cov in LEVERAGE_POWER:
-        choice = solution.factor, LEVERAGE_POWER[cov], solution.rss / df[:, None]
+        choice = (
+            solution.factor,
+            LEVERAGE_POWER[cov],
+            solution.rss / df[:, None],
+            None if full else outer,
+        )
         cells = work_cells(rows.device, size, width)
         cells = cells and cells + (full * width + 1) * size
         if sparse.is_sparse:
@@ -77,16 +82,14 @@ def robust_errors(
             total = sparse_sums.in_basis(total, solution.factor)
         else:
             total, high = rows.sum(
-                lambda block: sandwich_products(
-                    *block[:3], *fitted, *choice, None if full else outer
-                ),
+                lambda block: sandwich_products(*block[:3], *fitted, *choice),
                 cells,
             )
         sandwiches.append(scaled(total, moments.n_obs / df) if cov == "HC1" else total)
         if cov == "guarded":
             rare = _rare_terms(rows, (high > 0) | (not model.intercept), size)
     if model.clustered:
-        if sparse.is_sparse:
+        if full and sparse.is_sparse:
             total, count = sparse_sums.cluster_meats(sparse, fitted, solution.factor)
         else:
             total, count = _cluster_sums(rows, moments, solution, None if full else outer)
@@ -115,7 +118,7 @@ def _diagonal(outer: Array, meat: Array) -> Array:
     xp = namespace(meat)
     height, width, size, _ = meat.shape
     each = xp.reshape(xp.broadcast_to(outer[:, None, :, :], meat.shape), (-1, size, size))
-    diagonal = row_dots(matmul(each, xp.reshape(meat, each.shape)), each)
+    diagonal = row_dots(upper_times(each, xp.reshape(meat, each.shape)), each)
     return xp.reshape(xp.maximum(diagonal, 0.0), (height, width, size))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._backend.devices import Array, to_host
-from .._backend.linalg import diagonal, matmul, row_dots
+from .._backend.linalg import count_true, diagonal, matmul, row_dots
 from .._backend.ops import put_block, split_mix
 from .._backend.tails import t_tail
 from .._input.stacks import Key, positions
@@ -15,7 +15,7 @@ from .estimates import ByDesign, ByResponse, Estimates, FitStatus, each
 from .moments import measure
 from .passes import Job, Rows
 from .problem import Problem
-from .solve import count_true, polish, solve
+from .solve import polish, solve
 from .tiles import Tile, length, plan
 
 NEARLY_DEPENDENT = 1e10  # a sum of variance inflation factors
@@ -28,6 +28,7 @@ def fit(problem: Problem, full: bool = False) -> Estimates:
     model = problem.model
     count, size = model.responses.width, model.layout.width + 1
     full = full or count <= FEW_RESPONSES or count * model.fits * model.rows * size**2 < CHEAP_MEATS
+    full = full or (problem.sparse_entries is not None and count * size**2 < CHEAP_MEATS)
     scheduler = problem.scheduler()
     try:
         # Looking for gaps costs less than reading a store again.

@@ -12,7 +12,9 @@ import numpy as np
 
 from .._backend.devices import Array, namespace
 from .._backend.linalg import (
+    count_true,
     diagonal,
+    dots,
     inverse_cholesky,
     matmul,
     orthonormalize,
@@ -28,7 +30,6 @@ from .covariance import outer_factor
 from .estimates import ByDesign, ByResponse, Estimates
 from .labels import long_table
 from .problem import Model
-from .solve import count_true, dots
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,36 +6,30 @@ effects are c = T' z'v, the coefficients are T c, and their unscaled covariance 
 
 from typing import NamedTuple
 
-import numpy as np
-
-from .._backend.devices import Array, device_of, namespace, to_host
+from .._backend.devices import Array, namespace
 from .._backend.linalg import (
+    count_true,
     diagonal,
     inverse_cholesky,
     matmul,
-    orthonormalize,
     precise_dots,
     row_dots,
-    triangularize,
 )
-from .._backend.ops import all_true, any_true, pick, put_cells
-from .._backend.products import design_rows, residual_products, shifted, work_cells
-from .._input.stacks import ALL
-from .blocks import Block
+from .._backend.ops import all_true, any_true
+from .._backend.products import residual_products, work_cells
+from .ill_conditioned import LENGTH_NOISE as LENGTH_NOISE
+from .ill_conditioned import SPREAD_NOISE as SPREAD_NOISE
+from .ill_conditioned import Factors, conditioning, factor_again, lengths
 from .moments import Moments, check_underflow
-from .passes import Rows, Sums
+from .passes import Rows
 
 # The sum of the variance inflation factors above which each solver moves a fit to QR.
 QR_LIMITS = {"auto": 1e4, "cholesky": 1e13, "qr": -1.0}
 INFLATION_PER_TERM = 100  # the sum grows with the terms, however independent they are
 SPARSE_QR_LIMIT = 1e7  # QR would fill in the zeros
-RIDGE = 1e-11  # lets Cholesky pass over dependent columns, whose inflation is then 1 / RIDGE
 MAX_AMPLIFICATION = 1e4  # of rounding errors in y'y minus the explained sum of squares
 MAX_ERROR_GROWTH = 1e9  # inflation x amplification x rows; a pass over few rows is cheap anyway
 MAX_POLISHED_CELLS = 1 << 14
-# What rounding can leave of a dependent column, relative to its length and to its spread.
-LENGTH_NOISE = 1e-14
-SPREAD_NOISE = 1e-11
 
 
 class Solution(NamedTuple):
@@ -55,18 +49,6 @@ class Solution(NamedTuple):
     refined: bool  # whether rounding was large enough to call for a pass over the residuals
 
 
-def dots(left: Array, right: Array) -> Array:
-    """`row_dots` for two arrays (stack, columns)."""
-    return row_dots(left[:, None, :], right[:, None, :])[:, 0]
-
-
-def count_true(mask: Array) -> Array:
-    """The number of true values in each row of (stack, columns), as floats."""
-    xp = namespace(mask)
-    floats = xp.astype(mask, xp.float64)
-    return dots(floats, floats)
-
-
 def solve(rows: Rows, moments: Moments) -> Solution:
     xp, limit = rows.device.xp, QR_LIMITS[rows.job.problem.model.options.solver]
     if limit > 0:
@@ -76,30 +58,18 @@ def solve(rows: Rows, moments: Moments) -> Solution:
     kept, enough = _candidates(rows, moments, squares)
     factor, dependence, by_qr = inverse_cholesky(moments.gram, kept), None, False
     effects = matmul(moments.cross, factor)
-    variance, inflation, easy = _conditioning(moments, factor, limit)
+    variance, inflation, easy = conditioning(moments, factor, limit)
     if not all_true(easy):
-        noise = LENGTH_NOISE * xp.sqrt(_lengths(moments)) + SPREAD_NOISE * _spreads(moments.gram)
-        alone = rows.tile.streamed and rows.tile.height == 1
-        singular = alone and limit > 0 and not any_true(inflation < 0.01 / RIDGE)
-        if singular and (found := _without_dependent(rows, moments, kept, noise, limit)):
-            factor, dependence, kept = found
-            effects = matmul(moments.cross, factor)
-        else:
-            hard, by_qr = np.flatnonzero(to_host(~easy)), True
-            inputs = (pick(one, hard) for one in (moments.origin, moments.y_origin, kept, noise))
-            parts = _by_qr(rows.some(hard), *inputs)
-            wholes = factor, xp.zeros_like(factor), kept, effects
-            factor, dependence, kept, effects = (
-                put_cells(whole, (hard,), part) for whole, part in zip(wholes, parts, strict=True)
-            )
-        variance, inflation, _ = _conditioning(moments, factor, limit)
+        found = Factors(factor, None, kept, effects)
+        (factor, dependence, kept, effects), by_qr = factor_again(rows, moments, found, easy, limit)
+        variance, inflation, _ = conditioning(moments, factor, limit)
 
     coef, slopes = matmul(effects, factor.mT), effects[:, :, 1:]
     ess = row_dots(slopes, slopes)
     rss = moments.y_squares - effects[:, :, 0] ** 2 - ess
     reach = matmul(xp.abs(coef), xp.sqrt(squares)[:, :, None])[:, :, 0] ** 2
     allowed = xp.minimum(MAX_ERROR_GROWTH / (inflation * (moments.n_obs + 1000)), MAX_AMPLIFICATION)
-    refined = dependence is not None or any_true(reach + 1e-280 > allowed[:, None] * rss)
+    refined = by_qr or dependence is not None or any_true(reach + 1e-280 > allowed[:, None] * rss)
     if refined := refined or (
         limit > QR_LIMITS["auto"] and any_true(inflation > QR_LIMITS["auto"])
     ):
@@ -111,15 +81,6 @@ def solve(rows: Rows, moments: Moments) -> Solution:
     )
 
 
-def _conditioning(moments: Moments, factor: Array, limit: float) -> Sums:
-    """The unscaled variances, the inflation, and whether the normal equations will do."""
-    squares, variance = diagonal(moments.gram), row_dots(factor, factor)
-    inflation = dots(variance, squares)
-    # A column also needs QR if its spread is near the rounding of its values.
-    offsets = dots(variance[:, 1:], (1e-11 * moments.origin) ** 2) * squares[:, 0]
-    return variance, inflation, (inflation <= limit) & (offsets <= QR_LIMITS["auto"])
-
-
 def _candidates(rows: Rows, moments: Moments, squares: Array) -> tuple[Array, Array | None]:
     """The columns to fit, and whether each fit has enough rows: None if there is no doubt."""
     xp, intercept = rows.device.xp, rows.job.problem.model.intercept
@@ -127,7 +88,7 @@ def _candidates(rows: Rows, moments: Moments, squares: Array) -> tuple[Array, Ar
     if not (all_true(kept) and all_true(moments.n_obs > squares.shape[1])):
         check_underflow(moments)
         # Columns of zeros do not count, so that they can pad a stack of designs of unequal width.
-        terms = count_true(_lengths(moments) > 0) - int(not intercept)
+        terms = count_true(lengths(moments) > 0) - int(not intercept)
         enough = moments.n_obs >= xp.maximum(terms, 1.0)
         kept &= enough[:, None]
     if not intercept:
@@ -135,87 +96,13 @@ def _candidates(rows: Rows, moments: Moments, squares: Array) -> tuple[Array, Ar
     return kept, enough
 
 
-def _lengths(moments: Moments) -> Array:
-    """The squared length of each column of [1, x], to within a small factor."""
-    xp, squares = namespace(moments.gram), diagonal(moments.gram)
-    origin = xp.concat([xp.zeros_like(squares[:, :1]), moments.origin], axis=1)
-    return squares + squares[:, :1] * origin * origin
-
-
-def _spreads(gram: Array) -> Array:
-    """The length of each column about its mean."""
-    xp = namespace(gram)
-    about_mean = diagonal(gram) - gram[:, 0, :] * (gram[:, 0, :] / gram[:, 0, :1])
-    return xp.sqrt(xp.where(about_mean > 0, about_mean, 0.0))
-
-
-def _without_dependent(
-    rows: Rows, moments: Moments, wanted: Array, noise: Array, limit: float
-) -> Sums | None:
-    """The factor, dependences and kept columns of one fit, if it is easy but for aliased columns.
-
-    The normal equations only point to such columns. A pass over the rows then measures what is
-    left of each, by the same rule as QR, which this spares.
-    """
-    device, gram, squares = rows.device, moments.gram, diagonal(moments.gram)
-    xp, size = device.xp, squares.shape[1]
-    ridged = inverse_cholesky(gram + device.eye(size) * (RIDGE * squares[:, None, :]), wanted)
-    kept = wanted & (matmul(squares[:, None, :], ridged * ridged)[:, 0, :] < 0.01 / RIDGE)
-    suspects = np.flatnonzero(to_host(wanted & ~kept)[0])
-    factor = inverse_cholesky(gram, kept)
-    if not (len(suspects) and all_true(_conditioning(moments, factor, limit)[2])):
-        return None
-    places = device.put(suspects)[None, :, None] - device.arange(size)
-
-    def on_earlier(cross: Array) -> Array:
-        return xp.where(places > 0, matmul(cross, factor), 0.0)
-
-    def left_over(block: Block) -> Sums:
-        nothing = device.zeros((1, len(suspects)))
-        y = xp.broadcast_to(nothing[:, None, :], (1, block.x.shape[1], len(suspects)))
-        return residual_products(block.x, y, block.weights, moments.origin, nothing, -weights)
-
-    effects = on_earlier(pick(gram, ALL, suspects))
-    weights = xp.astype(places == 0, xp.float64) - matmul(effects, factor.mT)
-    cross, lengths = rows.sparse().sum(left_over, 3 * (rows.sparse().x_cells + len(suspects)))
-    effects = on_earlier(cross)
-    weights = weights - matmul(effects, factor.mT)
-    allowed = matmul(xp.abs(weights), noise[:, :, None])[:, :, 0]
-    if not all_true(lengths - row_dots(effects, effects) <= allowed * allowed):
-        return None
-    return factor, put_cells(xp.zeros_like(factor), (ALL, ALL, suspects), weights.mT), kept
-
-
-def _by_qr(rows: Rows, origin: Array, y_origin: Array, wanted: Array, noise: Array) -> Sums:
-    """The factor, the dependences, the kept columns and the effects, without squaring z."""
-    device = device_of(origin)
-    xp, first = device.xp, int(not rows.job.problem.model.intercept)
-
-    def factorise(block: Block) -> Sums:
-        design = design_rows(block.x, block.weights, origin)[:, :, first:]
-        return triangularize(design, shifted(block.y, block.weights, y_origin))
-
-    def merge(upper: Sums, lower: Sums) -> Sums:
-        return triangularize(*(xp.concat(pair, axis=1) for pair in zip(upper, lower, strict=True)))
-
-    upper, rotated = rows.sum(factorise, 5 * (wanted.shape[1] + y_origin.shape[1]), merge)
-    if first:
-        upper = xp.concat([xp.zeros_like(upper[:, :, :1]), upper], axis=2)
-    upper = xp.where(wanted[:, None, :], upper, 0.0)
-    basis, combinations, kept = orthonormalize(upper, noise)
-    factor = xp.where(kept[:, None, :], combinations, 0.0)
-    # Dropping a column leaves the rest to Gram-Schmidt, whose basis is less than orthogonal.
-    mend = inverse_cholesky(matmul(basis.mT, basis), kept)
-    dependence = xp.where(kept[:, None, :], 0.0, combinations)
-    return matmul(factor, mend), dependence, kept, matmul(rotated.mT, matmul(basis, mend))
-
-
 def _refine(rows: Rows, moments: Moments, factor: Array, coef: Array) -> tuple[Array, Array]:
     """Fit the residuals themselves, for the digits that cancelled."""
     xp = namespace(coef)
-    cross, squares = rows.sparse().sum(
+    rows = rows.sparse()
+    cross, squares = rows.sum(
         lambda block: residual_products(*block[:3], moments.origin, moments.y_origin, coef),
-        work_cells(rows.device, coef.shape[2], coef.shape[1]),
+        0 if rows.is_sparse else work_cells(rows.device, coef.shape[2], coef.shape[1]),
     )
     effects = matmul(cross, factor)
     return coef + matmul(effects, factor.mT), xp.maximum(squares - row_dots(effects, effects), 0.0)

@@ -37,7 +37,9 @@ def sum_with_grams(
     return grams, *totals[0]
 
 
-def row_meats(rows: Rows, fitted: Sums, factor: Array, power: int, stand_in: Array) -> Sums:
+def row_meats(
+    rows: Rows, fitted: Sums, factor: Array, power: int, stand_in: Array, outer: Array | None
+) -> Sums:
     """As `sandwich_products`, where `fitted` is the two origins and the coefficients."""
     inverse = factor[0] @ factor[0].T if power else None
 
@@ -47,8 +49,17 @@ def row_meats(rows: Rows, fitted: Sums, factor: Array, power: int, stand_in: Arr
         spread, high = error_variances(residuals, leverage[None, :, None], power, stand_in)
         return design, spread, (high,)
 
-    grams, high = sum_with_grams(rows, variances, stand_in.shape[1])
-    return in_basis(grams[None], factor), high
+    if outer is None:
+        grams, high = sum_with_grams(rows, variances, stand_in.shape[1])
+        return in_basis(grams[None], factor), high
+    influence = factor @ outer.mT
+
+    def diagonals(block: Block) -> Sums:
+        design, spread, (high,) = variances(block)
+        pull = design @ influence
+        return spread.mT @ np.square(pull, out=pull), high
+
+    return rows.sum(diagonals, factor.shape[1] // 4 + stand_in.shape[1])
 
 
 def cluster_meats(rows: Rows, fitted: Sums, factor: Array) -> Sums:
