@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,13 @@ def pytest_configure(config):
         config.pluginmanager.register(Watchdog(config.option.hang_seconds))
     else:
         config.pluginmanager.register(Log(config.option.report, config.option.run_name))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Each function's first case, then each one's second, so that a short run still tries all."""
+    turns = defaultdict(count)
+    items.sort(key=lambda item: next(turns[item.nodeid.partition("[")[0]]))
 
 
 class Watchdog:

@@ -30,9 +30,10 @@ def test_skips():
 """
 
 CUT_OFF = """
-import os, signal, time
+import os, signal, time, pytest
 
-def test_fails():
+@pytest.mark.parametrize("case", ["first", "after the first cases of the others"])
+def test_fails(case):
     assert False
 def test_is_cut_off():
     assert "test_fails" in open(__file__.replace("test_made_up.py", "out/report.md")).read()
@@ -75,9 +76,9 @@ def test_the_tests_carry_on_past_a_failure_a_hang_and_a_broken_context(run_repor
 def test_a_run_that_is_cut_off_says_how_far_it_got(run_report):
     status, text = run_report("--steps=tests", "--workers=0", tests=CUT_OFF)
     assert status == 1
-    assert "1 of 3 tests" in text
+    assert "1 of 4 tests" in text
     assert "test_is_cut_off" in text.partition("Still running")[2]
-    assert "the 3 that failed or did not run" in text
+    assert "the 4 that failed or did not run" in text
 
 
 def test_benchmarks_keep_their_rows_and_carry_on_within_the_limit(run_report, monkeypatch):
