@@ -1,5 +1,7 @@
 """Large designs that are mostly zeros, and large aliased ones, against statsmodels."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -127,6 +129,29 @@ def test_a_rare_first_level_costs_no_digits(skipping_zeros):
     means = np.bincount(codes, y) / sizes
     assert_allclose(fit.coef[1:], means[1:] - means[0], 1e-11)
     assert_allclose(fit.stderr[1:], fit.sigma * np.sqrt(1 / sizes[1:] + 1 / 2), 1e-10)
+
+
+@pytest.mark.parametrize("terms", ["a + g", "g + a + h", "h + a + g + b"])
+def test_a_factor_of_many_levels_equals_demeaning(terms):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(3, 1, (6000, 2)), columns=["y", "a"])
+    frame["g"], frame["h"] = pd.Categorical(np.arange(6000) % 1000), random.choice([*"uvw"], 6000)
+    frame["b"] = frame.g.cat.codes % 7  # which the factor spans
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fit = sf.ols(f"y ~ {terms}", frame)
+    assert (
+        np.array(fit.names)[fit.aliased].tolist() == ["b"] * len(caught) == ["b"] * ("b" in terms)
+    )
+    others = pd.get_dummies(frame[["y", "a", *["h"] * ("h" in terms)]], drop_first=True).astype(
+        float
+    )
+    means = others.groupby(frame.g.cat.codes).mean().to_numpy()
+    within, means = others.to_numpy() - means[frame.g.cat.codes], means[1:] - means[0]
+    slopes, rss = np.linalg.lstsq(within[:, 1:], within[:, 0])[:2]
+    spread = np.vecdot(means[:, 1:] @ np.linalg.inv(within[:, 1:].T @ within[:, 1:]), means[:, 1:])
+    dummies = [name.startswith("g[") for name in fit.names]
+    assert_allclose(fit.coef[dummies], means[:, 0] - means[:, 1:] @ slopes, atol=1e-11)
+    assert_allclose(fit.stderr[dummies] ** 2, rss / fit.df_resid * (2 / 6 + spread), 1e-10)
 
 
 def test_one_hot_columns_are_aliased_without_qr(skipping_zeros):

@@ -124,15 +124,16 @@ class Design:
 
     def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
         xp = device.xp
-        if not self.pieces:
-            size = (1, len(range(self.rows)[rows])) if isinstance(rows, slice) else rows.shape
-            return device.zeros((*size, 0))
+        size = (1, len(range(self.rows)[rows])) if isinstance(rows, slice) else rows.shape
         # Columns come first while the block is built, so that each is written in one run.
-        pieces = [
-            reduce(_products, (_by_column(one.read(fits, rows, ALL, device)) for one in piece))
-            for piece in self.pieces
-        ]
-        return xp.permute_dims(pick(xp.concat(pieces), columns), (1, 2, 0))
+        block, start = xp.empty((self.shape[1], *size), dtype=xp.float64, device=device.handle), 0
+        for piece in self.pieces:
+            found = reduce(
+                _products, (_by_column(one.read(fits, rows, ALL, device)) for one in piece)
+            )
+            block[start : start + found.shape[0], ...] = found
+            start += found.shape[0]
+        return xp.permute_dims(pick(block, columns), (1, 2, 0))
 
 
 def _by_column(block: Array) -> Array:

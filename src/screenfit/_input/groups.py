@@ -61,10 +61,10 @@ def read_groups(keys: list[Vector]) -> Groups:
 
 def _pair_codes(outer: np.ndarray, inner: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Codes for the pairs that occur, and those pairs as outer * count + inner."""
-    present = (outer != MISSING_CODE) & (inner != MISSING_CODE)
-    codes = np.full(len(outer), MISSING_CODE)
-    pairs, codes[present] = np.unique((outer * count + inner)[present], return_inverse=True)
-    return codes, pairs
+    missing = (outer == MISSING_CODE) | (inner == MISSING_CODE)
+    pairs = np.where(missing, MISSING_CODE, outer * count + inner)
+    codes, found = code_labels(Vector(Part(pairs[:, None])))
+    return (codes - 1, found[1:]) if missing.any() else (codes, found)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.devices import Array, device_of, namespace, to_host
-from .._backend.linalg import count_true, matmul, row_dots, times_upper, upper_times
+from .._backend.linalg import count_true, matmul, row_dots, times_upper
 from .._backend.ops import all_true, put_cells
 from .._backend.products import (
     cluster_products,
@@ -118,7 +118,9 @@ def _diagonal(outer: Array, meat: Array) -> Array:
     xp = namespace(meat)
     height, width, size, _ = meat.shape
     each = xp.reshape(xp.broadcast_to(outer[:, None, :, :], meat.shape), (-1, size, size))
-    diagonal = row_dots(upper_times(each, xp.reshape(meat, each.shape)), each)
+    diagonal = row_dots(
+        times_upper(xp.reshape(meat, each.shape).mT, each, transposed=True).mT, each
+    )
     return xp.reshape(xp.maximum(diagonal, 0.0), (height, width, size))
 
 
