@@ -13,7 +13,7 @@ from .categorical import TableScorer
 from .correlation import CorrelationScorer
 from .kolmogorov import GapScorer
 from .permuted_counts import tally
-from .permuted_statistics import MAX_DENSE_CLASSES, permuted_statistics
+from .permuted_statistics import MAX_CELLS, MAX_DENSE_CLASSES, permuted_statistics
 from .scores import PermutationTests, Scores
 from .shuffles import KEY_BYTES, Labels, Shuffler
 from .tabulate import Block
@@ -97,7 +97,12 @@ def permute_classes(
         tabulator.run(work, collect, passes=(numbers.stop - numbers.start) // 8 + 1)
 
     onehot_bytes = 4 * (size - 1) * (size <= MAX_DENSE_CLASSES)
-    for numbers in _batches(scheduler, permutations, len(codes) * (8 + onehot_bytes)):
+    # A tile holds all of a batch's tables for at least one column.
+    levels = int(scheduler.device.xp.max(scores.n_levels)) if isinstance(scorer, TableScorer) else 0
+    cells = min(max(levels, 16) * size, MAX_CELLS)
+    for numbers in _batches(
+        scheduler, permutations, max(len(codes) * (8 + onehot_bytes), 100 * cells)
+    ):
         run(numbers)
     return total.finish()
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from .._backend import sparse
 from .._backend.devices import Array, device_of, namespace
-from .._backend.fusion import fusable
+from .._backend.fusion import fusable, is_large
 from .._backend.ops import in_c_order
-from .coded import Codes, DenseCodes
+from .coded import Codes, DenseCodes, SparseCodes
 from .contingency import lookup_sum
 from .counts import exact_dtype, matches
 from .pieces import level_counts
@@ -22,22 +22,40 @@ def inner_counts(codes: Codes, labels: Labels, class_totals: Array) -> Array:
     if isinstance(codes, DenseCodes):
         return count_permuted(codes.cells, codes.values[:-1], labels)
     device = device_of(class_totals)
+    xp = device.xp
+    stored = count_permuted_entries(codes.entries.values, codes, labels)
+    zeros = class_totals[:-1, None, None] - xp.sum(stored, axis=0, dtype=xp.int32)
+    inner = stored[:-1, ...]
+    if not isinstance(codes.zero_slot, int):
+        return inner + xp.where(
+            device.arange(codes.slots - 1)[:, None, None, None] == codes.zero_slot, zeros, 0
+        )
+    if codes.zero_slot < codes.slots - 1:
+        inner[codes.zero_slot, ...] += zeros
+    return inner
+
+
+@fusable(
+    "permutations",
+    when=lambda slots, _, labels: is_large(slots.size * labels.codes.shape[0], 1 << 22),
+)
+def count_permuted_entries(slots: Array, codes: SparseCodes, labels: Labels) -> Array:
+    """The stored entries' counts: int32 (slots, classes - 1, permutations, columns)."""
+    device = device_of(slots)
     xp, (permutations, height) = device.xp, labels.codes.shape
     dtype = exact_dtype(xp, height)
-    rows, columns, slots = codes.entries
-    cell = xp.astype(slots, xp.int64) * codes.width + xp.astype(columns, xp.int64)
-    entries = sparse.Entries(cell, rows, xp.ones_like(cell, dtype=dtype))
+    cell = xp.astype(slots, xp.int64) * codes.width + xp.astype(codes.entries.columns, xp.int64)
+    entries = sparse.Entries(cell, codes.entries.rows, xp.ones_like(cell, dtype=dtype))
     by_level = sparse.from_entries(entries, (codes.slots * codes.width, height))
-    by_class = labels.form("by row", lambda: in_c_order(labels.onehot(dtype).T))
-    product = xp.astype(sparse.product(by_level, by_class, device), xp.int32)
+    product = xp.astype(sparse.product(by_level, labels.by_row(dtype), device), xp.int32)
     product = xp.reshape(product, (codes.slots, codes.width, labels.count - 1, permutations))
-    stored = xp.permute_dims(product, (0, 2, 3, 1))
-    zeros = class_totals[:-1, None, None] - xp.sum(stored, axis=0, dtype=xp.int32)
-    at_zero = device.arange(codes.slots - 1)[:, None, None, None] == codes.zero_slot
-    return in_c_order(stored[:-1, ...] + xp.where(at_zero, zeros, 0))
+    return in_c_order(xp.permute_dims(product, (0, 2, 3, 1)))
 
 
-@fusable("permutations", when=lambda cells, _, labels: cells.size * labels.codes.shape[0] > 1 << 24)
+@fusable(
+    "permutations",
+    when=lambda cells, _, labels: is_large(cells.size * labels.codes.shape[0], 1 << 24),
+)
 def count_permuted(cells: Array, values: np.ndarray, labels: Labels) -> Array:
     xp = namespace(cells)
     dtype = exact_dtype(xp, cells.shape[0])

@@ -23,7 +23,7 @@ from .tabulate import Block
 
 # Beyond these, counting each permutation afresh is the cheaper way.
 MAX_DENSE_CLASSES, MAX_SPARSE_CLASSES = 64, 17
-MAX_CELLS_PER_ROW = 4
+MAX_CELLS_PER_ROW, MAX_CELLS = 4, 1 << 15
 ROWS_PER_TILE = 16
 STEP_BYTES = 128  # for each sorted value under each permutation, where there is no kernel
 
@@ -66,7 +66,9 @@ def _for_product(piece: Piece, classes: int) -> Piece | None:
         most = MAX_DENSE_CLASSES if isinstance(codes, DenseCodes) else MAX_SPARSE_CLASSES
         return piece if classes <= most else None
     cells = codes.slots * piece.classes.count
-    if classes > MAX_SPARSE_CLASSES or cells > MAX_CELLS_PER_ROW * piece.classes.rows:
+    if classes > MAX_SPARSE_CLASSES or cells > min(
+        MAX_CELLS_PER_ROW * piece.classes.rows, MAX_CELLS
+    ):
         return None
     # With so many levels, their one-hot is sparse.
     assert isinstance(codes, DenseCodes)

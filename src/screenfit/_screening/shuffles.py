@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend.devices import Array, Device, device_of, to_host
 from .._backend.fusion import fusable
-from .._backend.ops import argsort_rows, put_columns, sort_rows, split_mix
+from .._backend.ops import argsort_rows, in_c_order, put_columns, sort_rows, split_mix
 from .._input.ordered import gather
 
 KEY_BYTES = 48  # of work space, for each row of each permutation being drawn
@@ -83,6 +83,13 @@ class Labels:
             return xp.reshape(xp.astype(self.codes == classes, dtype), (-1, self.codes.shape[1]))
 
         return self.form(dtype, make)
+
+    def by_row(self, dtype: Any) -> Array:
+        """The transpose of `onehot`, in C order."""
+        xp = device_of(self.codes).xp
+        return self.form(
+            ("by row", dtype), lambda: xp.astype(in_c_order(self.onehot(xp.bool).T), dtype)
+        )
 
     def on_rows(self, key: Any, rows: Array | None) -> "Labels":
         if rows is None:

@@ -14,6 +14,7 @@ from .._backend.ops import split_mix
 from .thin_memo import Margins, group
 
 BANDS = np.array([0, 0.04, 0.15, 0.32, 0.5, 0.68, 0.83, 0.93, 0.98])  # and the largest total
+SHORT_SIDE = len(BANDS) + 1  # so few totals each have a band
 KEPT_BITS = 6  # of the number of rows, and of the number of totals
 STEP = math.log(1.3)
 MINOR_SHARES = 0.12, 0.03  # of the rows outside the largest total; each adds a step
@@ -23,9 +24,9 @@ KEPT_TOTAL = 3
 FEW_OUTSIDE = 24
 FEW_KEPT_TOTAL = 16
 FEW_STEP = math.log(1.15)
-FINE_STEP = math.log(1.04)  # for a side whose largest total holds this share:
+FINE_STEP = math.log(1.04)  # for a short side, or one whose largest total holds this share:
 LARGE_SHARE = 0.15
-# They cannot with fewer rows outside, a smaller mean total, or a wider ratio within a band.
+# On a long side they cannot with fewer rows outside, a smaller mean total or a wider band.
 LEAST_OUTSIDE, LEAST_MEAN, WIDEST_BAND = 5, 4, 2.5
 
 
@@ -51,7 +52,8 @@ def coarsen(margins: Margins) -> Rounded:
     step = np.where(outside < np.maximum(*margins.lengths()), STEP / 2, STEP)
     levels, classes = sides = [_round_side(totals, rows, rounded, few, step) for totals in margins]
     which = np.full(margins.width, -1)
-    close = ~few | (levels.close & classes.close & (outside >= LEAST_OUTSIDE))
+    short = np.maximum(levels.edges[-1], classes.edges[-1]) <= SHORT_SIDE
+    close = ~few | (levels.close & classes.close & (short | (outside >= LEAST_OUTSIDE)))
     (at,) = (close & ~(levels.lonely | classes.lonely)).nonzero()
     if not at.size:
         return Rounded(margins.take(at), which, outside)
@@ -80,10 +82,10 @@ def _leading_bits(counts: np.ndarray) -> np.ndarray:
 
 
 def _edges(length: np.ndarray) -> np.ndarray:
-    """Where the bands start and stop. Up to ten totals each have their own."""
+    """Where the bands start and stop."""
     even = np.minimum(np.arange(len(BANDS))[:, None], length - 1)
     spread = np.rint(BANDS[:, None] * (length - 1))
-    inner = np.where(length <= len(BANDS) + 1, even, spread)
+    inner = np.where(length <= SHORT_SIDE, even, spread)
     return np.vstack([inner, length - 1, length]).astype(np.intp)
 
 
@@ -99,12 +101,13 @@ def _round_side(
     means = np.diff(sums, axis=0) / np.maximum(sizes, 1)
     lowest, highest = running.take(ends[:-1] + 1) - sums[:-1], sums[1:] - running.take(ends[1:] - 1)
     close = (highest <= WIDEST_BAND * lowest).all(axis=0)
-    rest, long = rows - means[-1], length > len(BANDS) + 1
+    rest, long = rows - means[-1], length > SHORT_SIDE
     close = close & ~(long & (rest < LEAST_MEAN * (length - 1)))
 
     share = means * sizes / rest
     step = step + STEP * (share < MINOR_SHARES[0]) + STEP * (share < MINOR_SHARES[1])
-    step = np.where(few, np.where(means[-1] >= LARGE_SHARE * rows, FINE_STEP, FEW_STEP), step)
+    fine = ~long | (means[-1] >= LARGE_SHARE * rows)
+    step = np.where(few, np.where(fine, FINE_STEP, FEW_STEP), step)
     # What a total has beyond one row is what can vary, so that is what is rounded.
     steps = np.rint(np.log((means - 1) / (rows / length - 1)) / step)
     near = 1 + np.where(means > 1, (rounded / kept - 1) * np.exp(steps * step), 0.0)

@@ -22,7 +22,7 @@ FEW_STATES = 15
 MAX_STEPS = 600
 MAX_STATES = 200  # the remainders that the rows can leave
 WAYS_SCALE = 20.0  # ways shrink by this / n for each observation, which keeps them in range
-FAMILIES_AT_ONCE = 16
+TABLES_AT_ONCE = 1 << 17
 
 
 class Partial(NamedTuple):
@@ -68,9 +68,12 @@ def exact_nulls(rows: np.ndarray, columns: np.ndarray) -> list[Null]:
     most = rows[first, :-1]
     np.maximum.at(most[:, -1], family, rows[:, -2])
     nulls: dict[int, Null] = {}
-    for start in range(0, first.size, FAMILIES_AT_ONCE):
-        run = slice(start, start + FAMILIES_AT_ONCE)
-        (members,) = ((family >= start) & (family < run.stop)).nonzero()
+    # About how many partial tables a step makes.
+    work = np.prod((most + 1) * (most + 2) // 2, axis=1) * most.sum(axis=1) * 8
+    starts = np.flatnonzero(np.diff(work.cumsum() // TABLES_AT_ONCE, prepend=-1, append=-1))
+    for start, stop in pairwise(starts.tolist()):
+        run = slice(start, stop)
+        (members,) = ((family >= start) & (family < stop)).nonzero()
         tables = _deal(most[run], columns[first[run]])
         spare = most[family[members], -1] - rows[members, -2]
         found = _finish(tables, family[members] - start, spare, rows[members], columns[members])

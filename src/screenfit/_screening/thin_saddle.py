@@ -128,7 +128,12 @@ def _problems(rows: np.ndarray, columns: np.ndarray) -> tuple[Problems, list[int
         for one in (normal, rows.T, share, short_count, long_count, long_total)
     )
     log_share = np.log(share)
-    alpha = np.maximum(TILTS[tilt] - 1, 0) * log_share * ~normal
+    # Tilting favours a lone observation in a cell that expects m by m^-t, which alpha must undo.
+    expected = share * ((columns * columns).sum(axis=1) / columns.sum(axis=1)).take(margin)
+    alpha = np.minimum(
+        np.maximum(TILTS[tilt] - 1, 0) * log_share, TILTS[tilt] * np.log(np.minimum(expected, 1))
+    )
+    alpha *= ~normal
     columns_of = short_count, long_count, long_total, share[:, None] * long_total
     return Problems(
         margin, tilt, normal, rows, log_share, alpha, *columns_of

@@ -62,7 +62,8 @@ def _terms(
     memo: MarginMemo, margins: Margins, chosen: np.ndarray, combine: np.ufunc, size: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Runs of features, and for each what the memo has for its chosen strata, combined."""
-    (features,), counts = chosen.any(axis=1).nonzero(), chosen.sum(axis=1)
+    counts = chosen.sum(axis=1)
+    features = np.flatnonzero(counts)
     step = max(TERMS_AT_ONCE // (size * max(counts.max(), 1)), 1)
     for start in range(0, features.size, step):
         at = features[start : start + step]

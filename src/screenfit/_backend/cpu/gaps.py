@@ -124,7 +124,7 @@ def permuted_gaps(rows: np.ndarray, columns: Any, labels: Any, run: slice, total
     count = run.stop - run.start
     if labels.count > 2 or count < LEAST_SHUFFLES:
         return NotImplemented
-    by_row = labels.form("codes by row", lambda: np.array(labels.codes.T, np.int8, order="C"))
+    by_row = labels.by_row(np.uint8)
     found = np.zeros((len(columns.stops), count))
     _two_class_gaps(*_walk(columns), by_row, run.start, totals, found, *np.empty((4, count)))
     return found.T
@@ -142,10 +142,10 @@ def _two_class_gaps(
     found: Any,
     below: Any,
     zeros: Any,
-    first: Any,
+    other: Any,
     both: Any,
 ) -> None:
-    """Counts are of the second class. The gap is |below (1 / n0 + 1 / n1) - seen / n0|."""
+    """Counts are of the first class. The gap is |below (1 / n0 + 1 / n1) - seen / n1|."""
     count = found.shape[1]
     for j in range(len(stops)):
         best, marked, n = found[j], False, totals[0] + totals[1]
@@ -153,7 +153,7 @@ def _two_class_gaps(
         for i in range(edges[j], stops[j]):
             marked |= rows[i] < 0
         for b in range(count):
-            both[b], zeros[b], below[b] = totals[1], totals[1], 0
+            both[b], zeros[b], below[b] = totals[0], totals[0], 0
         for i in range(edges[j] if marked else stops[j], edges[j + 1]):
             codes, stored, missing = by_row[max(rows[i], 0), start:], rows[i] >= 0, i >= stops[j]
             n -= missing
@@ -161,8 +161,8 @@ def _two_class_gaps(
                 zeros[b] -= codes[b] * stored
                 both[b] -= codes[b] * missing
         for b in range(count):
-            first[b] = 1 / (n - both[b])
-            both[b] = first[b] + 1 / both[b]
+            other[b] = 1 / (n - both[b])
+            both[b] = other[b] + 1 / both[b]
 
         seen = 0.0
         for i in range(edges[j], stops[j]):
@@ -175,5 +175,5 @@ def _two_class_gaps(
                 for b in range(count):
                     below[b] += zeros[b]
             for b in range(count if ends[i] else 0):
-                gap = abs(below[b] * both[b] - seen * first[b])  # NaN if a class is absent
+                gap = abs(below[b] * both[b] - seen * other[b])  # NaN if a class is absent
                 best[b] = gap if gap > best[b] else best[b]

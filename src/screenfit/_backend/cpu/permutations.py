@@ -10,6 +10,8 @@ from . import kernel, strided_rows
 from .ordered import scramble
 
 UNROLL = 8  # words combined for each load and store of a counter
+LEAST_RUN = 256
+STRIP = 16  # columns whose counts are turned at once
 TILE = 64  # columns whose bits stay in the first-level cache
 
 
@@ -105,6 +107,38 @@ def _count_bits(by_level: Any, by_class: Any, counts: Any) -> None:
                     found[j] = totals[j]
 
 
+def count_permuted_entries(slots: np.ndarray, codes: Any, labels: Any) -> np.ndarray:
+    cells = slots.astype(np.int64) * codes.width + codes.entries.columns
+    keys = cells << 32 | codes.entries.rows
+    keys.sort()
+    by_row = labels.by_row(np.uint8)
+    counts = np.empty((codes.slots, by_row.shape[1], codes.width), np.int32)
+    _add_rows(keys, by_row, counts, np.empty((STRIP, by_row.shape[1]), np.int32))
+    return counts.reshape(codes.slots, labels.count - 1, -1, codes.width)
+
+
+@kernel
+def _add_rows(keys: Any, by_row: Any, counts: Any, strip: Any) -> None:
+    """`keys` are the entries' cells and rows, in order."""
+    at, (slots, size, width) = 0, counts.shape
+    for slot in range(slots):
+        for first in range(0, width, STRIP):
+            columns = min(STRIP, width - first)
+            for j in range(columns):
+                totals = strip[j]
+                for b in range(size):
+                    totals[b] = 0
+                while at < len(keys) and keys[at] >> 32 == slot * width + first + j:
+                    row = by_row[keys[at] & 0xFFFFFFFF]
+                    for b in range(size):
+                        totals[b] += row[b]
+                    at += 1
+            for b in range(size):
+                found = counts[slot, b, first:]
+                for j in range(columns):
+                    found[j] = strip[j, b]
+
+
 def sum_table_terms(
     inner: np.ndarray,
     slot_totals: np.ndarray,
@@ -114,8 +148,12 @@ def sum_table_terms(
     offset: np.ndarray,
     factor: float,
 ) -> np.ndarray:
-    out = np.empty(inner.shape[2:])
-    _sum_table_terms(inner, slot_totals, class_totals, gaps, table, offset, factor, out)
+    slots, classes, permutations, width = inner.shape
+    out = np.empty((permutations, width))
+    repeats = min(max(LEAST_RUN // width, 1), permutations)  # so that loops are long
+    slot_totals, offset = np.tile(slot_totals, repeats), np.tile(offset, repeats)
+    flat = np.ascontiguousarray(inner).reshape(slots, classes, -1)
+    _sum_table_terms(flat, slot_totals, class_totals, gaps, table, offset, factor, out.reshape(-1))
     return out
 
 
@@ -130,10 +168,11 @@ def _sum_table_terms(
     factor: float,
     out: Any,
 ) -> None:
-    slots, classes, permutations, width = inner.shape
-    sums, left_in_class = np.empty(width, np.int64), np.empty(width, np.int32)
-    left_in_slot = np.empty((slots, width), np.int32)
-    for b in range(permutations):
+    (slots, classes, tables), run = inner.shape, len(offset)
+    sums, left_in_class = np.empty(run, np.int64), np.empty(run, np.int32)
+    left_in_slot = np.empty((slots, run), np.int32)
+    for first in range(0, tables, run):
+        width, found = min(run, tables - first), out[first:]
         for j in range(width):
             sums[j] = offset[j]
         for slot in range(slots):
@@ -148,7 +187,7 @@ def _sum_table_terms(
                 if slot == slots:
                     cells = left_in_class
                 else:
-                    cells = inner[slot, klass, b] if klass < classes else left_in_slot[slot]
+                    cells = inner[slot, klass, first:] if klass < classes else left_in_slot[slot]
                     for j in range(width):
                         left_in_class[j] -= cells[j]
                     if klass < classes:
@@ -158,7 +197,7 @@ def _sum_table_terms(
                     for j in range(width):
                         sums[j] += table[np.uint32(cells[j])]
         for j in range(width):
-            out[b, j] = sums[j] * factor
+            found[j] = sums[j] * factor
 
 
 def tally(
