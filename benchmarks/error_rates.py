@@ -58,10 +58,14 @@ def skewed(rng, X, signal):
     return signal + rng.lognormal(size=ROWS) / np.sqrt(np.e * (np.e - 1))
 
 
-def heteroskedastic(rng, X, signal):
+def heteroskedastic(rng, X, signal, noise=normal):
     """The standard deviation is 4 times larger where a spreading feature is at its highest."""
     spread = 1 + 3 * (X[:, SPREADING] == X[:, SPREADING].max(axis=0)).any(axis=1)
-    return signal + rng.normal(size=ROWS) * spread / np.sqrt(np.mean(spread**2))
+    return signal + noise(rng, X, 0) * spread / np.sqrt(np.mean(spread**2))
+
+
+def skewed_heteroskedastic(rng, X, signal):
+    return heteroskedastic(rng, X, signal, lambda *_: rng.exponential(size=ROWS) - 1)
 
 
 def binary(rng, X, signal):
@@ -109,6 +113,7 @@ CASES = {
     "rare": Case("Rare features", rare, normal, 0.45),
     "rare-skewed": Case("Rare features, skewed y", rare, skewed, 0.45),
     "rare-heteroskedastic": Case("Rare features, heteroskedastic y", rare, heteroskedastic, 0.45),
+    "rare-both": Case("Rare features, y both", rare, skewed_heteroskedastic, 0.45),
     "rare-binary": Case("Rare features, 1:10 binary y", rare, binary, 1.0),
     "correlated": Case("Correlated features", correlated, normal, 0.7),
     "missing": Case("20% of X missing", genotypes, normal, 0.55, missing=0.2),
@@ -130,7 +135,8 @@ def max_t_hits(case, X, y, seed):
         X, y = X[:: ROWS // 80], np.bincount(CLUSTERS, y)
     hits = sf.screen(X, y, keep="fwer", permutations=199, seed=seed, **options).selected
     # This tests independence, so it is right to find a feature that only spreads y.
-    return np.setdiff1d(hits, SPREADING) if case.response is heteroskedastic else hits
+    spread = case.response in (heteroskedastic, skewed_heteroskedastic)
+    return np.setdiff1d(hits, SPREADING) if spread else hits
 
 
 def measure(case, find, runs):

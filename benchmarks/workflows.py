@@ -1,5 +1,6 @@
 """`screen_and_fit` and the selector, beside scikit-learn, statsmodels and our own simpler calls."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -77,7 +78,8 @@ def split_by_hand(X, y, rows, keep):
     selector = SelectKBest(f_regression, k=keep).fit(X[rows], y[rows])
     chosen = selector.transform(X[others])
     design = add_constant(chosen.toarray() if scipy.sparse.issparse(X) else chosen)
-    pvalues = OLS(y[others], design).fit(cov_type="HC3", use_t=True).pvalues[1:]
+    with warnings.catch_warnings(action="ignore"):  # rare words are aliased, or have leverage 1
+        pvalues = OLS(y[others], design).fit(cov_type="HC3", use_t=True).pvalues[1:]
     return selector.get_support(indices=True), pvalues
 
 

@@ -80,6 +80,12 @@ def test_frames_keep_their_names_text_and_gaps(screener, library):
         fitted.transform(frame[["word", "dose", "noise"]])
 
 
+def test_a_dict_of_columns_stays_one(screener):
+    X, y, _ = sf.simulate(200, 12)
+    kept = screener(1).fit_transform({"noise": X[:, 11], "true": X[:, 0]}, y)
+    assert list(kept) == ["true"]
+
+
 def test_set_output_names_the_columns_of_an_array(screener):
     X, y, _ = sf.simulate(200, 50)
     kept = screener(3).set_output(transform="pandas").fit_transform(X, y)

@@ -48,10 +48,13 @@ def scan(
 ) -> ScanResult:
     """Fit y ~ 1 + covariates + X[:, j] for every column j, and test that its slope is 0.
 
+    Rows are assumed to be independent. Classical errors also assume one error variance and, for
+    rare or skewed features, normal errors: where those fail, pass `cov="guarded"`.
+
     Parameters
     ----------
     X : dense or sparse matrix, or data frame, of shape (n, p)
-        A text or categorical column may have two levels, and counts as 1 for the later.
+        Ordered categories count 0, 1, 2. Other text may have two levels: the later counts as 1.
     y : (n,) for one response, or (n, m) for many
         Numbers, or two classes, of which the later in sorted order counts as 1.
     covariates : (n,) or (n, q), optional
@@ -104,8 +107,20 @@ def scan_hits(
 ) -> ScanHits:
     """As `scan`, keeping only the best (feature, response) pairs, so that p x m may be any size.
 
-    `top` keeps that many pairs over all responses, and `max_pvalue` those at or under that p-value.
-    Give one or both. The hits come smallest p-value first, ties by feature and then by response.
+    Parameters
+    ----------
+    X, y, covariates, cov, missing_value, names, device, n_jobs, progress
+        As in `scan`.
+    top : int, optional
+        Keep this many pairs, over all responses.
+    max_pvalue : float, optional
+        Keep the pairs at or under this p-value. Give it, `top`, or both.
+
+    Returns
+    -------
+    ScanHits
+        Smallest p-value first, ties by feature and then by response. A pair that `scan` gives no
+        p-value is never a hit, and does not count in `n_tests`.
     """
     if top is None and max_pvalue is None:
         raise ValueError(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._backend.devices import Array, namespace
 from .._backend.linalg import orthonormalize
 from .._backend.ops import special
-from .solve import LENGTH_NOISE, SPREAD_NOISE
+from .ill_conditioned import LENGTH_NOISE, SPREAD_NOISE
 
 
 class Residuals(NamedTuple):

@@ -15,7 +15,7 @@ from .._backend.linalg import inverse_cholesky, orthonormalize, triangularize
 from .._backend.ops import cast_into, pick
 from .._backend.schedule import Scheduler
 from .._input.stacks import ALL, Key, Matrix
-from .solve import LENGTH_NOISE, SPREAD_NOISE
+from .ill_conditioned import LENGTH_NOISE, SPREAD_NOISE
 
 BAND_BYTES = 1 << 20
 NARROW = 24  # fewer columns than this are stored one by one, so that inner loops are long

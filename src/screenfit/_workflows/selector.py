@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from .._backend.devices import CPU, device_of, to_host
+from .._backend.sparse import is_sparse
 from .._input.checks import import_extra
-from .._input.frames import has_fields, is_frame
+from .._input.frames import frame_of_fields, has_fields, is_frame
 from .._input.stored import is_bed, is_sliced
 from .._input.subset import take_columns
 from .._screening.screen import screen
@@ -20,10 +21,21 @@ except ImportError:  # `import *` and `help` fetch the class, so only making one
 
 
 class Screener(SelectorMixin, BaseEstimator):
-    """Keep the features that `screen` selects. The parameters are those of `screen`.
+    """A scikit-learn transformer that keeps the features that `screen` selects.
 
     X may be anything that `screen` takes, with text and missing values. `transform` gives the
     selected columns in their input order and in X's own container.
+
+    Parameters
+    ----------
+    keep : int, "fdr", "fwer" or "ratio", optional
+        The most features to keep, by default floor(n / ln n), or a rule that decides their number.
+    method, rank_by, calibrate, bins, categorical, categorical_y, missing, missing_value
+        How columns and y are read, scored and ranked, as in `screen`.
+    min_count, prune, permutations, alpha, seed
+        Which features may be kept, as in `screen`.
+    device, n_jobs, progress
+        Where to compute, the most threads to use, and whether to show a progress bar.
 
     Attributes
     ----------
@@ -76,7 +88,10 @@ class Screener(SelectorMixin, BaseEstimator):
         self.progress = progress
 
     def fit(self, X: Any, y: Any, strata: Any = None, covariates: Any = None) -> "Screener":
-        """Screen X against y, within `strata` and after `covariates` if they are given."""
+        """Screen X against y, within `strata` and after `covariates` if they are given.
+
+        Both have a value or a row for each row of X. Returns the selector itself.
+        """
         if y is None:
             raise ValueError("Screener requires y to be passed, but the target y is None.")
         X = self._validated(X, reset=True)
@@ -91,7 +106,10 @@ class Screener(SelectorMixin, BaseEstimator):
 
     def _validated(self, X: Any, reset: bool) -> Any:
         """scikit-learn's checks of names and shape. Frames, stores and GPU arrays are not read."""
-        kept = is_frame(X) or has_fields(X) or is_sliced(X) or is_bed(X) or np.ma.isMaskedArray(X)
+        if has_fields(X) and not is_sparse(X):
+            validate_data(self, frame_of_fields(X, "X"), reset=reset, skip_check_array=True)
+            return X
+        kept = is_frame(X) or is_sliced(X) or is_bed(X) or np.ma.isMaskedArray(X)
         if kept or device_of(X) is not CPU:
             return validate_data(self, X, reset=reset, skip_check_array=True)
         if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US":
@@ -100,7 +118,7 @@ class Screener(SelectorMixin, BaseEstimator):
             self,
             X,
             reset=reset,
-            accept_sparse=True,
+            accept_sparse=["csr", "csc", "coo"],
             dtype=None,
             ensure_all_finite=False,
             ensure_min_samples=2 if reset else 1,

@@ -43,6 +43,8 @@ def simulate(
         P(feature = 1) for the other features, whatever the class.
     class_shares : (classes,), optional
         How common each class is, on any scale. By default they are equally likely.
+    seed : int
+        The same seed gives the same data.
 
     Returns
     -------
@@ -89,7 +91,12 @@ def _probabilities(name: str, given: Any) -> np.ndarray:
 
 
 def selection_metrics(result: Any, active: Any) -> dict[str, float]:
-    """How well a `screen` result found the `active` features, given by position, name or mask.
+    """How well a `screen` result found the `active` features.
+
+    Parameters
+    ----------
+    result : ScreenResult
+    active : positions, names or a mask of the features that truly depend on y
 
     Returns
     -------

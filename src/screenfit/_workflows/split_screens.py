@@ -4,12 +4,15 @@ Levels and cuts come from all rows of X, which says nothing of y. The rows held 
 under a class of their own, whose tables are thrown away, so their y never enters this module.
 """
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .._backend.devices import CPU, Array
+from .._backend.fusion import within_job
 from .._backend.schedule import Scheduler
 from .._input.classes import Classes
 from .._input.levels import Reading
@@ -105,17 +108,18 @@ class SplitScreener:
         gaps = GapScorer(tabulator, self.options.min_count)
         scorer = SplitScorer([study.target(one)[0] for one in splits], gaps, lists.wanted)
 
-        def work(block: Block, data: Any) -> list[Offer]:
+        def offers(block: Block, data: Any) -> list[Offer]:
             return [
                 offer
                 for columns, source in gaps.sources(block, data)
                 for offer in scorer.offers(source, block.positions(columns))
             ]
 
-        def collect(offers: list[Offer]) -> None:
-            for offer in offers:
+        def collect(found: list[Offer]) -> None:
+            for offer in found:
                 lists.add(offer)
 
+        work = partial(within_job, len(splits) * math.prod(self.features.shape), offers)
         tabulator.run(work, collect, passes=len(splits) // 8 + 1)
 
     def _by_correlation(self, study: Study, splits: list[Split], lists: Shortlists) -> None:
