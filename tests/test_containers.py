@@ -174,7 +174,8 @@ def test_transform_keeps_the_container(backend):
     result = sf.screen(frame, y, keep=5)
     expected = X[:, result.selected]
     assert_array_equal(backend.host(result.transform(backend(X))), expected)
-    assert_array_equal(result.transform(sparse.coo_array(X)).toarray(), expected)
+    for layout in (sparse.coo_array, sparse.dok_array):
+        assert_array_equal(result.transform(layout(X)).toarray(), expected)
     shuffled = result.transform(frame.iloc[:, ::-1])
     assert list(shuffled) == list(result.names[result.selected])
     assert_array_equal(shuffled, expected)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._backend import sparse
 from .._backend.devices import CPU
 from .align import check_indexes
 from .gathered import as_parts
@@ -53,6 +54,8 @@ def has_fields(data: Any) -> bool:
     """Whether this names its columns without being a frame: a dict, structured array or records."""
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None
+    if sparse.is_sparse(data):  # the DOK format is a dict
+        return False
     return isinstance(data[0] if isinstance(data, list) and data else data, Mapping)
 
 
