@@ -93,7 +93,9 @@ def sort_rows(array: Array) -> Array:
     """A C-ordered copy of a 2-D array with each row sorted, NaN last."""
 
     def sort(module: Any, array: Array) -> Array:
-        ordered = _transposing_copy(array) if module is np else module.array(array, order="C")
+        ordered: Array = (
+            _transposing_copy(array) if module is np else module.array(array, order="C")
+        )
         # NumPy sorts 8-bit values far faster by radix, which is its stable sort.
         ordered.sort(axis=1, **({"kind": "stable"} if ordered.itemsize == 1 else {}))
         return ordered

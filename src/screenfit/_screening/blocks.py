@@ -72,8 +72,9 @@ def group_by_levels(levels: np.ndarray, classes: int) -> Iterator[np.ndarray]:
     """Groups of columns whose tables can be padded to one size with little waste."""
     columns, waste, low = np.bincount(levels), 0, 0
     present = np.flatnonzero(columns).tolist()
-    for count, following in pairwise([*present, None]):
-        waste += 0 if following is None else columns[low : count + 1].sum() * (following - count)
-        if following is None or waste * classes > PIECE_CELLS:
+    for count, following in pairwise(present):
+        waste += columns[low : count + 1].sum() * (following - count)
+        if waste * classes > PIECE_CELLS:
             yield np.flatnonzero((levels >= low) & (levels <= count))
             waste, low = 0, count + 1
+    yield np.flatnonzero(levels >= low)

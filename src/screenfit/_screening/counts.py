@@ -34,7 +34,7 @@ def count_values(block: Array, values: np.ndarray, classes: Classes) -> Array:
     counts = device.zeros((len(values), classes.count, width), xp.int32)
     step = min(EXACT_ROWS, max(MIN_PRODUCT_ROWS, PRODUCT_CELLS // max(width, MAX_DENSE_CLASSES)))
     # One buffer serves throughout: on a small input, fresh pages would cost more than the product.
-    buffer = xp.empty((min(step, rows), width), dtype=xp.float32, device=device.handle)
+    buffer = xp.empty_like(block[: min(step, rows), :], dtype=xp.float32)  # in the block's order
     for start in range(0, rows, step):
         some = slice(start, min(start + step, rows))
         by_level = buffer[: some.stop - start, :]

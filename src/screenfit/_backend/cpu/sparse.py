@@ -247,6 +247,6 @@ def _count_cut(
                     for i in range(len(cells)):
                         slots[i] += cells[i] > bound
                 for i in range(len(cells)):
-                    klass = np.uintp(classes[np.uintp(rows[np.uintp(first + i)])])
-                    table[np.uintp(slots[i]), klass] += 1
-                    zeros[klass] -= 1
+                    own = np.uintp(classes[np.uintp(rows[np.uintp(first + i)])])
+                    table[np.uintp(slots[i]), own] += 1
+                    zeros[own] -= 1
