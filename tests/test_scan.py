@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from scipy import stats
 
 import screenfit as sf
 from screenfit._backend.devices import to_host
+from screenfit._regression.scan_sparse import SparseBlock
 
 from .datasets import arabidopsis, words
 
@@ -112,6 +114,60 @@ def test_blocks_never_change_a_result(seed, work_bytes, cov):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("screenfit._backend.devices.WORK_BYTES", work_bytes)
         assert_same(sf.scan(data, Y, covariates=Z, cov=cov), whole)
+
+
+@pytest.mark.parametrize("cov", ["HC1", "HC2", "guarded"])
+def test_rare_sparse_features_get_robust_errors_without_a_visit_to_each_cell(
+    backend, kernels, monkeypatch, cov
+):
+    rng = np.random.default_rng(5)
+    X = (rng.random((6_000, 120)) < np.geomspace(2e-4, 0.02, 120)) * rng.integers(1, 4, (6_000, 1))
+    X, Z = X.astype(float), rng.normal(size=(6_000, 2))
+    Y = rng.normal(size=(6_000, 2)) * np.exp(Z / 2) + Z[:, :1] + 2 * X[:, 60:61]
+    X[17, 3], X[:, 4], Y[:9] = np.nan, 50 + Z[:, 0] ** 2, np.nan
+    expected, visited, read = sf.scan(X, Y, covariates=Z, cov=cov), [], SparseBlock._dense
+    monkeypatch.setattr(SparseBlock, "_dense", lambda one: visited.append(one.width) or read(one))
+    data = backend.sparse(sp.csr_array(X))
+    assert_same(sf.scan(data, Y, covariates=Z, cov=cov, device=backend.device), expected)
+    assert 2 <= sum(visited) < 60
+
+
+@pytest.mark.parametrize("layout", ["C", "F", "sparse"])
+@pytest.mark.parametrize("work_bytes", [6_000, 10**8])
+def test_bands_of_rows_add_up(backend, kernels, limit_work_space, monkeypatch, layout, work_bytes):
+    X, Y, Z = genotypes(width=4, gaps=0.05)
+    Y[:30, 0], Z[:, 2] = np.nan, Z[:, 1] + 1e-3 * Z[:, 2]
+    X[:, 3] = Z[:, 0] + 1e-4 * X[:, 3]
+    monkeypatch.setattr("screenfit._regression.scan_pass.BAND_ROWS", 20)
+    monkeypatch.setattr("screenfit._regression.scan_blocks.OUTVOTED_ROWS", 20)
+    limit_work_space(work_bytes)
+    data = backend.sparse(sp.csr_array(X)) if layout == "sparse" else backend(X.copy(layout))
+    result = sf.scan(data, backend(Y), covariates=backend(Z), cov="HC3", device=backend.device)
+    assert_equals_loop(result, X, Y, Z, "HC3", rtol=1e-7)
+
+
+def test_responses_that_miss_different_rows_share_a_pass(backend):
+    X, Y, Z = genotypes(width=5, responses=8, gaps=0.03)
+    Y[np.random.default_rng(6).random(Y.shape) < 0.1] = np.nan
+    Y[0, 0], Y[:, 2], X[:, 1] = np.nan, Y[:, 2] > 0, np.arange(70) % 9 == 1
+    result = sf.scan(backend(X), backend(Y), covariates=backend(Z), cov="guarded")
+    assert_equals_loop(result, X, Y, Z, "guarded")
+
+
+def test_tall_covariates_are_never_copied_whole(monkeypatch):
+    rng = np.random.default_rng(7)
+    site, y = rng.integers(0, 40, 300_000), rng.normal(size=300_000)
+    X, covariates = np.c_[rng.integers(0, 3, (300_000, 2)), site], pd.Categorical(site)
+    monkeypatch.setattr("screenfit._backend.fusion.FORCED", False)
+    sf.scan(X[:500], y[:500], covariates=covariates[:500])
+    tracemalloc.start()
+    result = sf.scan(X, y, covariates=covariates, n_jobs=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 300_000 * 40 / 3
+    cells = pd.DataFrame(np.c_[X[:, :2], y])
+    *x, left = (cells - cells.groupby(site).transform("mean")).to_numpy().T
+    np.testing.assert_allclose(result.coef, [*(left @ v / (v @ v) for v in x), np.nan], rtol=1e-9)
 
 
 def test_guarded_errors_are_those_of_ols():

@@ -119,7 +119,7 @@ class DenseBlock(Block):
 
     @property
     def search_bytes(self) -> int:
-        return 10 * self.plan.bands[0].stop
+        return 4 * self.plan.bands[0].stop
 
     def cut(self, rows: slice, features: slice) -> Self:
         return replace(self, part=replace(self.part, data=self.part.data[rows, features]))

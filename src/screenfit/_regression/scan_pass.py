@@ -19,7 +19,7 @@ FIT_BYTES = 64  # of one fit's results, and again of the arrays that it passes t
 ENTRY_BYTES = 32
 ENTRY_CELLS = 8  # a stored entry takes as long as this many dense cells
 BAND_ROWS = 1 << 15
-NARROW = 256  # columns for each thread: with fewer, the threads of a tall X share out its rows
+BANDED_BYTES = 96 << 20
 SAMPLED_ENTRIES = 1 << 14
 
 
@@ -62,19 +62,17 @@ class Pass:
         )
         large = sweeps * cells > LARGE_CELLS
         dense = not any(part.is_sparse or part.is_stored for part in features.parts)
-        narrow = dense and rows > BAND_ROWS and width < NARROW * scheduler.workers
-        if all(one.held is not None for one in models) and not (
-            narrow and scheduler.device.threaded
-        ):
+        # Blocks of whole columns would be too narrow to read at speed.
+        tall = dense and rows > BAND_ROWS and scheduler.device.threaded
+        if not tall and all(one.held is not None for one in models):
             return cls(scheduler, scheduler, None, feature_bytes, large, width)
         alone = scheduler.alone()
-        bands = alone.split(
-            rows, 8 * size, min(8 * size * BAND_ROWS, 4 << 20) if dense else 16 << 20
-        )
+        height = min(BAND_ROWS, max(rows // (2 * scheduler.workers), BAND_ROWS // 32))
+        bands = alone.split(rows, 8 * size, min(8 * size * height, 4 << 20) if dense else 16 << 20)
         if not dense:
             return cls(scheduler, alone, bands, feature_bytes, large, width)
         # Progress is shown by the blocks if there are several, and otherwise by the bands.
-        many = feature_bytes * width > 16 << 20
+        many = (4 * feature_bytes + bands[0].stop * scheduler.workers) * width > BANDED_BYTES
         across = Scheduler(scheduler.device, 1, scheduler.progress and many)
         down = Scheduler(scheduler.device, scheduler.workers, scheduler.progress and not many)
         return cls(across, down, bands, feature_bytes, large, width)
@@ -94,7 +92,7 @@ class Pass:
         needed = height * (1 + part.read_bytes(scheduler.device))
         needed += 0 if part.labels is None else 4 * rows
         if self.bands is not None:  # each block makes the weights afresh, so it must be wide
-            return scheduler.split(part.width, 4 * self.feature_bytes + needed, 96 << 20)
+            return scheduler.split(part.width, 4 * self.feature_bytes + needed, BANDED_BYTES)
         # With many responses, wider blocks reread the weights less often.
         room = 32 << 20 if self.feature_bytes > 64 * FIT_BYTES else 16 << 20
         return scheduler.split(part.width, self.feature_bytes + needed, room, 4 * rows)
