@@ -1,9 +1,12 @@
-"""ols beside statsmodels, polars-ds, nilearn, pandas and NumPy by hand."""
+"""ols beside statsmodels, scikit-learn, polars-ds, nilearn, pandas and NumPy by hand."""
 
+import warnings
 from functools import partial
 
 import numpy as np
 import pandas as pd
+import scipy.linalg
+import scipy.sparse
 import scipy.special
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
@@ -34,8 +37,8 @@ def ours(*arguments, **options):
     return fit.coef, fit.stderr, fit.pvalue
 
 
-def from_statsmodels(model):
-    fit = model.fit()
+def from_statsmodels(model, **settings):
+    fit = model.fit(**settings)
     return fit.params, fit.bse, fit.pvalues
 
 
@@ -105,10 +108,118 @@ def batch():
 
 def single():
     work, X, y = sample("single")
-    seconds, found = timed(lambda: ours(X, y), 0.5)
-    peer, expected = timed(lambda: from_statsmodels(sm.OLS(y, sm.add_constant(X))), 0.5)
-    check(found, expected)
-    yield Comparison(work, "statsmodels", seconds, peer, 1)
+    weights, labels = np.linspace(1, 2, len(y)), np.arange(len(y)) % 10
+    clustered = {"cov_type": "cluster", "cov_kwds": {"groups": labels}}
+    for name, options, model, settings in (
+        ("", {}, sm.OLS, {}),
+        (", weights", {"weights": weights}, partial(sm.WLS, weights=weights), {}),
+        (", HC3", {"cov": "HC3"}, sm.OLS, {"cov_type": "HC3"}),
+        (", CR1", {"clusters": labels}, sm.OLS, clustered),
+    ):
+
+        def by_statsmodels(model=model, settings=settings):
+            return from_statsmodels(model(y, sm.add_constant(X)), use_t=True, **settings)
+
+        seconds, found = timed(partial(ours, X, y, **options), 0.5)
+        peer, expected = timed(by_statsmodels, 0.5)
+        check(found, expected)
+        yield Comparison(work + name, "statsmodels", seconds, peer, 1)
+
+
+def sparse():
+    from sklearn.linear_model import LinearRegression
+
+    def by_hand(robust):
+        design = scipy.sparse.hstack(
+            [scipy.sparse.csr_array(np.ones((len(y), 1))), X], format="csr"
+        )
+        inverse = scipy.linalg.inv((design.T @ design).toarray(), assume_a="pos")
+        coef = inverse @ (design.T @ y)
+        squares, df = (y - design @ coef) ** 2, len(y) - len(coef)
+        if not robust:
+            return coef, np.sqrt(inverse.diagonal() * squares.sum() / df)
+        meat = (design.T @ (scipy.sparse.diags_array(squares) @ design)).toarray()
+        return coef, np.sqrt(np.vecdot(inverse @ meat, inverse) * len(y) / df)
+
+    X = scipy.sparse.random_array((300_000, 1_000), density=0.01, format="csr", rng=0)
+    y = np.random.default_rng(0).standard_normal(X.shape[0])
+    work = "sparse ols: 300,000 x 1,000, 3M entries"
+    for cov in ("HC1", "classical"):
+        seconds, found = timed(partial(ours, X, y, cov=cov), 0.5)
+        peer, expected = timed(partial(by_hand, cov == "HC1"), 0.1)
+        check(found[:2], expected)
+        yield Comparison(f"{work}, {cov}", "SciPy by hand", seconds, peer, 1)
+    peer, model = timed(lambda: LinearRegression().fit(X, y), 0.5)
+    assert_allclose(found[0][1:], model.coef_, atol=1e-5)
+    yield Comparison(work, "sklearn `LinearRegression` (no errors)", seconds, peer, 1)
+
+
+def factors():
+    def by_demeaning(frame):
+        within = frame[["y", "a", "b"]] - frame.groupby("g", observed=True).transform("mean")
+        return np.linalg.lstsq(within[["a", "b"]], within.y)[0]
+
+    def by_hand(frame):
+        design = scipy.sparse.eye_array(levels, format="csr")[frame.g.cat.codes.to_numpy()]
+        design = scipy.sparse.hstack(
+            [scipy.sparse.csr_array(frame[["a", "b"]]), design], format="csr"
+        )
+        inverse = scipy.linalg.inv((design.T @ design).toarray(), assume_a="pos")
+        return (inverse @ (design.T @ frame.y.to_numpy()))[:2]
+
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.standard_normal((1_000_000, 3)), columns=list("yab"))
+    for levels in (500, 5_000):
+        frame["g"] = pd.Categorical(random.integers(0, levels, len(frame)))
+        work = f"factor: 1,000,000 rows, {levels:,} levels and 2 slopes"
+        seconds, (coef, *_) = timed(partial(ours, "y ~ a + b + g", data=frame), 0.5)
+        for name, call in (
+            ("SciPy by hand", by_hand),
+            ("pandas demeaning (slopes only)", by_demeaning),
+        ):
+            peer, expected = timed(partial(call, frame), 0.3)
+            check([coef[1:3]], [expected])
+            yield Comparison(work, name, seconds, peer, 1)
+
+
+def collinear():
+    from sklearn.linear_model import LinearRegression
+
+    random = np.random.default_rng(0)
+    for rows, columns in ((300_000, 50), (20_000, 600)):
+        X, y = random.standard_normal((rows, columns)), random.standard_normal(rows)
+        for kind, design in (
+            ("collinear", X + 100 * X[:, :1]),
+            ("aliased", np.c_[X, X[:, 0] + X[:, 1]]),
+        ):
+            with warnings.catch_warnings(action="ignore", category=sf.ScreenfitWarning):
+                seconds, fit = timed(partial(sf.ols, design, y), 0.5)
+            peer, model = timed(partial(LinearRegression().fit, design, y), 0.1)
+            assert_allclose(fit.fitted, model.predict(design), atol=1e-8)
+            work = f"{kind} ols: {rows:,} x {columns}"
+            yield Comparison(work, "sklearn `LinearRegression` (no errors)", seconds, peer, 1)
+
+
+def by_row():
+    def anew(name):
+        vars(fit).pop(name, None)
+        return getattr(fit, name)
+
+    def leverage():
+        basis = with_ones(X) @ root
+        return np.vecdot(basis, basis)
+
+    work, X, y = sample("tall")
+    fit = sf.ols(X, y)
+    root, (level, *slopes) = np.linalg.cholesky(fit.vcov) / fit.sigma, fit.coef
+    for name, call, by_hand in (
+        ("predict", lambda: fit.predict(X), lambda: X @ slopes + level),
+        ("residuals", lambda: anew("residuals"), lambda: y - X @ slopes - level),
+        ("leverage", lambda: anew("leverage"), leverage),
+    ):
+        (seconds, found), (peer, expected) = timed(call, 0.5), timed(by_hand, 0.5)
+        check([found], [expected])
+        yield Comparison(f"{work}, {name}", "NumPy by hand", seconds, peer, 1)
 
 
 def mixed_frame(rows):
@@ -152,7 +263,7 @@ def robust():
         clusters = np.random.default_rng(0).integers(0, X.shape[-2] ** 0.5, X.shape[-2])
         for cov in ("HC1", "HC3", "guarded", "CR1"):
             options = {"cov": cov, "clusters": clusters if cov == "CR1" else None}
-            seconds, found = timed(partial(ours, X, y, **options), 0.4)
+            seconds, found = timed(partial(ours, X, y, **options), 0.25)
             check(found[:1], [coef])
             yield Comparison(f"{work}, {cov}", "our classical errors", seconds, classical, 1 / 2.5)
 
@@ -178,5 +289,9 @@ CASES = {
     "formulas": formulas,
     "groups": groups,
     "robust": robust,
+    "ols-sparse": sparse,
+    "factors": factors,
+    "collinear": collinear,
+    "ols-rows": by_row,
     "ols-frames": frames,
 }

@@ -42,6 +42,8 @@ def row_dots(left: Array, right: Array) -> Array:
 
 def dots(left: Array, right: Array) -> Array:
     """`row_dots` for two arrays (stack, columns)."""
+    if type(left) is np.ndarray and not _is_high(left):
+        return np.vecdot(left, right)
     return row_dots(left[:, None, :], right[:, None, :])[:, 0]
 
 

@@ -16,8 +16,8 @@ import numpy as np
 from . import sparse
 from .devices import Array, Device, device_of, namespace
 from .fusion import fusable
-from .linalg import row_dots, times_upper
-from .ops import sum_by
+from .linalg import count_true, row_dots, times_upper
+from .ops import any_true, sum_by
 from .sparse_rows import SparseRows, sparse_design
 
 LARGE_CELLS = 1 << 19
@@ -150,9 +150,9 @@ def error_variances(
     residuals *= residuals
     if power:
         residuals /= (1 - leverage) ** power
-        if xp.any(leverage > FULL_LEVERAGE):
+        if any_true(leverage > FULL_LEVERAGE):
             residuals = xp.where(leverage > FULL_LEVERAGE, stand_in[:, None, :], residuals)
-    return residuals, xp.sum(xp.astype(leverage[:, :, 0] > HIGH_LEVERAGE, xp.float64), axis=1)
+    return residuals, count_true(leverage[:, :, 0] > HIGH_LEVERAGE)
 
 
 @fusable("products", when=_is_large)

@@ -4,18 +4,31 @@ A row with k entries adds k^2 products to z'z, however many columns there are. E
 zeros and in any order within their row, but no cell is stored twice.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .devices import CPU, Device
 from .fusion import fusable
 from .ops import true_cells
 from .sparse import Sparse
 
 DENSE_CELLS = 1 << 19  # in one dense piece of a sparse matrix
 BLAS_SPEED = 40  # dense products in the time of one sparse one
+SPARSE_SHARE = 1 / 6  # of a row's cells, up to which it pays to pass over the zeros
+
+
+def worth_skipping(
+    device: Device, shape: tuple[int, int], entries: Callable[[], float]
+) -> int | None:
+    """The `entries` in a row, if it pays to skip the zeros. A GPU is better at dense blocks."""
+    if device is not CPU or 64 * math.prod(shape) < CPU.work_bytes():
+        return None
+    count = entries()
+    return math.ceil(count) if count + 1 <= SPARSE_SHARE * shape[1] else None
 
 
 @dataclass(frozen=True)

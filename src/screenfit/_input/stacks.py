@@ -78,6 +78,8 @@ class Numbers:
         data, (rows, width) = self.part.data, self.shape[-2:]
         if data.ndim > 2 or self.part.is_stored or device_of(data) is not CPU:
             return math.inf
+        if self.part.is_sparse and data.format != "csr":
+            return math.inf
         if self.part.is_sparse:  # the fullest stretch of rows decides how many a block can take
             return max(data.nnz / rows, np.diff(data.indptr[::1024]).max(initial=0) / 1024)
         sample = data[:: max(rows // 64, 1)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend.devices import CPU, Device, choose_device, device_of, to_host
+from .._backend.ops import any_true
 from .._input.align import check_indexes
 from .._input.checks import some
 from .._input.datatable import DataTable, any_vector, warn_of_spelled
@@ -257,12 +258,13 @@ def read_weights(weights: Any, rows: int) -> tuple[Numbers, Any]:
             )
         if vector.part.labels is not None:
             raise TypeError(f"weights must be numbers; got text such as {vector.part.labels[0]!r}.")
-        numbers, index, values = as_numbers(vector.part), vector.index, vector.floats()
+        numbers, index = as_numbers(vector.part), vector.index
+        values = vector.part.data[:, 0] if is_plain(vector.part.data) else vector.floats()
     home = device_of(values)
     with home.activate():
         values = home.put(values, home.xp.float64)
         wrong = (values < 0) | (values == math.inf)
-        if home.xp.any(wrong):
+        if any_true(wrong):
             at = tuple(np.argwhere(to_host(wrong))[0].tolist())
             raise ValueError(
                 f"weights must be finite and not negative, but weights{list(at)} is "
@@ -274,7 +276,7 @@ def read_weights(weights: Any, rows: int) -> tuple[Numbers, Any]:
 def common_batch(inputs: Mapping[str, tuple[Any, Any]], keys: list[Vector]) -> tuple[int, ...]:
     """The batch axes of inputs (each a matrix and its pandas index) that describe the same rows."""
     every = [*inputs.items(), *(("by", (key.part.data, key.index)) for key in keys)]
-    shapes = [(name, tuple(matrix.shape)) for name, (matrix, _) in every]
+    shapes = [(name, matrix.shape) for name, (matrix, _) in every]
     first, rows = shapes[0][0], shapes[0][1][-2]
     for name, shape in shapes:
         if shape[-2] != rows:
@@ -284,12 +286,14 @@ def common_batch(inputs: Mapping[str, tuple[Any, Any]], keys: list[Vector]) -> t
                 "for each row. Transpose what is the other way round."
             )
     check_indexes(**{name: index for name, (_, index) in every})
-    batches = {name: shape[:-2] for name, shape in shapes if len(shape) > 2}
+    batches = {name: tuple(shape[:-2]) for name, shape in shapes if len(shape) > 2}
+    if not batches:
+        return ()
     listed = ", ".join(f"{name} has {batch}" for name, batch in batches.items())
-    if batches and keys:
+    if keys:
         raise ValueError(f"by needs one design without batch axes, but {listed}.")
     try:
-        return np.broadcast_shapes(*batches.values()) if batches else ()
+        return np.broadcast_shapes(*batches.values())
     except ValueError:
         raise ValueError(
             f"The batch axes do not broadcast: {listed}. Each must be equal to the others or 1."

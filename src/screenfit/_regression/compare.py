@@ -25,6 +25,23 @@ def compare(small: OLSResult, large: OLSResult) -> FTest:
 
     Both are classical fits of the same y, rows and weights. The columns themselves are checked, so
     their names and order do not matter, and `x + I(x**2)` is nested in `poly(x, 3)`.
+
+    Parameters
+    ----------
+    small, large
+        Results of `ols`, whose inputs are unchanged and still at hand: a pickle leaves them out.
+
+    Returns
+    -------
+    FTest
+        For each fit and response, F = ((rss of small - rss of large) / df_num) / sigma^2 of large,
+        where `df_num` is the number of further terms that are not aliased.
+
+    Raises
+    ------
+    ValueError
+        If the models are not nested, span the same columns, use robust errors, or differ in their
+        y, rows or weights.
     """
     for name, one in (("small", small), ("large", large)):
         if not isinstance(one, OLSResult):

@@ -117,7 +117,9 @@ def _diagonal(outer: Array, meat: Array) -> Array:
     """The diagonal of outer M outer', for each response's M."""
     xp = namespace(meat)
     height, width, size, _ = meat.shape
-    each = xp.reshape(xp.broadcast_to(outer[:, None, :, :], meat.shape), (-1, size, size))
+    each = outer
+    if width > 1:
+        each = xp.reshape(xp.broadcast_to(outer[:, None, :, :], meat.shape), (-1, size, size))
     diagonal = row_dots(
         times_upper(xp.reshape(meat, each.shape).mT, each, transposed=True).mT, each
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._backend.devices import Array, device_of, namespace
-from .._backend.linalg import diagonal
+from .._backend.linalg import count_true, diagonal
 from .._backend.ops import all_true, any_true
 from .._backend.products import column_squares, cross_products, design_rows, shifted, work_cells
 from .._backend.sparse_rows import SparseRows
@@ -105,8 +105,7 @@ def _measure(rows: Rows) -> Sums:
         if not model.weighted:
             return ()
         used = weights > 0
-        logs = xp.sum(xp.log(xp.where(used, weights, 1.0)), axis=1)
-        return xp.sum(xp.astype(used, xp.float64), axis=1), logs
+        return count_true(used), xp.sum(xp.log(xp.where(used, weights, 1.0)), axis=1)
 
     def sums(block: Block) -> Sums:
         gram, cross, y_squares = cross_products(*block[:3], origin, y_origin)
@@ -151,19 +150,19 @@ def _origins(rows: Rows) -> Sums:
 
 def _heaviest(block: Block) -> Sums:
     """A row's x, y and weight."""
-    if isinstance(block.x, SparseRows):
-        row = 0 if block.weights is None else int(block.weights.argmax())
-        block = block.rows(slice(row, row + 1))
-        block = block._replace(x=block.x.dense())
-    if block.weights is None:
-        return block.x[:, 0, :], block.y[:, 0, :], namespace(block.x).ones_like(block.y[:, 0, :1])
+    xp, weights = namespace(block.y), block.weights
+    if weights is None or weights.shape[0] == 1:
+        row = 0 if weights is None else int(xp.argmax(weights))
+        x, y, weights, _ = block.rows(slice(row, row + 1))
+        x = x.dense() if isinstance(x, SparseRows) else x
+        return x[:, 0, :], y[:, 0, :], xp.ones_like(y[:, 0, :1]) if weights is None else weights
     device = device_of(block.x)
     fit, row = (
         device.arange(block.x.shape[0])[:, None],
-        device.xp.argmax(block.weights, axis=1)[:, None],
+        xp.argmax(weights, axis=1)[:, None],
     )
     x, y = (one[fit, row, device.arange(one.shape[2])] for one in block[:2])
-    return x, y, block.weights[fit, row]
+    return x, y, weights[fit, row]
 
 
 def _heavier(first: Sums, second: Sums) -> Sums:

@@ -52,7 +52,7 @@ def ols(
         One response if it has one axis fewer than X, and otherwise (..., rows, responses).
         Batch axes broadcast.
     data
-        The pandas or Polars frame, or dict of columns, that a formula reads.
+        The frame, dict of columns or list of records that a formula reads.
     intercept
         Whether to add one, as the first term. Without it R2 and F are uncentred.
     weights
@@ -69,7 +69,7 @@ def ols(
         With a frame, `y`, `weights`, `clusters` and `by` may name its columns.
     solver
         "auto" solves the normal equations by Cholesky and moves ill-conditioned fits to QR.
-        "qr" always uses QR, and "cholesky" only where the normal equations are singular.
+        "qr" always uses Householder's QR, and "cholesky" only where the equations are singular.
     names
         Names for the columns of an array X, in place of x0, x1, ...
     device
@@ -78,6 +78,30 @@ def ols(
         The most threads to use.
     progress
         Whether long work shows a progress bar.
+
+    Returns
+    -------
+    OLSResult
+        `coef`, `stderr`, `tvalue` and `pvalue` are (..., terms) or (..., terms, responses), with
+        the intercept first. Each p-value tests that its coefficient is 0, against the t
+        distribution with `df_resid` degrees of freedom, or one fewer than the clusters.
+
+    Raises
+    ------
+    ValueError
+        If an input holds infinity, a weight is negative, the inputs' rows or pandas indexes
+        differ, or a single fit has more terms than rows.
+
+    Warns
+    -----
+    ScreenfitWarning
+        Once for all fits, if some have aliased or nearly dependent terms, or too few rows.
+
+    Examples
+    --------
+    >>> import screenfit as sf
+    >>> sf.ols([1, 2, 3, 4], [1, 3, 2, 4]).coef.round(2).tolist()
+    [0.5, 0.8]
     """
     check_choice("cov", cov, (None, *COVARIANCES))
     check_choice("solver", solver, ("auto", "cholesky", "qr"))

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.devices import CPU, Device
+from .._backend.devices import Device
 from .._backend.schedule import Scheduler
+from .._backend.sparse_rows import worth_skipping
 from .._input.design import INTERCEPT, Layout
 from .._input.groups import Clusters, Groups
 from .._input.parts import Part
 from .._input.stacks import Matrix, Numbers, row_entries
 
 ONE_RESPONSE = Layout(1)
-SPARSE_SHARE = 1 / 6  # of a row's cells, up to which it pays to pass over the zeros
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,9 @@ class Problem:
 
     @cached_property
     def sparse_entries(self) -> int | None:
-        """The entries in a row of a large X, if they are so few that the CPU skips the rest."""
-        rows, width = self.model.rows, self.model.layout.width
-        if self.device is not CPU or 64 * rows * width < CPU.work_bytes():
-            return None
-        entries = row_entries(self.x)
-        return math.ceil(entries) if entries + 1 <= SPARSE_SHARE * width else None
+        """The entries in a row of a large X, if they are so few that passes skip the rest."""
+        shape = self.model.rows, self.model.layout.width
+        return worth_skipping(self.device, shape, lambda: row_entries(self.x))
 
     def scheduler(self) -> Scheduler:
         options = self.model.options

@@ -191,7 +191,7 @@ class OLSResult(Result):
         return self._estimates.public(hypotheses.covariance(self._with_covariances))
 
     def conf_int(self, level: float = 0.95) -> Array:
-        """Intervals from the t distribution: the shape of `coef`, then (lower, upper)."""
+        """Intervals of coverage `level`, from t: the shape of `coef`, then (lower, upper)."""
         estimates, response = self._estimates, self._estimates.response
         level = check_fraction("level", level, 0.95)
         with estimates.home.activate():
@@ -204,7 +204,9 @@ class OLSResult(Result):
         """Test that `terms` are all 0, or that R @ coef = q (by default 0).
 
         `terms` are names or positions in `names`; a factor's name stands for all its dummies.
-        Aliased terms are passed over, but a row of R that involves one makes the test NaN.
+        R has a column for each of `names`, and rows that repeat others do not count. Aliased terms
+        are passed over, but a row of R that involves one makes the test NaN. It is Wald's test
+        under `cov`, for each fit and response.
         """
         model = self._estimates.model
         if (terms is None) == (R is None) or (q is not None and R is None):
@@ -218,7 +220,10 @@ class OLSResult(Result):
             return hypotheses.collect_tests(self._estimates, test, f"F test, {self.cov} covariance")
 
     def anova(self) -> FTest:
-        """Test each term after all others that do not contain it (type II)."""
+        """Test each term after all others that do not contain it (type II), under `cov`.
+
+        A factor's dummies, or a spline's columns, are one term. The result has an axis of `names`.
+        """
         with self._estimates.home.activate():
             return hypotheses.type_two_tests(self._with_covariances)
 
@@ -236,7 +241,8 @@ class OLSResult(Result):
         `interval` is "confidence", for the mean, or "prediction", for a new observation of
         precision `weights` (by default 1). Frames are matched by column name. With groups, each
         row is predicted by its own group's fit if `by` is given or `X_new` has the fit's `by`
-        columns, and otherwise by every group's.
+        columns, and otherwise by every group's. The means are (..., rows) or (..., rows,
+        responses), with NaN for a row that has a missing value. An unseen level is an error.
         """
         check_choice("interval", interval, (None, "confidence", "prediction"))
         level = check_fraction("level", level, 0.95)
@@ -245,7 +251,7 @@ class OLSResult(Result):
         return predict(estimates, scope, X_new, interval, level, weights, by)
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
-        """A row for each fit, response and term, with the same columns for any model."""
+        """A row for each fit, response and term, with intervals of coverage `level`."""
         return summary.frame(self, level)
 
     def plot(

@@ -17,8 +17,6 @@ from .._backend.linalg import (
 )
 from .._backend.ops import all_true, any_true
 from .._backend.products import residual_products, work_cells
-from .ill_conditioned import LENGTH_NOISE as LENGTH_NOISE
-from .ill_conditioned import SPREAD_NOISE as SPREAD_NOISE
 from .ill_conditioned import Factors, conditioning, factor_again, lengths
 from .moments import Moments, check_underflow
 from .passes import Rows

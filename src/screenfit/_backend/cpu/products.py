@@ -267,7 +267,8 @@ def _sorted_clusters(
         for start in range(0, rows, len(buffer)):
             count, first = rows - start if rows - start < len(buffer) else len(buffer), 0
             for row in range(count):
-                load(data, fit, order[fit, start + row], buffer[row : row + 1])
+                this, later = order[fit, start + row], order[fit, (start + row + 1) % rows]
+                load(data, fit, this, buffer[row : row + 1], later - this)
             subtract_fit(buffer, minus, count, width)
             for row in range(count):
                 cluster = clusters[fit, order[fit, start + row]]
