@@ -132,6 +132,13 @@ def test_rare_sparse_features_get_robust_errors_without_a_visit_to_each_cell(
     assert 2 <= sum(visited) < 60
 
 
+def test_sparse_robust_errors_that_vanish_are_not_left_to_rounding():
+    rows = np.arange(6_000)
+    X, group = rows[:, None] % 100 == np.arange(50, 100), rows % 100 < 2
+    result = sf.scan(sp.csr_array(X), group * np.sin(rows), covariates=group, cov="HC0")
+    assert result.stderr.max() < 1e-14
+
+
 @pytest.mark.parametrize("layout", ["C", "F", "sparse"])
 @pytest.mark.parametrize("work_bytes", [6_000, 10**8])
 def test_bands_of_rows_add_up(backend, kernels, limit_work_space, monkeypatch, layout, work_bytes):

@@ -122,7 +122,8 @@ def _series(
         share = reach * reach / (squares * xp.maximum(1 - highest, 0.0))
         mixed = 2 * xp.sqrt(xp.abs(noise * signal)) + signal  # by Cauchy and Schwarz
         error = power * share * (mixed + 2 * share * (noise + mixed))
-        error += ROUNDING * (noise + mixed) / (1 - highest)
+        length = xp.sum(c * c, axis=0)  # terms of this size may have cancelled
+        error += ROUNDING * length * (1 + rank * length * slope**2) * highest / (1 - highest) ** 3
         usable = (share < LARGEST_SHARE) & (highest < 1 - 1e-6)
         pieces.append(((noise + cubic + signal + tilt).T, xp.where(usable, error, xp.inf).T))
     total, error = map(xp.concat, zip(*pieces, strict=True))
