@@ -204,10 +204,12 @@ class ScreenResult(Result):
         if lost := setting.rows - setting.rows_used:
             header.append(f"{plural(lost, 'row')} left out for a missing y, stratum or covariate")
         footer = []
-        if tested and not kept == width <= SHOWN_ROWS:
-            what = "selected" if kept else "features, none of them selected"
-            share = "The" if best.shape[0] == kept else f"The best {best.shape[0]} of the"
-            footer.append(f"{share} {kept or width:,} {what}; to_frame() has all features.")
+        if kept > SHOWN_ROWS:
+            footer.append(f"The best {SHOWN_ROWS} selected features; to_frame() has all.")
+        elif tested and not kept:
+            footer.append("The best features, none of them selected; to_frame() has all.")
+        elif tested and kept < width:
+            footer.append("The selected features; to_frame() has all.")
         if skipped:
             footer.append(f"{skipped:,} skipped as near copies of a selected feature; see proxy.")
         if tested < width:
