@@ -170,3 +170,13 @@ def test_summary_of_one_fit():
         "<b>$x^$     0.8  0.42426   1.8856     0.2  -1.0255  2.6255",
     ]
     assert "&lt;b&gt;$x^$" in fit._repr_html_()
+
+
+@pytest.mark.parametrize("cov", ["HC1", "CR1"])
+def test_a_robust_error_that_vanishes_gives_no_p_value(backend, cov):
+    codes = np.r_[0, 1, np.arange(58) % 2 + 2]
+    X, y = codes[:, None] == np.arange(1, 4), np.random.default_rng(0).normal(size=60)
+    fit = sf.ols(backend(X), backend(y), cov=cov, clusters=codes if cov == "CR1" else None)
+    assert np.isnan(backend.host(fit.pvalue)).tolist() == [True, True, *[cov == "CR1"] * 2]
+    assert np.isnan(backend.host(fit.fvalue)) and np.isnan(backend.host(fit.f_test([1]).pvalue))
+    assert f"{cov} error vanishes" in repr(fit)

@@ -29,6 +29,7 @@ from .solve import QR_LIMITS, Solution
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "CR1", "guarded")
 LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
 MIN_ROWS_OFF_MODE = 5
+VANISHED = 1e-12  # the share of the classical variance below which a robust one is only rounding
 
 
 class Robust(NamedTuple):
@@ -101,6 +102,8 @@ def robust_errors(
     variance = classical if cov == "guarded" else variances[0]
     for other in variances if cov == "guarded" else ():
         variance = xp.maximum(variance, other)
+    # Residuals that the fit itself forces to 0, as in a cluster with its own dummy, say nothing.
+    variance = xp.where(variance < VANISHED * classical, xp.nan, variance)
     if not solution.plain:  # without residual degrees of freedom the sums are only rounding
         variance = xp.where(df[:, None, None] > 0, variance, xp.nan)
     meats = sandwiches[0][:, :, None, ...] if len(sandwiches) == 1 else xp.stack(sandwiches, axis=2)

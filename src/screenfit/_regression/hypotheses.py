@@ -26,7 +26,7 @@ from .._backend.tails import f_tail
 from .._input.stacks import ALL
 from .._report.display import SHOWN_ROWS, Result
 from .._report.tables import Table, format_pvalues
-from .covariance import outer_factor
+from .covariance import VANISHED, outer_factor
 from .estimates import ByDesign, ByResponse, Estimates
 from .labels import long_table
 from .problem import Model
@@ -153,12 +153,13 @@ def _f_statistic(
     """The test that the `counted` of some uncorrelated effects are 0, for `collect_tests`."""
     xp, tested = estimates.home.xp, whitened[:, :, given:]
     df_num, sum_sq = count_true(counted[:, given:])[:, None], row_dots(tested, tested)
+    noise = response.rss / (design.n_obs - design.rank)[:, None]
     statistic = xp.full_like(sum_sq, xp.inf)
     if estimates.model.options.cov in ("classical", "guarded"):
-        statistic = sum_sq / (response.rss / (design.n_obs - design.rank)[:, None])
+        statistic, noise = sum_sq / noise, 0 * noise  # which then bounds the robust ones
     if meats is not None:
         for at in range(meats.shape[2]):
-            robust = _robust_sum(whitened, meats[:, :, at, :, :], counted, given)
+            robust = _robust_sum(whitened, meats[:, :, at, :, :], noise, counted, given)
             statistic = xp.minimum(statistic, robust)
     valid = (df_num > 0) & (design.df_test[:, None] > 0)
     if untestable is not None:
@@ -170,15 +171,16 @@ def _f_statistic(
     )
 
 
-def _robust_sum(whitened: Array, meat: Array, counted: Array, given: int) -> Array:
-    """The sum of squares in the metric of `meat`, which is NaN if that is singular."""
+def _robust_sum(whitened: Array, meat: Array, noise: Array, counted: Array, given: int) -> Array:
+    """Squares in the metric of `meat`. NaN if that is singular, or tiny beside `noise`."""
     xp, (height, width, count) = namespace(meat), whitened.shape
     meat = xp.reshape(meat, (height * width, count, count))
     counted = xp.reshape(xp.broadcast_to(counted[:, None, :], whitened.shape), meat.shape[:2])
     factor = inverse_cholesky(meat, counted)
     scores = matmul(xp.reshape(whitened, (height * width, 1, count)), factor)[:, :, given:]
-    inflation = xp.sum(row_dots(factor, factor) * xp.linalg.diagonal(meat), axis=1, keepdims=True)
-    return xp.reshape(xp.where(inflation < 1e12, row_dots(scores, scores), xp.nan), (height, width))
+    scale = xp.maximum(diagonal(meat), xp.reshape(noise, (-1, 1)))
+    is_sound = VANISHED * dots(row_dots(factor, factor), scale) < 1
+    return xp.reshape(xp.where(is_sound, row_dots(scores, scores)[:, 0], xp.nan), (height, width))
 
 
 def covariance(estimates: Estimates) -> Array:

@@ -63,6 +63,11 @@ def table(fit: "OLSResult") -> Table:
         footer.append(f"and {count * terms - most:,} more rows; to_frame() has them all")
     if count == 1 and (aliased := to_host(fit.aliased).sum()):
         footer.append(f"NaN marks {plural(int(aliased), 'aliased term')}.")
+    lacking = np.isnan(columns["stderr"]) & ~np.isnan(columns["coef"])
+    if lacking.any() and not (to_host(fit.status) >= FitStatus.NO_RESIDUAL_DF).any():
+        footer.append(
+            f"A term whose {fit.cov} error vanishes has none: the fit leaves it no residuals."
+        )
     if fit._estimates.design.rare is not None and to_host(fit._estimates.design.rare).any():
         footer.append("A term with under 5 rows off its commonest value has no p-value.")
     return Table(_title(fit), _single(fit) if count == 1 else _many(fit), columns, footer)
