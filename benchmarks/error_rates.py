@@ -113,7 +113,9 @@ CASES = {
     "rare": Case("Rare features", rare, normal, 0.45),
     "rare-skewed": Case("Rare features, skewed y", rare, skewed, 0.45),
     "rare-heteroskedastic": Case("Rare features, heteroskedastic y", rare, heteroskedastic, 0.45),
-    "rare-both": Case("Rare features, y both", rare, skewed_heteroskedastic, 0.45),
+    "rare-both": Case(
+        "Rare features, skewed and heteroskedastic y", rare, skewed_heteroskedastic, 0.45
+    ),
     "rare-binary": Case("Rare features, 1:10 binary y", rare, binary, 1.0),
     "correlated": Case("Correlated features", correlated, normal, 0.7),
     "missing": Case("20% of X missing", genotypes, normal, 0.55, missing=0.2),
