@@ -2,6 +2,7 @@
 
 python -m benchmarks.thin_tables            # the table in docs/calibration.md
 python -m benchmarks.thin_tables --random N # the largest sizes on N margins of every kind
+python -m benchmarks.thin_tables --time     # what calibration adds to a screen
 
 Tables with up to six cells are enumerated. Larger ones come from a Markov chain that swaps two
 rows' classes, with weights that it learns so as to reach the far tail. Nothing here shares code
@@ -9,12 +10,15 @@ with the nulls under study.
 """
 
 import argparse
+import timeit
 from dataclasses import dataclass
+from functools import partial
 
 import numba
 import numpy as np
-from scipy import special, stats
+from scipy import sparse, special, stats
 
+import screenfit as sf
 from screenfit._backend.devices import CPU
 from screenfit._screening.calibration import Calibration
 from screenfit._screening.tables import Tables
@@ -252,13 +256,58 @@ def search(count, seed):
     print("The largest:", *sorted(found, reverse=True)[:5], sep="\n")
 
 
+def words(rng, presence):
+    """50,000 documents of 100 words from 200,000, with Zipf's frequencies."""
+    word = rng.permutation(200_000)[(200_000 ** rng.random(5_000_000)).astype(int) - 1]
+    X = sparse.csr_array((np.ones(word.size, int), (np.arange(word.size) // 100, word)))
+    return X > 0 if presence else X
+
+
+def genotypes(rng, rows, width, missing=0.0):
+    """Allele frequencies from 0.002 to 0.5, even on a log scale."""
+    frequency = 10 ** rng.uniform(-2.7, -0.3, width)
+    X = sum((rng.random((rows, width), np.float32) < frequency).astype(np.int8) for _ in range(2))
+    return np.where(rng.random(X.shape, np.float32) < missing, np.int8(-127), X)
+
+
+# Each makes X, and gives the weights of the classes.
+TIMED = {
+    "Word presence, 50,000 x 200,000, 20 classes": (lambda rng: words(rng, True), [1] * 20),
+    "Word counts, the same": (lambda rng: words(rng, False), [1] * 20),
+    "Genotypes, 5,000 x 20,000, classes 1:20": (lambda rng: genotypes(rng, 5000, 20_000), [1, 20]),
+    "Genotypes, 2,000 x 50,000, 1% missing, 20 classes": (
+        lambda rng: genotypes(rng, 2000, 50_000, 0.01),
+        [1] * 20,
+    ),
+    "Three even levels, 2,000 x 50,000, 500 classes": (
+        lambda rng: rng.integers(0, 3, (2000, 50_000), np.int8),
+        [1] * 500,
+    ),
+    "Genotypes, 200 x 2,000, 2 classes": (lambda rng: genotypes(rng, 200, 2000), [1, 1]),
+}
+
+
+def times(names):
+    print("| X | `calibrate=False` | Default |\n|---|---|---|")
+    for name in names:
+        (make, weights), rng = TIMED[name], np.random.default_rng(0)
+        X = make(rng)
+        y = rng.choice(len(weights), X.shape[0], p=np.divide(weights, sum(weights)))
+        run = partial(sf.screen, X, y, missing_value=-127, progress=False)
+        found = (timeit.repeat(partial(run, calibrate=one), number=1) for one in (False, True))
+        print(f"| {name} |", *(f"{1000 * min(one):.3g} ms |" for one in found), flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shapes", nargs="*", default=[""], help='such as "4 x 14" (default: all)')
     parser.add_argument("--random", type=int, metavar="N")
     parser.add_argument("--seed", type=int, default=0, help="for the random margins")
+    parser.add_argument("--time", action="store_true")
     arguments = parser.parse_args()
-    if arguments.random:
+    if arguments.time:
+        times([name for name in TIMED if name.startswith(tuple(arguments.shapes))])
+    elif arguments.random:
         search(arguments.random, arguments.seed)
     else:
         study([name for name in MARGINS if name.startswith(tuple(arguments.shapes))])

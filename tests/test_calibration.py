@@ -231,9 +231,12 @@ def test_rounded_margins_give_nearly_the_tail_of_their_own():
 
 def test_few_nulls_serve_many_margins(monkeypatch):
     built = []
-    monkeypatch.setattr(
-        calibration, "build_nulls", lambda some: built.append(some.width) or build_nulls(some)
-    )
+
+    def build(margins):
+        built.append(margins.width)
+        return build_nulls(margins)
+
+    monkeypatch.setattr(calibration, "build_nulls", build)
     rng = np.random.default_rng(0)
     X = rng.binomial(2, rng.uniform(0.02, 0.1, 6000), (1000, 6000)).astype(np.float32)
     X[rng.random(X.shape) < 0.01] = np.nan
@@ -353,11 +356,12 @@ def test_a_pvalue_depends_on_its_table_alone(
         return backend.host(sf.screen(backend(X), y, **shared, **options).log_pvalue)
 
     whole = log_pvalue(X, y)
-    relabelled = log_pvalue(40 - X[:, ::-1], n_classes - 1 - y)[::-1]
-    assert_allclose(relabelled, whole, rtol=0, atol=1e-5 * (n_strata > 3))
+    assert_array_equal(log_pvalue(40 - X[:, ::-1], n_classes - 1 - y)[::-1], whole)
     for column in np.argsort(whole)[:45:3]:
         assert log_pvalue(X[:, [column]], y) == whole[column]
-    assert_allclose(sf.screen(X, y, **shared, device="cpu").log_pvalue, whole, rtol=1e-9)
+    assert_allclose(
+        sf.screen(X, y, **shared, device="cpu").log_pvalue, whole, rtol=1e-9, atol=1e-12
+    )
     limit_work_space(200_000)
     monkeypatch.setattr(thin_memo, "MEMO_BYTES", 10_000)
     monkeypatch.setattr(thin, "BATCH_MARGINS", 3)
@@ -392,13 +396,6 @@ def test_distinct_margins_never_share_a_fingerprint():
     small = np.array(np.triu_indices(3000))
     totals = np.vstack([small, 10_000 - small.sum(axis=0)])
     assert np.diff(np.sort(thin_memo.Margins(totals, totals[:, :1]).fingerprints())).all()
-
-
-def test_a_failed_build_reaches_every_waiting_caller():
-    memo, totals = thin_memo.MarginMemo(lambda _: 1 / 0), np.array([[3], [40]])
-    for _ in range(2):
-        with pytest.raises(ZeroDivisionError):
-            memo.get(thin_memo.Margins(totals, totals))
 
 
 def test_a_small_thin_screen_loads_no_compiler():

@@ -23,7 +23,6 @@ SMALL_TABLE = 200
 MIN_EXCESS = 2.0
 STRATA_LEVEL = 0.02
 SELDOM_FILLED, SKEWED_SHARE, MAX_STRATUM_DF = 0.5, 0.34, 9
-MAX_THREADS = 3  # on thin tables at once, since each may need some 50 MB
 
 
 class GTest(NamedTuple):
@@ -43,7 +42,8 @@ class Calibration:
         self.terms = CountTerms(rows, device)
         self.calibrate = calibrate
         self.nulls, self.sums = MarginMemo(build_nulls), SummedNulls()
-        self.turn = threading.Semaphore(MAX_THREADS)
+        # Thin tables take many short steps, so two threads on them would only fight for the GIL.
+        self.turn = threading.Lock()
         self._arguments = rows, device, calibrate
 
     def __reduce__(self) -> tuple[type, tuple[int, Device, bool]]:

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from .thin_coarse import FEW_OUTSIDE, coarsen
+from .thin_coarse import FEW_OUTSIDE, coarsen, trim
 from .thin_memo import MarginMemo, Margins, group
 from .thin_narrow import MAX_CELLS, narrow_tail
 from .thin_nulls import Tails, look_up
@@ -69,7 +69,8 @@ def thin_log_tail(
 
     (at,) = own.nonzero()
     if at.size:
-        found = _read(nulls, *chosen(at), g[at], mean[at], True)
+        some, number = chosen(at)
+        found = _read(nulls, trim(some), number, g[at], mean[at], True)
         log_tail[at], exact[at] = np.clip(found.log_tail, least[at], most[at]), found.exact
     # An exact tail holds the table already; its floor only stands in where it underflows.
     return np.maximum(log_tail, log_probability + SMOOTH_FLOOR * ~exact)

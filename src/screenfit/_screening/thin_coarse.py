@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.ops import split_mix
+from .thin_exact import MAX_STATES
 from .thin_memo import Margins, group
 
 BANDS = np.array([0, 0.04, 0.15, 0.32, 0.5, 0.68, 0.83, 0.93, 0.98])  # and the largest total
@@ -19,6 +20,7 @@ KEPT_BITS = 6  # of the number of rows, and of the number of totals
 STEP = math.log(1.3)
 MINOR_SHARES = 0.12, 0.03  # of the rows outside the largest total; each adds a step
 KEPT_TOTAL = 3
+TRIMMED_LEVELS = 4
 
 # With few rows outside one level or class, G takes few values, and they must stay in place.
 FEW_OUTSIDE = 24
@@ -74,6 +76,19 @@ def coarsen(margins: Margins) -> Rounded:
         for edges, means, *_ in sides
     )
     return Rounded(Margins(*totals), which, outside)
+
+
+def trim(margins: Margins) -> Margins:
+    """A few large level totals beside many classes, moved by some 2%, which no tail can tell."""
+    levels, (n_levels, n_classes) = margins.levels, margins.lengths()
+    least = levels.min(axis=0, where=levels > 0, initial=np.iinfo(levels.dtype).max)
+    wanted = (n_levels <= TRIMMED_LEVELS) & (n_classes > SHORT_SIDE) & (least > MAX_STATES)
+    wanted &= levels.sum(axis=0) - margins.classes.max(axis=0) > MAX_STATES  # no exact null
+    if not wanted.any():
+        return margins
+    trimmed = np.sort(_leading_bits(levels).astype(np.int64), axis=0)
+    trimmed[-1] += levels.sum(axis=0) - trimmed.sum(axis=0)
+    return margins._replace(levels=np.where(wanted, trimmed, levels))
 
 
 def _leading_bits(counts: np.ndarray) -> np.ndarray:

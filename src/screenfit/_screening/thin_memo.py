@@ -1,8 +1,6 @@
-"""Builds something once for each distinct pair of margins, however many features share it."""
+"""Margins and nulls as the thin-table code holds them, and a memo that builds each null once."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,38 +73,23 @@ class Null(NamedTuple):
 
 
 class MarginMemo:
-    """What `build` gave for the margins met so far in one call. Threads share it."""
+    """What `build` gave for the margins met so far in one call."""
 
     def __init__(self, build: Callable[[Margins], list[Any]]) -> None:
         self._build = build
-        self._lock = threading.Lock()
-        self._built: dict[int, tuple[Future[list[Any]], int]] = {}
+        self._built: dict[int, Any] = {}
         self._bytes = 0
 
     def get(self, margins: Margins) -> list[Any]:
-        """Build the margins that no thread has claimed, then wait for the rest."""
-        keys = margins.fingerprints().tolist()
-        new: list[int] = []
-        mine: Future[list[Any]] = Future()
-        with self._lock:
-            if self._bytes > MEMO_BYTES:
-                self._built, self._bytes = {}, 0
-            for index, key in enumerate(keys):
-                if key not in self._built:
-                    self._built[key] = mine, len(new)
-                    new.append(index)
-            places = [self._built[key] for key in keys]
-        if new:
-            try:
-                with np.errstate(all="ignore"):
-                    built = self._build(margins.take(np.array(new)))
-            except BaseException as error:
-                mine.set_exception(error)
-                raise
-            mine.set_result(built)
-            with self._lock:
-                self._bytes += sum(ENTRY_BYTES + one.nbytes for one in built)
-        return [batch.result()[place] for batch, place in places]
+        if self._bytes > MEMO_BYTES:
+            self._built, self._bytes = {}, 0
+        keys, built = margins.fingerprints().tolist(), self._built
+        if new := {key: at for at, key in enumerate(keys) if key not in built}:
+            with np.errstate(all="ignore"):
+                made = self._build(margins.take(np.array([*new.values()])))
+            built.update(zip(new, made, strict=True))
+            self._bytes += sum(ENTRY_BYTES + one.nbytes for one in made)
+        return [built[key] for key in keys]
 
 
 def group(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

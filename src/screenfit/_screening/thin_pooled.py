@@ -11,8 +11,8 @@ from .tables import Tables
 
 LEAST_STRATA = 8
 MAX_MEAN_ROWS = 12
-MAX_LEVELS, MAX_CLASSES = 10, 5
-RIDGE = 1e-8  # stands in for a pseudoinverse; no variance that is not 0 comes near it
+MAX_LEVELS, MAX_CLASSES = 10, 4
+LEAST_VARIANCE = 1e-7  # far above rounding errors, and far below what one stratum adds
 GRID = 2.0**20  # equal tables must tie, in whatever order their strata are added
 
 
@@ -40,16 +40,13 @@ def pooled_log_tail(tables: Tables) -> tuple[Array, Array] | None:
     shares = xp.astype(tables.class_totals, xp.float64) / n
     expected = xp.stack([tables.total(total * shares) for total in totals])
 
-    # The last class and each feature's last level follow from the rest.
-    free = xp.astype(device_of(n).arange(count - 1)[:, None] < n_levels - 1, xp.float64)
-    departure = (observed - expected)[:-1, :-1, :] * free[:, None, :]
-    departure = xp.reshape(departure, (-1, observed.shape[2])).T
-    totals = [totals[at] * xp.tile(free[at, :], (strata,)) for at in range(count - 1)]
-    covariance = _covariance(tables, totals, shares[:-1, :], n)
-    ridge = RIDGE * xp.eye(departure.shape[1], dtype=xp.float64, device=device_of(n).handle)
-    inverse = xp.linalg.inv(covariance + ridge)
-    statistic = xp.sum(departure[:, :, None] * inverse * departure[:, None, :], axis=(1, 2))
-    df = xp.round(xp.sum(inverse * covariance, axis=(1, 2)))
+    # The last level and class follow from the rest, and so may others.
+    departure = xp.reshape((observed - expected)[:-1, :-1, :], (-1, observed.shape[2])).T
+    variance, axes = xp.linalg.eigh(_covariance(tables, totals[:-1], shares[:-1, :], n))
+    varies = variance > LEAST_VARIANCE
+    along = xp.sum(axes * departure[:, :, None], axis=1)
+    statistic = xp.sum(xp.where(varies, along * along / variance, 0.0), axis=1)
+    df = xp.sum(xp.astype(varies, xp.float64), axis=1)
     df = xp.where(applies & (df > 0), df, 1.0)
     statistic = xp.round(statistic * _shrinkage(observed, expected, df) * GRID) / GRID
     return applies, chi2_log_tail(xp.where(applies, statistic, 0.0), df)
