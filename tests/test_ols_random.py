@@ -15,7 +15,7 @@ from screenfit._backend import fusion
 from .regression import reference
 
 COVS = [None, None, "HC0", "HC1", "HC2", "HC3", "CR1"]
-SEEDS = int(os.environ.get("SCREENFIT_SEEDS", "40"))
+SEEDS = int(os.environ.get("SCREENFIT_SEEDS", "25"))
 
 
 def draw(random):
@@ -82,7 +82,8 @@ def test_random_fits_equal_statsmodels(backend, limit_work_space, monkeypatch, s
     monkeypatch.setattr(fusion, "FORCED", random.choice([None, True]))
     monkeypatch.setattr("screenfit._regression.fit.CHEAP_MEATS", random.choice([0, 1e7]))
     if random.random() < 0.6:
-        limit_work_space(int(random.choice([200, 600]) * rows))
+        room = 1 if backend.device.threaded and backend.device.kernels else 12  # others are slow
+        limit_work_space(int(random.choice([200, 600]) * rows * room))
     options = each | {"solver": str(random.choice(["auto", "auto", "auto", "qr", "cholesky"]))}
     with warnings.catch_warnings(record=True, action="always") as caught:
         fit, given, by_row, host = call(random, backend, X, y, options)

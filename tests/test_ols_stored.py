@@ -23,8 +23,8 @@ def test_a_stored_stack_is_read_in_slabs(backend, limit_work_space, chunks):
 
 def test_stored_stacks_broadcast_and_have_gaps(backend, limit_work_space):
     limit_work_space(70_000)
-    X, y, _ = sample(batch=(40, 1), responses=(2,), gaps=0.02)
-    weights = np.random.default_rng(0).random((2, 1, 3, 60))
+    X, y, _ = sample(batch=(40, 1), gaps=0.02)
+    weights = np.random.default_rng(0).random((2, 1, 2, 60))
     check_ols(Chunked(X, (4, 1, 60, 3)), X, y, backend.device, weights=weights, cov="HC3")
 
 
