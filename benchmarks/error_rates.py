@@ -174,19 +174,21 @@ def scan_rates(runs):
         "Normal": lambda X: rng.normal(size=shape),
         "1 case in 100": lambda X: rng.permuted(np.indices(shape)[0] < 10, axis=0),
         "Lognormal": lambda X: rng.lognormal(size=shape),
+        "Exponential": lambda X: rng.exponential(size=shape),
+        "Gamma with skewness 1": lambda X: rng.gamma(4, size=shape),
         "t with 3 df": lambda X: rng.standard_t(3, shape),
         "0, 1 or 2, as 90 : 8 : 2": lambda X: rng.choice(3, shape, p=[0.9, 0.08, 0.02]),
         "Normal, spread by features": lambda X: rng.normal(size=shape) * spread(X),
         "Exponential, spread by features": lambda X: (rng.exponential(size=shape) - 1) * spread(X),
     }
-    print('Percentages of runs with a false hit: the default / cov="guarded".\n')
+    print("Percentages of runs with a false hit: classical / the default / guarded.\n")
     print(f"| y | {' | '.join(f'{name} features' for name in features)} |\n|---|---|---|---|")
     for title, draw in responses.items():
         cells = []
         for X in features.values():
             X, rates = X.astype(np.float32), []
             Y = draw(X)
-            for cov in (None, "guarded"):
+            for cov in ("classical", None, "guarded"):
                 pvalue = sf.scan(X, Y, cov=cov).pvalue
                 hit = np.nanmin(pvalue, axis=0) * np.sum(~np.isnan(pvalue), axis=0) <= ALPHA
                 rates.append(f"{100 * hit.mean():.0f}")

@@ -230,7 +230,7 @@ def test_counts_past_float32_are_exact(monkeypatch):
     monkeypatch.setattr("screenfit._regression.scan_pass.BAND_ROWS", 1 << 20)
     x, y = np.full(2**24 + 7, -1, np.int8), np.zeros(2**24 + 7, np.int8)
     x[:4], y[:4] = [1, 2, 3, 4], [1, 3, 2, 4]
-    result = sf.scan(x, y, missing_value=-1)
+    result = sf.scan(x, y, missing_value=-1, cov="classical")
     assert result.n_obs[0] == 4 and result.tvalue[0] == pytest.approx(0.8 / np.sqrt(0.18))
 
 
@@ -383,3 +383,29 @@ def test_the_selector_finds_heterozygotes_and_skips_copies():
     X[:, 30] = X[:, 9]
     result = of_selector(X, 1.5 * (X[:, 9] == 1) + rng.normal(size=300), prune=0.9).result
     assert result.selected[0] == result.proxy[30] == 9 and 30 not in result.selected
+
+
+@pytest.mark.parametrize("container", [np.asarray, sp.csr_array])
+def test_heavy_tailed_responses_are_guarded_by_default(backend, container):
+    rng = np.random.default_rng(0)
+    X, Z = (rng.random((1000, 400)) < rng.uniform(0.001, 0.03, 400)) * 1.0, rng.normal(size=1000)
+    noise = np.hstack([rng.lognormal(size=(1000, 10)), rng.normal(size=(1000, 3))])
+    Y = noise + 50 * Z[:, None]  # the tails show only once the covariate is out
+    found, classical, guarded = (
+        sf.scan(container(X), Y, covariates=Z, cov=cov, device=backend.device)
+        for cov in (None, "classical", "guarded")
+    )
+    assert list(found.cov) == ["guarded"] * 10 + ["classical"] * 3
+    np.testing.assert_allclose(found.pvalue[:, :10], guarded.pvalue[:, :10], rtol=1e-8)
+    np.testing.assert_allclose(found.pvalue[:, 10:], classical.pvalue[:, 10:], rtol=1e-8)
+    assert np.sum(np.nanmin(classical.pvalue[:, :10], axis=0) < 0.05 / 400) >= 6
+    assert np.nanmin(found.pvalue[:, :10]) > 0.05 / 400
+    alone = sf.screen(container(X), Y[:, 0], covariates=Z, method="correlation")
+    np.testing.assert_allclose(alone.pvalue, found.pvalue[:, 0], rtol=1e-8)
+
+
+@pytest.mark.parametrize("rows", [5, 12, 40, 300])
+def test_normal_responses_are_never_taken_for_heavy_tailed(rows):
+    rng = np.random.default_rng(rows)
+    Y, Z = rng.normal(size=(rows, 20_000)), rng.lognormal(size=(rows, rows // 5))
+    assert set(np.atleast_1d(sf.scan(np.arange(rows), Y, covariates=Z).cov)) == {"classical"}

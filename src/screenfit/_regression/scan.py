@@ -49,7 +49,7 @@ def scan(
     """Fit y ~ 1 + covariates + X[:, j] for every column j, and test that its slope is 0.
 
     Rows are assumed to be independent. Classical errors also assume one error variance and, for
-    rare or skewed features, normal errors: where those fail, pass `cov="guarded"`.
+    rare or skewed features, errors that are near to normal.
 
     Parameters
     ----------
@@ -60,9 +60,9 @@ def scan(
     covariates : (n,) or (n, q), optional
         In every fit beside the intercept. Text and categorical columns become dummies.
     cov : {None, "classical", "HC0", "HC1", "HC2", "HC3", "guarded"}
-        The standard errors. None is "guarded" for a two-valued response and otherwise "classical".
-        "guarded" takes the larger of the classical and HC3 errors, and gives no p-value to a
-        feature with fewer than 5 rows off its commonest value.
+        The standard errors. None is "classical", but "guarded" for a response that has two values
+        or heavy-tailed residuals. "guarded" takes the larger of the classical and HC3 errors, and
+        gives no p-value to a feature with fewer than 5 rows off its commonest value.
     missing_value : number or string, optional
         Marks missing cells of X, beside NaN. Each fit uses exactly the rows on which its feature,
         its response and all covariates are present.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +11,13 @@ from .._backend.devices import Array, to_host
 from .._backend.ops import in_c_order, is_kind
 from .._backend.schedule import Scheduler
 from .._input.stacks import ALL, Key, Matrix
-from .scan_span import span_of as span_of
 from .scan_weights import BAND_BYTES, Recipe, orthonormal, over_bands
 
 MODEL_BYTES = 48 << 20  # of the models that share one pass over X
 TALL_RESPONSES = 128  # that share a pass, when their weights are too tall to hold
 SAMPLE_ROWS = 32
+HEAVY_KURTOSIS = 6.0  # twice the normal's
+CHANCE = 1e-10  # that normal errors are taken for heavy-tailed ones
 
 
 class Band(NamedTuple):
@@ -83,9 +85,13 @@ def null_models(
             if models and (taken + needed > budget or not hold):
                 yield models
                 models, taken = [], 0
-            chosen: Key = ALL if len(members) == values.shape[1] else members
-            recipe = Recipe(covariates, values, chosen, used, device, size)
-            models.append(_fit(start + members, kind, recipe, hold, scheduler))
+            fit = partial(_fit, covariates, values, start, used, hold, scheduler)
+            models.append(fit(members, kind))
+            by_default = cov is None and kind == "classical"
+            if by_default and (heavy := _heavy_tailed(models[-1], scheduler)).any():
+                models.pop()
+                groups = ((members[~heavy], kind), (members[heavy], "guarded"))
+                models.extend(fit(*group) for group in groups if len(group[0]))
             taken += needed if hold else budget
     yield models
 
@@ -156,17 +162,45 @@ def _two_valued(
     return ~to_host(over_bands(between, bands, scheduler, xp.logical_or)[0])
 
 
+def _heavy_tailed(model: NullModel, scheduler: Scheduler) -> np.ndarray:
+    """Which responses have residuals so far from normal that a few rows could make a false hit."""
+    df = model.count - model.rank
+    if df < 3:
+        return np.zeros(len(model.responses), bool)
+
+    def fourth_powers(rows: slice) -> list[Array]:
+        residuals = model.band(rows).weights[:, model.rank :]
+        squares = residuals * residuals
+        return [scheduler.device.xp.sum(squares * squares, axis=0)]
+
+    # On few rows one normal residual can make the kurtosis: this share of the RSS is its most.
+    share = 1 - (CHANCE / model.count) ** (2 / (df - 1))
+    (found,) = over_bands(fourth_powers, model.recipe.bands(scheduler), scheduler)
+    return to_host(found) > max(HEAVY_KURTOSIS / df, share**2 + 3 / df)
+
+
 def _fit(
-    responses: np.ndarray, cov: str, recipe: Recipe, hold: bool, scheduler: Scheduler
+    covariates: Matrix,
+    y: Array,
+    first: int,
+    used: np.ndarray,
+    hold: bool,
+    scheduler: Scheduler,
+    members: np.ndarray,
+    cov: str,
 ) -> NullModel:
-    device, count = recipe.device, int(np.count_nonzero(recipe.used))
+    """The model of some columns of `y`, which itself starts at response number `first`."""
+    device, count, responses = scheduler.device, int(np.count_nonzero(used)), first + members
+    chosen: Key = ALL if len(members) == y.shape[1] else members
+    recipe = Recipe(covariates, y, chosen, used, device, 1 + covariates.shape[1] + len(members))
     scale, aliased = np.full(len(responses), np.nan), np.ones(recipe.covariates.shape[1], bool)
     held = None
     if count:
         recipe, scale, aliased = orthonormal(recipe, scheduler)
         held = _whole(recipe, scheduler) if hold else None
-    used = device.put(recipe.used)
-    return NullModel(responses, cov, count, used, device.put(scale), aliased, recipe, held)
+    return NullModel(
+        responses, cov, count, device.put(used), device.put(scale), aliased, recipe, held
+    )
 
 
 def _whole(recipe: Recipe, scheduler: Scheduler) -> Array:

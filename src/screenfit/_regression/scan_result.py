@@ -83,7 +83,7 @@ class _Tests(Result):
         columns: dict[str, Any] = {**labels, **shown}
         columns["pvalue"] = format_pvalues(columns.pop("log_pvalue"))
         columns["n_obs"] = columns.pop("n_obs")
-        errors = self.cov if isinstance(self.cov, str) else "guarded (two-valued y) or classical"
+        errors = self.cov if isinstance(self.cov, str) else "guarded or classical"
         header = [
             f"{plural(rows, 'row')}, {plural(covariates, 'covariate term')}, "
             f"{errors} errors, on {self.device}"

@@ -1,21 +1,23 @@
 """The five methods: what each makes of y, strata and covariates, and how it scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, to_host
+from .._backend.devices import CPU, Array, to_host
 from .._backend.schedule import Scheduler
 from .._input.checks import some
 from .._input.classes import read_response
+from .._input.design import Dummies, side_by_side
 from .._input.levels import Reading
 from .._input.parts import MISSING_CODE, Features, Part
 from .._input.sources import Vector
+from .._input.stacks import ALL, Matrix, Numbers
 from .._regression.scan import covariate_values
 from .._regression.scan_blocks import as_indicators
-from .._regression.scan_model import span_of
 from .._regression.scan_run import infinite_cell
+from .._regression.scan_span import span_of
 from .._report.tables import plural
 from .calibration import Calibration
 from .categorical import TableScorer
@@ -120,8 +122,12 @@ def _score_correlations(
     scheduler: Scheduler,
     keeper: Keeper,
 ) -> Findings:
-    codes, labels = y.groups()
-    if len(labels) > 2 and (y.part.labels is not None or options.categorical_y):
+    classed = y.part.labels is not None or options.categorical_y
+    # The first rows show that most numbers are not two classes, and spare a sort of them all.
+    codes, labels = Vector(replace(y.part, data=y.part.data[: min(y.shape[0], 100), :])).groups()
+    if classed or len(labels) <= 2:
+        codes, labels = y.groups()
+    if len(labels) > 2 and classed:
         raise ValueError(
             f"method='correlation' needs a numeric or two-class y, but y has the classes "
             f"{some(labels)}. Use method='lr', or one class against the rest."
@@ -133,19 +139,23 @@ def _score_correlations(
     if design is not None:
         values = np.where(np.isnan(to_host(design)).any(axis=1), np.nan, values)
         notes.append(f"{plural(design.shape[1], 'covariate term')} regressed out")
-    groups = np.zeros(len(values), np.int64)
+    groups, terms = np.zeros(len(values), np.int64), list[tuple[Matrix]]()
+    if design is not None:
+        terms.append((Numbers(Part(design)),))
     if strata is not None:
         groups, names = strata.groups()
         values = np.where(groups == MISSING_CODE, np.nan, values)
-        dummies = (groups[:, None] == np.arange(1, len(names))).astype(float)
-        design = dummies if design is None else np.hstack([to_host(design), dummies])
+        terms.append((Dummies(groups, len(names), 1),))
         notes.append(f"tested within {len(names):,} strata")
+    adjusted_for = side_by_side(terms, len(values)) if terms else None
 
-    scorer = CorrelationScorer(features, values, design, scheduler)
+    scorer = CorrelationScorer(features, values, adjusted_for, scheduler)
     scores = scorer.scores(options.calibrate, options.min_count, len(labels) == 2, keeper)
     shuffled = None
     if options.permutations:
-        residuals = values if design is None else regress_out(values, design)
+        residuals = values
+        if adjusted_for is not None:
+            residuals = regress_out(values, adjusted_for.read(ALL, ALL, ALL, CPU)[0, ...])
         shuffled = permute_response(
             scorer, scores, residuals, groups, options.permutations, options.seed
         )
