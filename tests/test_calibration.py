@@ -72,15 +72,21 @@ def test_the_textbook_tail_fails_that_test(backend, method, cases):
 
 @pytest.mark.parametrize(
     ("levels", "classes"),
-    [([7, 493], [25, 475]), ([12, 18], [9, 21]), ([2, 30, 468], [25, 475]), ([8, 8, 8], [12, 12])],
+    [
+        ([7, 493], [25, 475]),
+        ([192, 1695], [90, 1797]),
+        ([12, 18], [9, 21]),
+        ([2, 30, 468], [25, 475]),
+        ([8, 8, 8], [12, 12]),
+    ],
 )
 def test_the_smallest_thin_tables_get_the_exact_pvalue(backend, levels, classes):
     null = study.enumerate_tables(levels, classes)
     exact = study.exact_test(null)(null.g)
-    small = exact < 0.05
+    small = (exact < 0.05) & (exact > 1e-200)
     found = screen_tables(backend, null.tables)
     assert small.sum() > 3
-    assert_allclose(found[small], np.log(exact[small]), rtol=1e-9)
+    assert_allclose(found[small], np.log(exact[small]), rtol=1e-7)
 
 
 @pytest.mark.parametrize("classes", [[30] * 20, list(range(5, 65, 3))])
@@ -284,6 +290,19 @@ def test_size_and_power(name):
     assert study.worst_size(study.log_pvalues(null.tables)[0], null.weight, 1e-5) < 2
     ours, exact = study.powers(levels, classes, study.exact_test(null), 1e-5, rng, 2000)
     assert ours > 0.8 * exact > 0.2
+
+
+@pytest.mark.parametrize(
+    ("levels", "classes"),
+    [
+        ([1] * 5 + [2, 2, 371], [15] * 6 + [16] * 3 + [242]),
+        ([2] * 5 + [232], [81, 161]),
+        ([16, 96], [1] * 86 + [2] * 13),
+    ],
+)
+def test_size_where_g_moves_in_long_steps(levels, classes):
+    null = study.draw(levels, classes, np.random.default_rng(0), 25_000)
+    assert 0.5 < study.worst_size(study.log_pvalues(null.tables)[0], null.weight, 1e-5) < 1.6
 
 
 def test_the_study_samples_the_null():

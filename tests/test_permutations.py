@@ -1,4 +1,4 @@
-"""Permutations, strata, covariates and pruning."""
+"""Permutations, strata and covariates."""
 
 import numpy as np
 import pytest

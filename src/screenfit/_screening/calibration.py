@@ -149,10 +149,10 @@ def _needs_own_null(levels: Array, classes: Array, excess: Array, df: Array) -> 
     least_expected = level * (klass / n)
     reached = (excess[:, None] > 2 * least_expected - MIN_EXCESS) | (n <= SMALL_TABLE)
     thin = xp.any((least_expected < THICK_COUNT) & reached, axis=1)
-    if levels.shape[2] == 1:
-        return thin
-    # Over many strata, it fails only where a rare level meets a rare class in narrow tables.
     own_df = (xp.count_nonzero(levels, axis=0) - 1) * (xp.count_nonzero(classes, axis=0) - 1)
+    if levels.shape[2] == 1:  # on 1 df, G moves in long steps, and its exact tail costs little
+        return thin | ((own_df == 1) & (least_expected < THICK_COUNT))[:, 0]
+    # Over many strata, it fails only where a rare level meets a rare class in narrow tables.
     skewed = xp.maximum(level, klass) < SKEWED_SHARE * n
     seldom = xp.any((least_expected < SELDOM_FILLED) & skewed & (own_df > 0), axis=1)
     return xp.where(df <= MAX_DF, thin, seldom & (xp.max(own_df, axis=1) <= MAX_STRATUM_DF))

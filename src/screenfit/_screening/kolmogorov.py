@@ -44,8 +44,8 @@ class SortedRows(NamedTuple):
         device = device_of(cells)
         rows, ends, present = sort_columns(cells)
         edges = device.arange(cells.shape[1] + 1) * cells.shape[0]
-        flat = (device.xp.reshape(one, (-1,)) for one in (rows, ends))
-        return cls(next(flat), next(flat), edges, edges[:-1] + present, classes)
+        rows, ends = (device.xp.reshape(one, (-1,)) for one in (rows, ends))
+        return cls(rows, ends, edges, edges[:-1] + present, classes)
 
     @classmethod
     def of_stored(cls, stored: Columns, classes: Classes) -> "SortedRows":

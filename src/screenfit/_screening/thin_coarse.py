@@ -122,7 +122,8 @@ def _round_side(
     share = means * sizes / rest
     step = step + STEP * (share < MINOR_SHARES[0]) + STEP * (share < MINOR_SHARES[1])
     fine = ~long | (means[-1] >= LARGE_SHARE * rows)
-    step = np.where(few, np.where(fine, FINE_STEP, FEW_STEP), step)
+    # With few totals, the errors of the rows outside are alike and add up.
+    step = np.where(few, np.where(fine, FINE_STEP * np.minimum(length / 8, 1), FEW_STEP), step)
     # What a total has beyond one row is what can vary, so that is what is rounded.
     steps = np.rint(np.log((means - 1) / (rows / length - 1)) / step)
     near = 1 + np.where(means > 1, (rounded / kept - 1) * np.exp(steps * step), 0.0)

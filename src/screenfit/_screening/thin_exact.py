@@ -20,7 +20,7 @@ MAX_TABLES = 6000  # so few are worth listing even if none merge
 MAX_WORK = 40_000
 FEW_STATES = 15
 MAX_STEPS = 600
-MAX_STATES = 200  # the remainders that the rows can leave
+MAX_STATES = 300  # the remainders that the rows can leave
 WAYS_SCALE = 20.0  # ways shrink by this / n for each observation, which keeps them in range
 TABLES_AT_ONCE = 1 << 17
 
@@ -45,11 +45,9 @@ def few_atoms(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
     Totals are sorted, and may start with zeros.
     """
-    dealt = rows[:, :-1]
-    total, log_tables = (
-        dealt.sum(axis=1),
-        np.minimum(_log_ways(rows, columns), _log_ways(columns, rows)),
-    )
+    dealt = np.minimum(rows[:, :-1], columns[:, :-1].sum(axis=1)[:, None])  # before the last column
+    total = dealt.sum(axis=1)
+    log_tables = np.minimum(_log_ways(rows, columns), _log_ways(columns, rows))
     moves = (dealt + 1) * np.minimum(dealt / 2 + 1, columns[:, -2:-1] + 1)
     steps = np.count_nonzero(_steps_needed(columns[:, :-1], total)[0], axis=1)
     # The values of G that merged tables take grow with the total, and more slowly on a lattice.

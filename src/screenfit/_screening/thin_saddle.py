@@ -238,6 +238,8 @@ def _continuity_correction(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
             2 * np.log(np.minimum(row / rows[:, 0], column / next_column)),
             next_column <= TINY_COLUMN,
         ),
+        # Beside one long row, it counts the tiny rows' observations outside a dominant column.
+        (2 * np.log(np.minimum(row / next_row, column / next_column)), next_row <= TINY_COLUMN),
         # G counts the few observations outside both the largest row and the largest column.
         (2 * np.log(n / next_row / next_column), (n - row) * (n - column) / n < FEW_OUTSIDE),
     ]
