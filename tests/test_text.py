@@ -187,7 +187,7 @@ def test_whole_numbers_as_text_ask_for_dummies_in_a_model():
 def test_genotypes_as_text(backend, gap, missing_value):
     rng = np.random.default_rng(1)
     X = rng.integers(0, 3, (ROWS, 70)) * (np.arange(70) % 2 == 0)
-    X[:, 1] = 2 * Y
+    X[9:, 1] = 2 * Y[9:]
     missing = rng.random(X.shape) < 0.02
     text, clean = np.where(missing, gap, X.astype(str)), np.where(missing, np.nan, X)
     for method in ("lr", "kolmogorov", "correlation"):

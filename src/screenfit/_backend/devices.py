@@ -29,7 +29,8 @@ class Device:
 
     def put(self, array: Array, dtype: Any = None) -> Array:
         """A number or dense array from anywhere, on this device; copied only if it must be."""
-        if np.isscalar(array) or device_of(array) != self:
+        at_home = self is CPU and type(array) is np.ndarray  # the usual case, and quick to tell
+        if not at_home and (np.isscalar(array) or device_of(array) != self):
             array = self._upload(to_host(array))
         return array if dtype is None else self.xp.astype(array, dtype, copy=False)
 
