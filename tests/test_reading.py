@@ -10,6 +10,7 @@ from scipy import sparse
 
 import screenfit as sf
 from screenfit._backend import fusion
+from screenfit._input.ordered import count_up_to
 from screenfit._screening import blocks
 
 from .reference import assert_same_screen, crosstab, g_and_df, mixed_columns
@@ -208,3 +209,26 @@ def test_sparse_columns_read_as_dense_ones_in_any_grouping(backend, kernels, mon
         assert_same_screen(sf.screen(matrix, y, calibrate=False, device=backend.device), expected)
         found = sf.count_tables(matrix, y, device=backend.device).to_frame()
         pd.testing.assert_frame_equal(found, cells)
+
+
+@pytest.mark.parametrize("targets", [5, 400])
+@pytest.mark.parametrize("inclusive", [False, True])
+def test_searches_in_sorted_columns_equal_numpys(backend, kernels, targets, inclusive):
+    rng = np.random.default_rng(targets)
+    columns = [
+        rng.integers(0, 40, 90) * 1.0,
+        rng.lognormal(0, 9, 70),
+        np.array([-np.inf, 0, 1, np.inf]),
+        np.array([0, 5e-324]),
+        np.full(3, 2.5),
+        np.zeros(0),
+        np.array([-1e308, 1e308]),
+    ]
+    columns, size = [*map(np.sort, columns)], np.array([*map(len, columns)])
+    values = np.concatenate(columns)
+    wanted = rng.choice(np.r_[values, values + 0.5], (targets, len(columns)))
+    arrays = map(backend, (values, size.cumsum() - size, size, wanted))
+    with backend.device.activate():
+        found = backend.host(count_up_to(*arrays, inclusive))
+    for column, some, counts in zip(columns, wanted.T, found.T, strict=True):
+        assert_array_equal(counts, column.searchsorted(some, "right" if inclusive else "left"))

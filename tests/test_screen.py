@@ -1,6 +1,7 @@
 """Statistics, ranking and selection."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -277,3 +278,16 @@ def test_uneven_strata_add_up_as_in_a_plain_loop(backend, levels, missing):
                 expected[:, j] += test.statistic, test.dof
         assert_allclose(backend.host(found.statistic), expected[0], rtol=1e-10)
         assert_array_equal(backend.host(found.df), expected[1])
+
+
+@pytest.mark.parametrize(
+    ("levels", "options"),
+    [(10, {"method": "kolmogorov"}), (10, {"method": "chi2"}), (32, {"categorical": True})],
+)
+def test_large_tables_stay_within_the_work_space(levels, options):
+    X = np.random.default_rng(0).integers(-1, levels, (1000, 6000), dtype=np.int8)
+    tracemalloc.start()
+    sf.screen(X, np.arange(1000) % 500, missing_value=-1, calibrate=False, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 256 << 20

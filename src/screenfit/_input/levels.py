@@ -67,7 +67,8 @@ def guess_values(cells: Array, most: int, whole: bool, missing_value: float | No
 
 
 def is_missing(values: np.ndarray, missing_value: float | None) -> np.ndarray:
-    return (values != values) | (values.astype(float) == missing_value)
+    marked = missing_value is not None and values.astype(float) == missing_value
+    return (values != values) | marked
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Cuts the columns into blocks whose tables fit the work space."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ from .._backend.devices import Device
 from .._backend.ops import item_bytes
 from .._backend.schedule import Scheduler
 from .._backend.sparse import sample_entry_columns
-from .._input.levels import FEW_LEVELS, MAX_WHOLE_LEVELS
 from .._input.parts import Part
 from .coded import SparseBlock
 
@@ -19,6 +18,7 @@ CELL_BYTES = 8
 ENTRY_BYTES = 16
 PIECE_CELLS = 1 << 19  # as many cells as take the time of one more round of statistics
 DENSE_BLOCK_BYTES = 24 << 20
+LEAST_COLUMNS = 2048
 SPARSE_BLOCK_BYTES = 128 << 20  # each block of a CSR matrix visits every row, so they are few
 
 
@@ -36,14 +36,12 @@ class Block(NamedTuple):
         return self.part.read(self.columns, device)
 
 
-def split_dense(
-    part: Part, table_bytes: Callable[[int], int], scheduler: Scheduler, passes: int
-) -> list[slice]:
+def split_dense(part: Part, table_bytes: int, scheduler: Scheduler, passes: int) -> list[slice]:
     rows = part.data.shape[0]
-    slots = MAX_WHOLE_LEVELS if part.labels is None else min(len(part.labels), FEW_LEVELS)
-    work = table_bytes(slots + 1) + rows * part.read_bytes(scheduler.device)
-    scanned = passes * rows * item_bytes(part.data)
-    return scheduler.split(part.width, work, DENSE_BLOCK_BYTES, scanned)
+    work = table_bytes + rows * part.read_bytes(scheduler.device)
+    # Large tables would leave rows too short to count at speed.
+    room = min(max(DENSE_BLOCK_BYTES, LEAST_COLUMNS * table_bytes), 3 * DENSE_BLOCK_BYTES)
+    return scheduler.split(part.width, work, room, passes * rows * item_bytes(part.data))
 
 
 def split_sparse(part: Part, column_bytes: int, scheduler: Scheduler, passes: int) -> list[slice]:

@@ -24,6 +24,7 @@ from .tabulate import Block, Tabulator
 
 GAP_UNITS = 2.0**44
 MAX_CLASSES = 1 << 18
+GAP_CELL_BYTES = 20  # a count, its share, and the search for the lowest
 SORTED_CELL_BYTES = 128
 
 
@@ -181,11 +182,11 @@ def _table_shares(tables: Tables) -> tuple[Array, Array, Array]:
     The last level, where all are 1, is left out. An absent class is put above the rest.
     """
     xp, grid = namespace(tables.cells), tables.grid()
-    below = [grid[0, ...]]
-    for level in range(1, grid.shape[0] - 1):  # there are few, and NumPy's running sum is slow
-        below.append(below[-1] + grid[level, ...])
+    shares = xp.astype(grid[: max(grid.shape[0] - 1, 1), ...], xp.float64)
+    for level in range(1, shares.shape[0]):  # there are few, and NumPy's running sum is slow
+        shares[level, ...] += shares[level - 1, ...]
     totals = xp.astype(tables.class_totals, xp.float64)
-    shares = xp.astype(xp.stack(below), xp.float64) / xp.maximum(totals, 1.0)
+    shares /= xp.maximum(totals, 1.0)
     high = xp.max(shares, axis=1)
     shares += 2 * xp.astype(totals == 0, xp.float64)
     return high, xp.min(shares, axis=1), shares

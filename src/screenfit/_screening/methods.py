@@ -22,7 +22,7 @@ from .._report.tables import plural
 from .calibration import Calibration
 from .categorical import TableScorer
 from .correlation import CorrelationScorer
-from .kolmogorov import MAX_CLASSES, GapScorer
+from .kolmogorov import GAP_CELL_BYTES, MAX_CLASSES, GapScorer
 from .permutation import permute_classes, permute_response
 from .prepare import make_target
 from .scores import AllScores, Findings, Keeper, score_blocks
@@ -97,6 +97,7 @@ def score_features(
                 f"method='kolmogorov' takes no strata and at most {MAX_CLASSES:,} classes. "
                 "Use method='lr'."
             )
+        tabulator = replace(tabulator, cell_bytes=GAP_CELL_BYTES)
         scorer = GapScorer(tabulator, options.min_count)
     else:
         calibration = Calibration(tabulator.classes.rows, scheduler.device, options.calibrate)

@@ -35,6 +35,7 @@ class Tabulator:
     classes: Classes
     scheduler: Scheduler
     strata: int = 1  # each has its own run of the classes
+    cell_bytes: int = CELL_BYTES  # of work space, for each cell of a table
 
     def run(
         self,
@@ -105,11 +106,14 @@ class Tabulator:
     def table_bytes(self, slots: int) -> int:
         """The work space for one column's tables and their statistics."""
         copies = 1 if self.strata == 1 else 2  # strata are laid side by side
-        return self.strata * FEATURE_BYTES + copies * slots * self.classes.count * CELL_BYTES
+        return self.strata * FEATURE_BYTES + copies * slots * self.classes.count * self.cell_bytes
 
     def _split(self, part: Part, passes: int) -> list[slice]:
         if not part.is_sparse:
-            return split_dense(part, self.table_bytes, self.scheduler, passes)
+            slots = MAX_WHOLE_LEVELS if part.labels is None else min(len(part.labels), FEW_LEVELS)
+            if part.labels is None and self.reading.as_levels.any():
+                slots = FEW_LEVELS
+            return split_dense(part, self.table_bytes(slots + 1), self.scheduler, passes)
         slots = max(2, len(self._guess(part, part.data.data, part.positions())))
         return split_sparse(part, self.table_bytes(slots), self.scheduler, passes)
 

@@ -131,7 +131,8 @@ def count_up_to(
 ) -> np.ndarray:
     counts = np.zeros(targets.shape, np.int64)
     if len(values):
-        _count_up_to(values, start, size, np.ascontiguousarray(targets), inclusive, counts)
+        search = _count_by_buckets if len(targets) > max(size.max(), SEARCHES) else _count_up_to
+        search(values, start, size, np.ascontiguousarray(targets), inclusive, counts)
     return counts
 
 
@@ -157,6 +158,42 @@ def _count_up_to(
                         below = (value < wanted[j]) | (inclusive & (value == wanted[j]))
                         found[j] += (tried - found[j]) * below
                 step >>= 1
+
+
+@kernel
+def _count_by_buckets(
+    values: Any, start: Any, size: Any, targets: Any, inclusive: bool, counts: Any
+) -> None:
+    """For more targets than values: an index of even buckets leaves a step or two to search."""
+    for j in range(len(size)):
+        column, last = values[start[j] : start[j] + size[j]], 2 * size[j]
+        if not len(column):
+            continue
+        least = np.float64(column[0])
+        scale = last / (np.float64(column[-1]) - least)
+        scale = scale if 0 < scale < np.inf else 0.0
+        edges = np.zeros(last + 2, np.int64)
+        for value in column:
+            edges[_bucket(value, least, scale, last) + 1] += 1
+        for at in range(last + 1):
+            edges[at + 1] += edges[at]
+        for i in range(len(targets)):
+            target = targets[i, j]
+            at = _bucket(target, least, scale, last)
+            low, high = edges[at], edges[at + 1]
+            while low < high:
+                middle = (low + high) >> 1
+                if column[middle] < target or (inclusive and column[middle] == target):
+                    low = middle + 1
+                else:
+                    high = middle
+            counts[i, j] = low
+
+
+@kernel
+def _bucket(value: Any, least: float, scale: float, last: int) -> int:
+    place = (np.float64(value) - least) * scale
+    return int(min(place, last)) if place > 0 else 0  # NaN too
 
 
 def count_bounds_passed(block: np.ndarray, bounds: np.ndarray) -> np.ndarray:
