@@ -89,13 +89,6 @@ def canonical(matrix: Sparse) -> Sparse:
         return matrix
 
 
-def entries_per_column(matrix: Sparse) -> np.ndarray:
-    """How many entries each column of a canonical matrix stores."""
-    if matrix.format == "csc":
-        return np.diff(to_host(matrix.indptr))
-    return to_host(sum_by(matrix.indices, matrix.shape[1]))
-
-
 def sample_entry_columns(matrix: Sparse, count: int) -> np.ndarray:
     """The sorted columns of about `count` evenly spaced entries of a canonical matrix."""
     step = matrix.nnz // count | 1
