@@ -291,3 +291,17 @@ def test_large_tables_stay_within_the_work_space(levels, options):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 256 << 20
+
+
+@pytest.mark.parametrize("width", [500, 1500])
+def test_equal_correlations_rank_by_index(backend, width):
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        X, y = rng.integers(0, 2, (160, width)), rng.integers(0, 2, 160)
+        count, total, both = X.sum(axis=0), y.sum(), y @ X
+        squared = (160 * both - count * total) ** 2 / (count * (160 - count))  # equal ratios tie
+        expected = np.argsort(-squared, kind="stable")
+        found = sf.screen(backend(X), y, method="correlation")
+        assert_array_equal(backend.host(found.ranking), expected)
+        hits = sf.screen(backend(X), y, method="correlation", top=300)
+        assert_array_equal(backend.host(hits.feature), expected[:300])

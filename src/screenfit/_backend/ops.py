@@ -113,17 +113,25 @@ def _transposing_copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def stable_argsort(keys: Array) -> Array:
-    """The ascending order of 1-D keys without NaN, ties by index."""
+def stable_argsort(keys: Array, slack: float = 0) -> Array:
+    """The ascending order of 1-D keys without NaN, ties by index.
+
+    A key that is at most `slack` above the one before it ties with that one.
+    """
     device = device_of(keys)
-    count = keys.shape[0]
+    xp, count = device.xp, keys.shape[0]
     if device is not CPU or not 512 < count < 1 << 31:
-        return device.xp.argsort(keys, stable=True)
+        order = xp.argsort(keys, stable=True)
+        if not slack or count < 2:
+            return order
+        ordered = xp.take(keys, order)
+        steps = xp.astype(ordered[1:] > ordered[:-1] + slack, xp.int64)
+        return xp.sort(xp.cumulative_sum(steps, include_initial=True) * count + order) % count
     # Two vectorised sorts are several times faster than one merge sort.
     order = np.argsort(keys)
     ordered = keys[order]
     tie_group = np.zeros(count, np.int64)
-    np.cumsum(ordered[1:] != ordered[:-1], out=tie_group[1:])
+    np.cumsum(ordered[1:] > (ordered[:-1] + slack if slack else ordered[:-1]), out=tie_group[1:])
     tie_group <<= 32
     tie_group |= order
     tie_group.sort()

@@ -12,7 +12,7 @@ from .._backend.devices import Array, Device, namespace, to_host
 from .._backend.multiplicity import CORRECTIONS, adjust_rising
 from .._backend.ops import stable_argsort
 from .scores import Findings, Kept, PermutationTests, Scores, blank_untestable
-from .selection import rank_key, tested_pvalues
+from .selection import TIE, best_of, rank_key, tested_pvalues
 
 
 class _Sifted(NamedTuple):
@@ -28,7 +28,7 @@ def _sift(top: int, rank_by: str, scores: Scores, pvalue: Array | None = None) -
     xp, scores = namespace(scores.score), blank_untestable(scores)
     key = rank_key(scores, rank_by)
     pvalue = xp.exp(scores.log_pvalue) if pvalue is None else pvalue
-    best = stable_argsort(key)[: min(top, key.shape[0])]
+    best = stable_argsort(key, TIE)[: min(top, key.shape[0])]
     fields = [xp.take(xp.broadcast_to(one, key.shape), best) for one in (key, pvalue, *scores)]
     masks = (scores.testable, xp.broadcast_to(scores.binned, key.shape))
     counts, pvalues = np.array([int(xp.count_nonzero(one)) for one in masks]), to_host(pvalue)
@@ -84,6 +84,6 @@ class BestScores:
 
     def _merge(self) -> list[np.ndarray]:
         fields = [np.concatenate(field) for field in zip(*self._pieces, strict=True)]
-        order = np.lexsort(fields[:2])[: self.top]
+        order = best_of(fields[1], fields[0], self.top)
         self._pieces, self._held = [[field[order] for field in fields]], len(order)
         return self._pieces[0]

@@ -4,6 +4,8 @@ import math
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from .._backend.devices import Array, namespace
 from .._backend.multiplicity import adjust
 from .._backend.ops import stable_argsort
@@ -11,7 +13,10 @@ from .scores import Findings, Scores
 
 RULES = ("fdr", "fwer", "ratio")
 RULE_CORRECTIONS = {"fdr": "bh", "fwer": "holm"}
-KEY_UNITS = {"score": 2.0**40, "tail": 2.0**32}
+# Correlations that are equal differ in their last digits, and not alike on every device. So keys
+# are counted in these units, and those within one unit tie.
+KEY_UNITS = {"score": 2.0**42, "tail": 2.0**34}
+TIE = 1.0
 
 
 def check_keep(keep: Any) -> None:
@@ -29,14 +34,19 @@ def default_size(rows: int) -> int:
 
 def rank(scores: Scores, by: str) -> Array:
     """Best first, ties by index, and what cannot be tested last."""
-    return stable_argsort(rank_key(scores, by))
+    return stable_argsort(rank_key(scores, by), TIE)
 
 
 def rank_key(scores: Scores, by: str) -> Array:
     xp = namespace(scores.score)
-    # Correlations that are equal differ in their last digits, and not alike on every device.
     key = scores.log_tail if by == "tail" else -scores.score
-    return xp.where(scores.testable, xp.round(key * KEY_UNITS[by]), xp.inf)
+    return xp.where(scores.testable, key * KEY_UNITS[by], xp.inf)
+
+
+def best_of(keys: np.ndarray, positions: np.ndarray, count: int) -> np.ndarray:
+    """Which of some features rank first, given their keys and their positions in X."""
+    by_position = positions.argsort(kind="stable")
+    return by_position[stable_argsort(keys[by_position], TIE)[:count]]
 
 
 def tested_pvalues(found: Findings) -> Array:

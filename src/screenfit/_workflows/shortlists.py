@@ -48,7 +48,7 @@ class Wanted:
             return Offer(numbers, positions, to_host(keys), to_host(values))
         if len(positions) <= 4 * self.depth:
             return Offer(numbers, np.broadcast_to(positions, shape), to_host(keys), None)
-        bound = sort_rows(keys)[:, self.depth - 1]
+        bound = sort_rows(keys)[:, self.depth - 1] + selection.TIE
         split, column = true_cells((keys <= bound[:, None]) & (keys < xp.inf))
         found = to_host(xp.take(xp.reshape(keys, (-1,)), split * len(positions) + column))
         return _best_of(numbers, to_host(split), positions[to_host(column)], found, self.depth)
@@ -58,13 +58,12 @@ def _best_of(
     numbers: np.ndarray, split: np.ndarray, positions: np.ndarray, keys: np.ndarray, depth: int
 ) -> Offer:
     """The `depth` lowest keys of each split, ties by position, padded with infinite ones."""
-    order = np.lexsort((positions, keys, split))
-    split = split[order]
-    place = np.arange(len(split)) - np.searchsorted(split, split)
-    order, at = order[place < depth], (split[place < depth], place[place < depth])
     shape = (len(numbers), depth)
     best = Offer(numbers, np.zeros(shape, np.int64), np.full(shape, np.inf), None)
-    best.positions[at], best.keys[at] = positions[order], keys[order]
+    by_split = np.split(split.argsort(), np.bincount(split).cumsum()[:-1])
+    for at, own in enumerate(by_split):
+        own = own[selection.best_of(keys[own], positions[own], depth)]
+        best.positions[at, : len(own)], best.keys[at, : len(own)] = positions[own], keys[own]
     return best
 
 
@@ -89,11 +88,11 @@ class Shortlists:
                 self.keys[number, offer.positions] = keys
                 self.beside[number, offer.positions] = values
             return
-        keys = np.hstack([self.keys[numbers], offer.keys])
-        positions = np.hstack([self.beside[numbers], offer.positions])
-        order = np.lexsort((positions, keys))[:, : self.wanted.depth]
-        self.keys[numbers] = np.take_along_axis(keys, order, 1)
-        self.beside[numbers] = np.take_along_axis(positions, order, 1)
+        every_key = np.hstack([self.keys[numbers], offer.keys])
+        every_position = np.hstack([self.beside[numbers], offer.positions])
+        for number, keys, positions in zip(numbers, every_key, every_position, strict=True):
+            best = selection.best_of(keys, positions, self.wanted.depth)
+            self.keys[number], self.beside[number] = keys[best], positions[best]
 
     def admitted(self, number: int, rows: int, alpha: float) -> np.ndarray:
         """The features of one split, best first. It had `rows` screening rows."""
@@ -106,5 +105,5 @@ class Shortlists:
         ranked = np.flatnonzero(
             beside <= np.log(alpha) + 1e-9 if self.wanted.pvalues else keys < np.inf
         )
-        ranking = ranked[stable_argsort(keys[ranked])]
+        ranking = ranked[stable_argsort(keys[ranked], selection.TIE)]
         return selection.candidates(found, ranking, self.wanted.keep, rows, alpha)[0]
