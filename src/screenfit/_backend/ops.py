@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .devices import CPU, Array, Namespace, device_of, to_host
+from .devices import CPU, Array, Namespace, device_of, namespace, to_host
 
 
 def native(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -176,6 +176,12 @@ def pick(array: Array, *keys: slice | np.ndarray) -> Array:
         return array[(first, *rest)]
 
     return native(gather, array)
+
+
+def gather(values: Array, positions: Array) -> Array:
+    """`values[positions]` for 1-D values and positions of any shape."""
+    xp = namespace(values)
+    return xp.reshape(xp.take(values, xp.reshape(positions, (-1,))), positions.shape)
 
 
 def put_cells(target: Array, keys: tuple[Any, ...], values: Array) -> Array:

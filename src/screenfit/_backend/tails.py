@@ -7,7 +7,7 @@ import numpy as np
 
 from .devices import CPU, Array, device_of, namespace, to_host
 from .fusion import fusable
-from .ops import any_true, special
+from .ops import any_true, gather, special
 
 UNDERFLOW = 1e-280  # below this a tail is taken in logs
 FRACTION_TERMS = 24  # so far out, continued fractions converge within a few terms
@@ -116,7 +116,7 @@ def _log_gamma_series(half: Array, df: Array, lowest: int, highest: int) -> Arra
     total: Array = 1.0
     for factors in SERIES_FACTORS[MAX_SERIES_DF // 2 - highest // 2 :]:
         total = total * bounded
-        total *= float(factors[whole]) if shared else _take(device.put(factors), whole)
+        total *= float(factors[whole]) if shared else gather(device.put(factors), whole)
         total += 1.0
 
     def odd_sum(total: Array, bounded: Array, several: Array) -> Array:
@@ -129,11 +129,6 @@ def _log_gamma_series(half: Array, df: Array, lowest: int, highest: int) -> Arra
         total, odd = total + xp.zeros_like(half), whole % 2 == 1
         total[odd] = odd_sum(total[odd], bounded[odd], xp.astype(whole[odd] > 1, xp.float64))
     return xp.minimum(xp.log(total) - half, 0.0)
-
-
-def _take(table: Array, index: Array) -> Array:
-    xp = namespace(table)
-    return xp.reshape(xp.take(table, xp.reshape(index, (-1,))), index.shape)
 
 
 def _log_gamma_fraction(a: Array, x: Array) -> Array:

@@ -13,7 +13,6 @@ from .._backend.devices import CPU, Array, Device, namespace
 from .._backend.ops import pick
 from .._backend.sparse import Sparse
 from .checks import some
-from .groups import code_labels
 from .parts import MISSING_CODE, Features, Part
 from .sources import Vector
 from .stacks import ALL, Key, Matrix, Numbers, row_entries
@@ -180,7 +179,7 @@ def code_levels(
 ) -> tuple[np.ndarray, tuple[Any, ...]]:
     """Each row's position in `levels`, which by default are those that the `used` rows have."""
     part = vector.part
-    codes, labels = code_labels(vector) if part.labels is None else (part.data[:, 0], part.labels)
+    codes, labels = vector.groups() if part.labels is None else (part.data[:, 0], part.labels)
     occurs = np.zeros(len(labels) + 1, bool)  # the last entry takes MISSING_CODE
     occurs[codes if used is None else codes[used]] = True
     found = np.flatnonzero(occurs[:-1])

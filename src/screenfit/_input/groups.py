@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.devices import CPU, to_host
+from .._backend.devices import to_host
 from .._backend.grouping import sort_rows_by
 from .parts import MISSING_CODE, Part
-from .sources import Vector, as_array, label_values, read_vector
+from .sources import Vector, as_array, read_vector
 from .stacks import Numbers
 
 
@@ -24,32 +24,13 @@ class Groups:
         return np.cumsum(self.sizes) - self.sizes
 
 
-def code_labels(vector: Vector) -> tuple[np.ndarray, np.ndarray]:
-    """`vector.groups()`, without a sort for text and for whole numbers that lie close together."""
-    part = vector.part
-    values = part.read(slice(None), CPU)[:, 0]
-    if values.dtype.kind not in "iu":
-        return vector.groups()
-    least = int(values.min()) if part.labels is None else 0
-    if int(values.max()) > min(least + 4 * len(values), 1 << 62):
-        return vector.groups()
-    steps = np.subtract(values, least, dtype=np.int64, casting="unsafe")
-    occurs = np.zeros(int(steps.max()) + 2, bool)  # the last entry takes MISSING_CODE
-    occurs[steps] = True
-    recode = np.cumsum(occurs) - 1
-    recode[-1] = MISSING_CODE
-    return recode[steps], label_values(
-        part, (np.flatnonzero(occurs[:-1]) + least).astype(values.dtype)
-    )
-
-
 def read_groups(keys: list[Vector]) -> Groups:
     """The groups of rows that agree in every key. With several keys the labels are tuples."""
-    codes, labels = code_labels(keys[0])
+    codes, labels = keys[0].groups()
     if len(keys) > 1:
         labels = np.fromiter(((label,) for label in labels.tolist()), object)
     for key in keys[1:]:
-        inner, names = code_labels(key)
+        inner, names = key.groups()
         codes, pairs = _pair_codes(codes, inner, len(names))
         outer, at = divmod(pairs, len(names))
         both = zip(labels[outer], names[at].tolist(), strict=True)
@@ -63,7 +44,7 @@ def _pair_codes(outer: np.ndarray, inner: np.ndarray, count: int) -> tuple[np.nd
     """Codes for the pairs that occur, and those pairs as outer * count + inner."""
     missing = (outer == MISSING_CODE) | (inner == MISSING_CODE)
     pairs = np.where(missing, MISSING_CODE, outer * count + inner)
-    codes, found = code_labels(Vector(Part(pairs[:, None])))
+    codes, found = Vector(Part(pairs[:, None])).groups()
     return (codes - 1, found[1:]) if missing.any() else (codes, found)
 
 
@@ -75,7 +56,7 @@ class Clusters:
 
 def number_clusters(vector: Vector, fits: np.ndarray | None, shape: tuple[int, ...]) -> Clusters:
     """Number each fit's clusters. `fits` says which fit a row is in, unless all share them."""
-    codes, labels = code_labels(vector)
+    codes, labels = vector.groups()
     if fits is not None and len(labels):
         codes, pairs = _pair_codes(fits, codes, len(labels))
         firsts = np.searchsorted(pairs, np.arange(fits.max() + 1) * len(labels))

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._backend.devices import Array, device_of, namespace
 from .._backend.fusion import fusable, is_large
-from .._backend.ops import is_kind, pick, sort_rows, stable_argsort, sum_by
+from .._backend.ops import gather, is_kind, pick, sort_rows, stable_argsort, sum_by
 from .._backend.sparse import Columns
 
 
@@ -105,12 +105,6 @@ def alike_columns(
     Array operations would take longer to find groups than those save, so here each stands alone.
     """
     return np.arange(len(marks)), np.arange(len(marks))
-
-
-def gather(values: Array, positions: Array) -> Array:
-    """`values[positions]` for 1-D values and positions of any shape."""
-    xp = namespace(values)
-    return xp.reshape(xp.take(values, xp.reshape(positions, (-1,))), positions.shape)
 
 
 @fusable("ordered", when=lambda values, *rest: _has_many(values) or _has_many(rest[2]))

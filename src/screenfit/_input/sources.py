@@ -153,14 +153,17 @@ class Vector:
 
 
 def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique` with its inverse. Class numbers and codes need no sort."""
-    most = max(1 << 12, len(values))
-    if values.dtype.kind != "i" or not len(values) or values.min() < 0 or values.max() > most:
+    """`np.unique` with its inverse. Whole numbers that lie close together need no sort."""
+    if values.dtype.kind not in "iu" or not len(values):
         return np.unique(values, return_inverse=True)
-    codes = values.astype(np.int64)
-    occurs = np.bincount(codes) > 0
-    distinct = np.flatnonzero(occurs).astype(values.dtype)
-    return distinct, codes if occurs.all() else (np.cumsum(occurs) - 1)[codes]
+    least, most = int(values.min()), int(values.max())
+    if most > min(least + max(1 << 12, 4 * len(values)), 1 << 62):
+        return np.unique(values, return_inverse=True)
+    steps = np.subtract(values, least, dtype=np.int64, casting="unsafe")
+    occurs = np.zeros(most - least + 1, bool)
+    occurs[steps] = True
+    distinct = (np.flatnonzero(occurs) + least).astype(values.dtype)
+    return distinct, steps if occurs.all() else (np.cumsum(occurs) - 1)[steps]
 
 
 def label_values(part: Part, values: np.ndarray) -> np.ndarray:

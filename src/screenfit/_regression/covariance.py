@@ -27,6 +27,7 @@ from .passes import Rows, Sums
 from .solve import QR_LIMITS, Solution
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "CR1", "guarded")
+# The power of 1 - leverage that divides each squared residual.
 LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
 MIN_ROWS_OFF_MODE = 5
 VANISHED = 1e-12  # the share of the classical variance below which a robust one is only rounding

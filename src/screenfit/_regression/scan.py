@@ -24,11 +24,11 @@ from .._input.sources import read_features
 from .._input.stacks import ALL, Matrix, Numbers, count_axes, settle
 from .._input.variables import as_measurements, parse_terms, read_predictors
 from .._report.tables import plural
+from .covariance import LEVERAGE_POWER
 from .scan_blocks import as_indicators
 from .scan_hits import HitList
 from .scan_result import ScanHits, ScanResult, ScanSetting
 from .scan_run import Findings, Job, Tests, infinite_cell, run_all, too_few_rows
-from .scan_sums import ROBUST_POWERS
 from .scan_weights import BAND_BYTES
 
 HELD_BYTES = 16 << 20
@@ -180,7 +180,7 @@ def _read(
     n_jobs: int | None,
     progress: bool,
 ) -> _Inputs:
-    check_choice("cov", cov, [None, "classical", *ROBUST_POWERS])
+    check_choice("cov", cov, [None, "classical", *LEVERAGE_POWER])
     y = settle(y, "y")
     features = in_days(read_predictors(X, missing_value, names, numeric=True))
     responses = in_days(as_measurements(read_features(y, "y"), "y"))

@@ -10,10 +10,11 @@ from .._backend.devices import Array, namespace, to_host
 from .._backend.ops import put_block, put_columns
 from .._backend.schedule import Scheduler
 from .._input.stacks import ALL
+from .covariance import LEVERAGE_POWER
 from .scan_blocks import Block
 from .scan_model import NullModel
 from .scan_span import Span, span_of
-from .scan_sums import ROBUST_POWERS, Fits, choose_error, row_variances
+from .scan_sums import Fits, choose_error, row_variances
 from .scan_weights import Recipe, orthonormal, over_bands
 
 LEAST_RSS = 2.0**-106  # of a unit y: rounding hides less, and an exact fit keeps a finite t
@@ -123,14 +124,14 @@ def _fit(residuals: Residuals, n_obs: Array, cov: str, scheduler: Scheduler) -> 
     def robust_squares(rows: slice) -> list[Array]:
         basis, x, y = read(rows)
         leverage = xp.sum(basis * basis, axis=1, keepdims=True) + x * x
-        spread = row_variances(y - slope * x, leverage, error[..., None], ROBUST_POWERS[cov])
+        spread = row_variances(y - slope * x, leverage, error[..., None], LEVERAGE_POWER[cov])
         return [(spread @ (x * x).mT)[..., 0]]
 
     slope, rank = over_bands(products, bands, scheduler)
     df = n_obs - xp.round(rank) - 1
     spare = xp.where(df > 0, df, xp.nan)[:, None]
     error = over_bands(squares, bands, scheduler)[0] / spare
-    if cov in ROBUST_POWERS:
+    if cov in LEVERAGE_POWER:
         robust = over_bands(robust_squares, bands, scheduler)[0] + 0 * spare
         error = choose_error(cov, error, robust, n_obs[:, None] / spare)
     error = xp.maximum(error, LEAST_RSS / spare)

@@ -7,12 +7,12 @@ from .._backend.fusion import elementwise
 from .._backend.linalg import inverse_cholesky, matmul
 from .._backend.ops import any_true, put_columns, sort_rows
 from .._input.stacks import ALL
+from .covariance import LEVERAGE_POWER, MIN_ROWS_OFF_MODE
 from .scan_blocks import Block
 from .scan_exact import refit
 from .scan_model import NullModel
-from .scan_sums import ROBUST_POWERS, Fits, Lines, Sums, choose_error
+from .scan_sums import Fits, Lines, Sums, choose_error
 
-GUARD_ROWS = 5
 CANCELLATION = 1e-5  # a difference of sums smaller than this share of them is not trusted
 SMALLEST_SQUARES = 1e-200
 
@@ -37,7 +37,7 @@ def fit_block(
         fits, doubtful = from_sums(block, model, sums, shift, False)
     if any_true(doubtful):
         fits = refit(block, model, fits, doubtful)
-    least = max(min_count, GUARD_ROWS if model.cov == "guarded" else 1)
+    least = max(min_count, MIN_ROWS_OFF_MODE if model.cov == "guarded" else 1)
     return fits, _rare(block, model, sums, least) if least > 1 else None
 
 
@@ -69,10 +69,10 @@ def from_sums(
     coef, stderr, correlation, doubtful = elementwise(
         _classical, xy, yy, *for_features, doubt, model.scale
     )
-    if model.cov in ROBUST_POWERS:
+    if model.cov in LEVERAGE_POWER:
         error = (stderr / model.scale) ** 2
         lines = Lines(x_coef, xx, coef / model.scale, error * xx[:, None], y_coef, whitener)
-        robust = block.robust_sums(model, shift, lines, ROBUST_POWERS[model.cov]) / xx[:, None]
+        robust = block.robust_sums(model, shift, lines, LEVERAGE_POWER[model.cov]) / xx[:, None]
         error = choose_error(model.cov, error, robust / xx[:, None], (n_obs / df)[:, None])
         stderr = xp.sqrt(error) * model.scale
     return Fits(coef, stderr, correlation, n_obs, df), doubtful

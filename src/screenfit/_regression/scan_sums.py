@@ -14,8 +14,6 @@ from .._backend.ops import all_true, any_true, is_kind
 from .._backend.products import FULL_LEVERAGE
 
 TILE_CELLS = 1 << 16
-# The power of 1 - leverage that divides each squared residual.
-ROBUST_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2, "guarded": 2}
 
 
 class Cells(NamedTuple):

@@ -22,14 +22,13 @@ class TableScorer:
     method: str
     calibration: Calibration
     min_count: int
-    strata: int
 
     def __call__(self, block: Block, data: Any) -> Iterator[tuple[np.ndarray, Scores]]:
         for piece in self.tabulator.pieces(block, data):
             yield piece.columns, self.score(piece, self.tables(piece))
 
     def tables(self, piece: Piece) -> Tables:
-        return piece.tables(self.tabulator.reading.missing_is_level, self.strata)
+        return piece.tables(self.tabulator.reading.missing_is_level, self.tabulator.strata)
 
     def score(self, piece: Piece, tables: Tables) -> Scores:
         xp = namespace(tables.cells)

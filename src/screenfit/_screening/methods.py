@@ -101,9 +101,7 @@ def score_features(
         scorer = GapScorer(tabulator, options.min_count)
     else:
         calibration = Calibration(tabulator.classes.rows, scheduler.device, options.calibrate)
-        scorer = TableScorer(
-            tabulator, options.method, calibration, options.min_count, target.n_strata
-        )
+        scorer = TableScorer(tabulator, options.method, calibration, options.min_count)
     if strata is not None:
         notes.append(f"tested within {target.n_strata:,} strata")
     scores = score_blocks(tabulator, scorer, keeper)

@@ -6,8 +6,7 @@ depend on one level total, one class total and n.
 
 from .._backend.devices import Array, device_of, namespace
 from .._backend.hypergeometric import expected_gains
-from .._backend.ops import put_columns, sum_by
-from .._input.ordered import gather
+from .._backend.ops import gather, put_columns, sum_by
 from .tables import Tables, count_runs
 
 MAX_PLAIN_TOTALS = 32

@@ -65,12 +65,17 @@ class Target:
     strata: np.ndarray | None  # each row's stratum
     n_strata: int
 
+    def class_codes(self, size: int) -> np.ndarray:
+        """Each row's class, where each stratum has its own `size` of them, or MISSING_CODE."""
+        codes = self.response.codes
+        if self.strata is None:
+            return codes
+        known = (codes != MISSING_CODE) & (self.strata != MISSING_CODE)
+        return np.where(known, self.strata.astype(np.int64) * size + codes, MISSING_CODE)
+
     def tabulator(self, features: Features, reading: Reading, scheduler: Scheduler) -> Tabulator:
-        codes, count = self.response.codes, len(self.response.labels)
-        if self.strata is not None:
-            known = (codes != MISSING_CODE) & (self.strata != MISSING_CODE)
-            codes = np.where(known, self.strata * count + codes, MISSING_CODE)
-        classes = Classes(codes, count * self.n_strata, scheduler.device)
+        count = len(self.response.labels)
+        classes = Classes(self.class_codes(count), count * self.n_strata, scheduler.device)
         return Tabulator(features, reading, classes, scheduler, self.n_strata)
 
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from .._backend.devices import Array, Device, device_of, to_host
 from .._backend.fusion import fusable
-from .._backend.ops import argsort_rows, in_c_order, put_columns, sort_rows, split_mix
-from .._input.ordered import gather
+from .._backend.ops import argsort_rows, gather, in_c_order, put_columns, sort_rows, split_mix
 
 KEY_BYTES = 48  # of work space, for each row of each permutation being drawn
 

@@ -85,19 +85,16 @@ class Tables:
         xp = namespace(values)
         return xp.sum(xp.reshape(values, (*values.shape[:-1], self.strata, -1)), axis=-2)
 
-    def of_strata(self, start: int, stop: int) -> "Tables":
-        """The tables of a run of strata."""
-        if (start, stop) == (0, self.strata):
-            return self
-        features = self.width // self.strata
-        run = (..., slice(start * features, stop * features))
-        shared = None if self.stratum_totals is None else self.stratum_totals[:, start:stop]
+    def without_last_stratum(self) -> "Tables":
+        strata = self.strata - 1
+        run = (..., slice(0, strata * (self.width // self.strata)))
+        shared = None if self.stratum_totals is None else self.stratum_totals[:, :strata]
         return Tables(
             self.cells[run],
             self.level_totals[run],
-            self.class_totals[run] if shared is None or stop - start > 1 else shared,
+            self.class_totals[run] if shared is None or strata > 1 else shared,
             None if self.keys is None else self.keys[run],
-            stop - start,
+            strata,
             shared,
         )
 

@@ -131,7 +131,7 @@ class Rounds:
     ) -> list[Verdict]:
         """Large splits run side by side, each on one thread."""
         scheduler = self.screener.scheduler
-        alone = Scheduler(scheduler.device, 1, False)
+        alone = scheduler.alone()
         fitter = replace(self.fitter, scheduler=alone, n_jobs=1)
 
         def work(run: slice, _: Any) -> list[Verdict]:

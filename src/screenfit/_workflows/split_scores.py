@@ -26,14 +26,6 @@ from .shortlists import Offer, Wanted, some_scores
 MAX_PRODUCT_CLASSES = 32  # beyond this, counting each split afresh is the cheaper way
 
 
-def class_codes(target: Target, size: int) -> np.ndarray:
-    """Each stratum has its own `size` classes. Rows that are not screened are MISSING_CODE."""
-    codes = target.response.codes.astype(np.int32)
-    if target.strata is None:
-        return codes
-    return np.where(codes == MISSING_CODE, MISSING_CODE, target.strata.astype(int) * size + codes)
-
-
 @dataclass(frozen=True)
 class _Layout:
     """The classes of the splits, on the rows that a piece has."""
@@ -56,7 +48,7 @@ class SplitScorer:
         size = max(len(one.response.labels) for one in targets)
         self.strata = max(one.n_strata for one in targets)
         self.count = count = size * self.strata
-        codes = np.stack([class_codes(one, size) for one in targets])
+        codes = np.stack([one.class_codes(size) for one in targets], dtype=np.int32)
 
         def layout(codes: np.ndarray) -> _Layout:
             held_out_last = np.where(codes < 0, count, codes).astype(np.min_scalar_type(-count - 1))

@@ -28,7 +28,7 @@ from .._screening.scores import AllScores, Findings
 from .._screening.summed import run_on_counts
 from .._screening.tabulate import Tabulator
 from .shortlists import Offer, Shortlists
-from .split_scores import SplitScorer, class_codes, correlation_scores
+from .split_scores import SplitScorer, correlation_scores
 from .splits import Split, Study, as_vector
 
 TABLE_METHODS = ("lr", "chi2", "ig")
@@ -67,13 +67,11 @@ class SplitScreener:
         size, strata = len(target.response.labels), target.n_strata
         codes = np.full(len(study.y), MISSING_CODE)
         codes[study.usable] = size * strata
-        codes[split.screening] = class_codes(target, size)[split.screening]
+        codes[split.screening] = target.class_codes(size)[split.screening]
         classes = Classes(codes, size * (strata + 1), device)
         tabulator = Tabulator(self.features, self.reading, classes, self.scheduler, strata + 1)
         calibration = Calibration(classes.rows, device, True)
-        scorer = TableScorer(
-            tabulator, self.options.method, calibration, self.options.min_count, strata + 1
-        )
+        scorer = TableScorer(tabulator, self.options.method, calibration, self.options.min_count)
         targets = [study.target(one)[0] for one in others]
         more = SplitScorer(targets, scorer, lists.wanted) if others else None
         whole = AllScores(self.features.shape[1], device)
@@ -82,7 +80,7 @@ class SplitScreener:
             outcomes = []
             for piece in tabulator.pieces(block, data):
                 tables, at = scorer.tables(piece), block.positions(piece.columns)
-                scores = scorer.score(piece, tables.of_strata(0, tables.strata - 1))
+                scores = scorer.score(piece, tables.without_last_stratum())
                 outcomes.append((at, scores, [] if more is None else [*more.offers(piece, at)]))
             return outcomes
 

@@ -1,12 +1,12 @@
 """Permuted counts by population count: rows are bits, and a product is popcount(a & b)."""
 
-import math
 from typing import Any
 
 import numpy as np
 from numba.extending import intrinsic
 
 from . import kernel, strided_rows
+from .blocks import scratch
 from .ordered import scramble
 
 UNROLL = 8  # words combined for each load and store of a counter
@@ -32,12 +32,6 @@ def _pack(flags: np.ndarray) -> np.ndarray:
     return padded.view(np.uint64)
 
 
-def _aligned_words(*shape: int) -> np.ndarray:
-    """Zeros that start a cache line. Vector loads that straddle two lines take twice as long."""
-    words = np.zeros(math.prod(shape) + 7, np.uint64)
-    return words[-words.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
-
-
 def random_keys(
     fixed: np.ndarray, origin: int, numbers: slice, top_bits: int, mask: int
 ) -> np.ndarray:
@@ -59,7 +53,7 @@ def _random_keys(fixed: Any, counter: Any, top_bits: Any, mask: Any, keys: Any) 
 def count_permuted(cells: np.ndarray, values: np.ndarray, labels: Any) -> np.ndarray:
     by_class = labels.form("bits", lambda: _pack(labels.onehot(np.bool_)))
     width = cells.shape[1]
-    by_level = _aligned_words(len(values), -(-width // TILE), by_class.shape[1], TILE)
+    by_level = scratch(len(values), -(-width // TILE), by_class.shape[1], TILE).view(np.uint64)
     for first, flat, stride, length in strided_rows(cells):
         _pack_columns(flat, stride, len(cells), values.astype(cells.dtype), by_level, first, length)
     counts = np.empty((len(values), len(by_class), width), np.int32)
