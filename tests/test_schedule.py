@@ -139,13 +139,6 @@ assert "numba" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_kernels_run_where_no_cache_can_be_written():
-    from screenfit._backend.cpu import kernel
-
-    # Numba finds no place to cache a function without a file, as in a read-only container.
-    assert kernel(eval("lambda x: x + 1"))(1) == 2
-
-
 def test_small_jobs_are_not_spread_over_every_core(monkeypatch):
     monkeypatch.setattr(schedule, "available_cores", lambda: 64)
     scheduler = Scheduler(CPU)

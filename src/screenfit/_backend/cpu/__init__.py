@@ -1,14 +1,30 @@
 """Numba kernels. Each stands in for the `fusable` function of the same name."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numpy.lib.stride_tricks import as_strided
 
 COPY_BYTES = 8 << 20
+
+# A kernel's machine code includes helpers and constants from other files of the backend, but Numba
+# watches only the kernel's own file. So each cache entry is named after all of them.
+_SOURCES = [path for up in (0, 1) for path in sorted(Path(__file__).parents[up].glob("*.py"))]
+_VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
+
+
+class _OptionalCache(FunctionCache):
+    """Numba's cache on disk, except that a call still succeeds when the disk is full."""
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(sig, data)
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
@@ -16,10 +32,11 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 
     Numba's own thread pools (`parallel=True`) are unsafe under fork and concurrent callers.
     """
-    compiled = numba.njit(function, nogil=True, error_model="numpy", **options)
+    function.__qualname__ += f"_{_VERSION}"
+    compiled: Any = numba.njit(function, nogil=True, error_model="numpy", **options)
     # Numba raises if it can write neither beside the package nor in the user's home.
     with suppress(RuntimeError):
-        compiled.enable_caching()
+        compiled._cache = _OptionalCache(function)
     return compiled
 
 
