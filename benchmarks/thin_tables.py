@@ -20,8 +20,8 @@ from scipy import sparse, special, stats
 
 import screenfit as sf
 from screenfit._backend.devices import CPU
-from screenfit._screening.calibration import Calibration
-from screenfit._screening.tables import Tables
+from screenfit._stats.calibration import Calibration
+from screenfit._stats.tables import Tables
 
 LEVELS = (0.05, 1e-3, 1e-5, 1e-7)
 DEPTH = 18.0  # the chain is flat in ln p down to minus this

@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import screenfit as sf
-from screenfit._backend import fusion
+from screenfit._backend import dispatch
 from screenfit._backend.devices import to_host
-from tests.test_kernel_signatures import definitions, kernels_in
+from tests.backend.test_kernel_signatures import definitions, kernels_in
 
 RANDOM = np.random.default_rng(0)
 GENOTYPES = RANDOM.integers(0, 3, (601, 1031), dtype=np.int8)
@@ -66,7 +66,7 @@ def definition(name):
 
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_equal_their_definitions(backend, monkeypatch, case):
-    find, compared = fusion._find, set()
+    find, compared = dispatch._find, set()
 
     def find_checked(package, module, name):
         kernel = find(package, module, name)
@@ -75,15 +75,15 @@ def test_kernels_equal_their_definitions(backend, monkeypatch, case):
             found = kernel(*arguments)
             if found is not NotImplemented:
                 with monkeypatch.context() as patch:
-                    patch.setattr(fusion, "FORCED", False)
+                    patch.setattr(dispatch, "FORCED", False)
                     assert_close(found, definition(name)(*arguments), name)
                 compared.add(name)
             return found
 
         return checked if kernel and package == backend.device.kernels else None
 
-    monkeypatch.setattr(fusion, "FORCED", True)
-    monkeypatch.setattr(fusion, "_find", find_checked)
+    monkeypatch.setattr(dispatch, "FORCED", True)
+    monkeypatch.setattr(dispatch, "_find", find_checked)
     kernels, call = CASES[case]
     call(backend)
     assert compared >= set(kernels)

@@ -16,10 +16,11 @@ def _as_class(module):
     return type(module.__name__, (), members)
 
 
-for _found in pkgutil.iter_modules(tests.__path__):
-    if _found.name.startswith("test_"):
-        _module = import_module(f"tests.{_found.name}")
-        globals()[_found.name.title().replace("_", "")] = _as_class(_module)
+for _found in pkgutil.walk_packages(tests.__path__, "tests."):
+    if ".test_" in _found.name:
+        _module = import_module(_found.name)
+        _words = _found.name.removeprefix("tests.").replace(".test_", "_")
+        globals()["Test" + _words.title().replace("_", "")] = _as_class(_module)
         for _name, _member in vars(_module).items():
             if type(_member).__name__ == "FixtureFunctionDefinition":
                 # Fixtures land in one namespace here, so a clash would swap them in silence.

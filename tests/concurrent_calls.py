@@ -12,7 +12,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_info
 
 import screenfit as sf
-from screenfit._backend import devices, fusion
+from screenfit._backend import devices, dispatch
 
 RNG = np.random.default_rng(0)
 X = RNG.integers(0, 3, (400, 600), dtype=np.int8)
@@ -40,7 +40,7 @@ def blas_threads():
 
 def answer(number, kernels):
     """The result of one call, made in many blocks, and whether BLAS was left as it was."""
-    fusion.FORCED, devices.WORK_BYTES = kernels, 1 << 20
+    dispatch.FORCED, devices.WORK_BYTES = kernels, 1 << 20
     before = blas_threads()
     return CALLS[number % len(CALLS)](), blas_threads() == before
 

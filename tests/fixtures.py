@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from screenfit._backend import fusion
+from screenfit._backend import dispatch
 from screenfit._backend.devices import Device
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -33,7 +33,7 @@ def kernels(request, backend, monkeypatch):
     """Run a test with the fused kernels forbidden, then forced."""
     if request.param and backend.device.kernels is None:
         pytest.skip("this backend has no fused kernels")
-    monkeypatch.setattr(fusion, "FORCED", request.param)
+    monkeypatch.setattr(dispatch, "FORCED", request.param)
 
 
 @pytest.fixture

@@ -147,3 +147,9 @@ def memory_bytes(device: Device) -> float:
     if not hasattr(os, "sysconf"):  # Windows, which refuses such an allocation by itself
         return float("inf")
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

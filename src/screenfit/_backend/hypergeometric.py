@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .devices import Array, device_of, namespace
-from .fusion import fusable, is_large
+from .dispatch import fusable, is_large
 from .ops import any_true, special
 
 SERIES_FROM = 16.0  # the expected count from which the moment series is good to about 1e-5
@@ -19,7 +19,7 @@ K_LOG_K = np.arange(SERIES_FROM + SUMMED_COUNTS) * np.log(
 
 
 @fusable(
-    "hypergeometric",
+    "special",
     when=lambda levels, classes, *_: is_large(levels.size * classes.shape[0], 1 << 15),
 )
 def expected_gains(levels: Array, classes: Array, repeats: Array, rows: Array) -> Array:

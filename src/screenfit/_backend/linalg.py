@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .devices import CPU, Array, device_of, namespace
-from .fusion import fusable
+from .dispatch import fusable
 from .ops import all_true, native
 
 # Between these orders factors are built from halves by matmul. SciPy's LAPACK has a thread pool of
@@ -28,13 +28,13 @@ def _is_high(stack: Array, *_: Any) -> bool:
     return bool(stack.shape[0] >= MANY)
 
 
-@fusable("linalg", when=_is_high)
+@fusable("gram", when=_is_high)
 def matmul(left: Array, right: Array) -> Array:
     """`left @ right` for two stacks of one height."""
     return left @ right
 
 
-@fusable("linalg", when=_is_high)
+@fusable("gram", when=_is_high)
 def row_dots(left: Array, right: Array) -> Array:
     """The sum of `left * right` over the last axis, for two stacks of one shape."""
     return namespace(left).vecdot(left, right)
@@ -69,7 +69,7 @@ def _has_many(gram: Array, _: Array) -> bool:
     return _is_high(gram) or bool(gram.shape[0] >= 16 and gram.size >= 1 << 17)
 
 
-@fusable("linalg", when=_has_many)
+@fusable("gram", when=_has_many)
 def inverse_cholesky(gram: Array, kept: Array) -> Array:
     """The upper triangular T with T' gram T = I, over the `kept` rows and columns.
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .devices import CPU, Array, Namespace, device_of, namespace, to_host
+from .dispatch import fusable
 
 
 def native(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -231,3 +232,24 @@ def split_mix(counter: Array) -> Array:
     state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
     state = (state ^ (state >> 27)) * 0x94D049BB133111EB
     return state ^ (state >> 31)
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A view that cannot be written to."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+@fusable("sorted", when=lambda codes, count: len(codes) >= 1 << 19)
+def sort_rows_by(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in stable order of their codes, less those coded -1, and the number with each."""
+    sizes = np.bincount(codes + 1, minlength=count + 1)
+    narrow = count < 1 << 15  # NumPy sorts 16-bit keys by radix
+    order = np.argsort(codes.astype(np.int16), kind="stable") if narrow else stable_argsort(codes)
+    return order[sizes[0] :], sizes[1:]
+
+
+@fusable("sorted", when=lambda matrix, rows: matrix.size >= 1 << 19)
+def take_rows(matrix: Array, rows: slice | np.ndarray) -> Array:
+    return pick(matrix, rows)

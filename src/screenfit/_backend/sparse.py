@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .devices import CPU, Array, Device, device_of, namespace, to_host
-from .fusion import fusable
+from .dispatch import fusable
 from .ops import pick, put_columns, stable_argsort, sum_by
 
 Sparse: TypeAlias = Any

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .devices import CPU, Device
-from .fusion import fusable
+from .dispatch import fusable
 from .ops import true_cells
 from .sparse import Sparse
 
@@ -136,9 +136,9 @@ def _is_large(matrix: Sparse, *_: Any) -> bool:
     return bool(matrix.nnz >= 1 << 16)
 
 
-@fusable("sparse_rows", when=_is_large)
+@fusable("sparse", when=_is_large)
 def sparse_design(x: Sparse, weights: np.ndarray | None, origin: np.ndarray) -> Sparse:
-    """The rows s [1, x - origin] of `products.py`. Where the origin is not 0 a column fills up."""
+    """The rows s [1, x - origin] of `gram.py`. Where the origin is not 0 a column fills up."""
     ones = every_cell(np.ones((x.shape[0], 1)))
     design = joined([ones, x - ones @ _csr(origin[None, :])], axis=1)
     if weights is None:
@@ -160,7 +160,7 @@ def add_gram(matrix: Sparse, weights: np.ndarray | None, gram: np.ndarray) -> No
     return None
 
 
-@fusable("sparse_rows", when=_is_large)
+@fusable("sparse", when=_is_large)
 def add_sparse_gram(matrix: Sparse, weights: np.ndarray, gram: np.ndarray) -> None:
     weighted = with_values(matrix, matrix.data * np.repeat(weights, np.diff(matrix.indptr)))
     cells = (matrix.T @ weighted).tocoo()
@@ -177,7 +177,7 @@ def mirror(gram: np.ndarray) -> np.ndarray:
     return gram
 
 
-@fusable("sparse_rows", when=_is_large)
+@fusable("sparse", when=_is_large)
 def quadratic_forms(matrix: Sparse, metric: np.ndarray) -> np.ndarray:
     """z' metric z for each row z, where the metric is symmetric."""
     step = max(DENSE_CELLS // len(metric), 1)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._screening.prune import NO_PROXY
-from .split_fits import Tests
+from .._screen import NO_PROXY
+from .split_fits import SplitTests
 
 LEAST_QUANTILE = 0.05
 
@@ -16,7 +16,7 @@ class Verdict(NamedTuple):
     """What is kept of one split."""
 
     selected: np.ndarray
-    tests: Tests
+    tests: SplitTests
     skipped: np.ndarray
     stand_ins: np.ndarray
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.schedule import Scheduler
-from .._screening.prune import NO_PROXY, Pruner
-from .._screening.selection import default_size
+from .._blocks import Scheduler
+from .._screen import NO_PROXY, Pruner, default_size
 from .excerpt import Excerpt
 from .held_out import HeldOutDesign
 from .splits import Split, Study

@@ -4,18 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._backend import sparse
-from .._backend.devices import Array, Device, device_of
-from .._backend.ops import item_bytes, pick
-from .._input.parts import Features, Part
-from .._input.stacks import ALL
+from .._backend import Array, Device, device_of, item_bytes, pick, sparse
+from .._data import ALL, Part, Source
 
 COPY_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    features: Features
+    features: Source
     rows: np.ndarray  # the rows of `features` that belong here, rising
     held: np.ndarray | None = None  # where its columns are in X, rising; None if it is X
 
@@ -46,7 +43,7 @@ class Excerpt:
         return _copy(self.features, self.rows[rows], held).read_floats(order, device)
 
 
-def _copy(features: Features, rows: np.ndarray, columns: np.ndarray) -> Features:
+def _copy(features: Source, rows: np.ndarray, columns: np.ndarray) -> Source:
     parts: list[Part] = []
     for part in features.parts:
         held, within = part.locate(columns)
@@ -64,4 +61,4 @@ def _copy(features: Features, rows: np.ndarray, columns: np.ndarray) -> Features
             data = data if len(within) == part.width else pick(data, ALL, within)
         whole = len(within) == len(columns)
         parts.append(replace(part, data=data, columns=None if whole else np.flatnonzero(held)))
-    return Features(tuple(parts), (len(rows), len(columns)), features.home)
+    return Source(tuple(parts), (len(rows), len(columns)), features.home)

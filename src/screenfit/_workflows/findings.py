@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from .._backend.devices import Array
-from .._report.tables import plural
-from .._screening.methods import METHODS
-from .._screening.result import ScreenResult, Setting
+from .._backend import Array
+from .._report import plural
+from .._screen import METHODS, ScreenResult, Setting
 from .aggregate import Verdict, combine, proxies
 from .result import FirstSplit, ScreenFitResult
 from .rounds import First, Rounds

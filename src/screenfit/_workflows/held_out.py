@@ -4,15 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._backend import sparse_rows
-from .._backend.devices import CPU, Array, Device
-from .._backend.ops import pick
-from .._backend.schedule import Scheduler
-from .._backend.sparse import Sparse
-from .._input.design import Columns, Layout, plain_term
-from .._input.parts import Features, Part
-from .._input.sources import label_values
-from .._input.stacks import ALL, Key, positions
+from .._backend import CPU, Array, Device, Sparse, pick, sparse_rows
+from .._blocks import Scheduler
+from .._data import (
+    ALL,
+    Key,
+    Layout,
+    MatrixRecipe,
+    Part,
+    Source,
+    label_values,
+    plain_term,
+    positions,
+)
 from .excerpt import Excerpt
 from .terms import Terms
 
@@ -72,7 +76,7 @@ class HeldOutDesign:
         missing = xp.isnan(cells)
         return xp.where(missing, device.put(terms.fill), block) if xp.any(missing) else block
 
-    def layout(self, features: Features, covariate_names: tuple[str, ...]) -> Layout:
+    def layout(self, features: Source, covariate_names: tuple[str, ...]) -> Layout:
         """Numbers and indicators have their feature's name, and dummies are named as in `ols`."""
         names, terms = list(covariate_names), self.terms
         grouped = [plain_term(name, at, 1) for at, name in enumerate(names)]
@@ -98,7 +102,7 @@ class HeldOutDesign:
             )
             for low, high in zip(lows, highs, strict=True):
                 names.append(f"{name}[T.{low}]" if low == high else f"{name}[T.{low} to {high}]")
-        recipe = Columns(len(names), tuple(names), {}, True)  # `predict` then matches by name
+        recipe = MatrixRecipe(len(names), tuple(names), {}, True)  # `predict` then matches by name
         return Layout(len(names), tuple(names), tuple(grouped), recipe)
 
 

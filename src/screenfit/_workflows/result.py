@@ -5,12 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, to_host
-from .._regression.result import OLSResult
-from .._report.display import SHOWN_ROWS, Result
-from .._report.tables import Formatted, Table, format_cell, format_label, format_pvalues, plural
-from .._screening.prune import NO_PROXY
-from .._screening.result import ScreenResult
+from .._backend import Array, to_host
+from .._ols import OLSResult
+from .._report import (
+    SHOWN_ROWS,
+    Formatted,
+    Result,
+    Table,
+    format_cell,
+    format_label,
+    format_pvalues,
+    plural,
+)
+from .._screen import NO_PROXY, ScreenResult
 
 
 class FirstSplit(NamedTuple):

@@ -7,18 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, Device, to_host
-from .._backend.schedule import Scheduler
-from .._regression.estimates import ByDesign, ByResponse, each
-from .._regression.result import OLSResult
-from .._screening import selection
-from .._screening.methods import METHODS
-from .._screening.scores import Findings
+from .._backend import Array, Device, to_host
+from .._blocks import Scheduler
+from .._linear import ByDesign, ByResponse, each
+from .._ols import OLSResult
+from .._screen import METHODS, Findings, candidates, rank
 from .aggregate import Verdict
 from .choice import Choice, Chooser, most_features
 from .excerpt import Excerpt
 from .shortlists import RULE_BYTES, Shortlists, Wanted
-from .split_fits import Fitter, Tests
+from .split_fits import Fitter, SplitTests
 from .split_screens import TABLE_METHODS, SplitScreener
 from .splits import Split
 from .terms import Kinds
@@ -41,7 +39,7 @@ class First(NamedTuple):
     screened: Screened
     choice: Choice
     fit: OLSResult
-    tests: Tests
+    tests: SplitTests
 
 
 @dataclass(frozen=True)
@@ -87,9 +85,9 @@ class Rounds:
             Wanted(self.keep, depth, rank_by), len(others), screener.features.shape[1]
         )
         found = screener.screen(split, others, lists)
-        ranking = selection.rank(found.scores, rank_by)
+        ranking = rank(found.scores, rank_by)
         rows = [max(len(one.screening), 2) for one in (split, *others)]
-        admitted = selection.candidates(found, ranking, self.keep, rows[0], self.alpha)[0]
+        admitted = candidates(found, ranking, self.keep, rows[0], self.alpha)[0]
         shortlists = [lists.admitted(at, one, self.alpha) for at, one in enumerate(rows[1:])]
         return Screened(found, ranking, to_host(admitted)), shortlists
 
@@ -150,7 +148,7 @@ class Rounds:
         runs = side_by_side.split(len(splits), 4 * cells, 16 << 20)
         return [verdict for some in side_by_side.run(work, runs, id) for verdict in some]
 
-    def _first_fit(self, choice: Choice) -> tuple[OLSResult, Tests]:
+    def _first_fit(self, choice: Choice) -> tuple[OLSResult, SplitTests]:
         features, study = self.screener.features, self.screener.study
         problem = self.fitter.problem(choice, choice.design.layout(features, study.covariate_names))
         estimates, (tests,) = self.fitter.test(problem, [choice])
@@ -163,5 +161,5 @@ class Rounds:
         return OLSResult(estimates, replace(problem, home=home), problem.device.name), tests
 
 
-def _verdict(choice: Choice, tests: Tests) -> Verdict:
+def _verdict(choice: Choice, tests: SplitTests) -> Verdict:
     return Verdict(choice.design.selected, tests, choice.skipped, choice.stand_ins)

@@ -2,15 +2,28 @@
 
 from typing import Any
 
-from .._input.align import check_rows
-from .._input.checks import check_choice, check_count, check_flag, check_fraction
-from .._input.design import in_days
-from .._input.sources import read_features, read_vector
-from .._input.variables import read_predictors, read_y
-from .._regression.covariance import COVARIANCES
-from .._screening import selection
-from .._screening.methods import METHODS, Options
-from .._screening.prepare import RESULT_BYTES, check_feature_room, make_reading, make_scheduler
+from .._data import (
+    check_choice,
+    check_count,
+    check_flag,
+    check_fraction,
+    check_rows,
+    in_days,
+    read_features,
+    read_predictors,
+    read_vector,
+    read_y,
+)
+from .._linear import COVARIANCES
+from .._screen import (
+    METHODS,
+    RESULT_BYTES,
+    ScreenOptions,
+    check_feature_room,
+    check_keep,
+    make_reading,
+    make_scheduler,
+)
 from .findings import make_result
 from .result import ScreenFitResult
 from .rounds import Rounds
@@ -87,7 +100,9 @@ def screen_and_fit(
     if (splits := check_count("splits", splits, 1)) > MAX_SPLITS:
         raise ValueError(f"splits must be at most {MAX_SPLITS:,}; got {splits:,}. 50 is plenty.")
     categorical_y = None if categorical_y is None else check_flag("categorical_y", categorical_y)
-    options = Options(method, True, check_count("min_count", min_count, 1), categorical_y, 0, seed)
+    options = ScreenOptions(
+        method, True, check_count("min_count", min_count, 1), categorical_y, 0, seed
+    )
 
     response = read_y(y, categorical_y)
     numeric = method not in TABLE_METHODS
@@ -107,7 +122,7 @@ def screen_and_fit(
 
 
 def _check_options(keep: Any, method: str, cov: str, clustered: bool) -> None:
-    selection.check_keep(keep)
+    check_keep(keep)
     check_choice("method", method, METHODS)
     check_choice("cov", cov, COVARIANCES)
     if method == "kolmogorov" and keep in ("fdr", "fwer"):

@@ -4,13 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.devices import CPU, device_of, to_host
-from .._backend.sparse import is_sparse
-from .._input.checks import import_extra
-from .._input.frames import frame_of_fields, has_fields, is_frame
-from .._input.stored import is_bed, is_sliced
-from .._input.subset import take_columns
-from .._screening.screen import screen
+from .._backend import CPU, device_of, is_sparse, to_host
+from .._data import (
+    frame_of_fields,
+    has_fields,
+    import_extra,
+    is_bed,
+    is_frame,
+    is_sliced,
+    take_columns,
+)
+from .._screen import screen
 
 try:
     from sklearn.base import BaseEstimator

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, namespace, to_host
-from .._backend.ops import sort_rows, stable_argsort, true_cells
-from .._screening import selection
-from .._screening.scores import Findings, Scores
+from .._backend import Array, namespace, sort_rows, stable_argsort, to_host, true_cells
+from .._screen import KEY_TIE, RULE_CORRECTIONS, Findings, Scores, best_of, candidates, rank_key
 
 RULE_BYTES = 16  # for each feature of each split, if a rule decides
 
@@ -36,19 +34,19 @@ class Wanted:
 
     @property
     def pvalues(self) -> bool:
-        return self.keep in selection.RULE_CORRECTIONS
+        return self.keep in RULE_CORRECTIONS
 
     def offer(self, numbers: np.ndarray, positions: np.ndarray, scores: Scores) -> Offer:
         """`scores` holds those of each of the splits, one split's after another's."""
         xp, shape = namespace(scores.testable), (len(numbers), len(positions))
-        keys = xp.reshape(selection.rank_key(scores, self.rank_by), shape)
+        keys = xp.reshape(rank_key(scores, self.rank_by), shape)
         if self.by_rule:
             value, blank = (scores.log_pvalue, xp.nan) if self.pvalues else (scores.score, 0.0)
             values = xp.reshape(xp.where(scores.testable, value, blank), shape)
             return Offer(numbers, positions, to_host(keys), to_host(values))
         if len(positions) <= 4 * self.depth:
             return Offer(numbers, np.broadcast_to(positions, shape), to_host(keys), None)
-        bound = sort_rows(keys)[:, self.depth - 1] + selection.TIE
+        bound = sort_rows(keys)[:, self.depth - 1] + KEY_TIE
         split, column = true_cells((keys <= bound[:, None]) & (keys < xp.inf))
         found = to_host(xp.take(xp.reshape(keys, (-1,)), split * len(positions) + column))
         return _best_of(numbers, to_host(split), positions[to_host(column)], found, self.depth)
@@ -62,7 +60,7 @@ def _best_of(
     best = Offer(numbers, np.zeros(shape, np.int64), np.full(shape, np.inf), None)
     by_split = np.split(split.argsort(), np.bincount(split).cumsum()[:-1])
     for at, own in enumerate(by_split):
-        own = own[selection.best_of(keys[own], positions[own], depth)]
+        own = own[best_of(keys[own], positions[own], depth)]
         best.positions[at, : len(own)], best.keys[at, : len(own)] = positions[own], keys[own]
     return best
 
@@ -91,7 +89,7 @@ class Shortlists:
         every_key = np.hstack([self.keys[numbers], offer.keys])
         every_position = np.hstack([self.beside[numbers], offer.positions])
         for number, keys, positions in zip(numbers, every_key, every_position, strict=True):
-            best = selection.best_of(keys, positions, self.wanted.depth)
+            best = best_of(keys, positions, self.wanted.depth)
             self.keys[number], self.beside[number] = keys[best], positions[best]
 
     def admitted(self, number: int, rows: int, alpha: float) -> np.ndarray:
@@ -105,5 +103,5 @@ class Shortlists:
         ranked = np.flatnonzero(
             beside <= np.log(alpha) + 1e-9 if self.wanted.pvalues else keys < np.inf
         )
-        ranking = ranked[stable_argsort(keys[ranked], selection.TIE)]
-        return selection.candidates(found, ranking, self.wanted.keep, rows, alpha)[0]
+        ranking = ranked[stable_argsort(keys[ranked], KEY_TIE)]
+        return candidates(found, ranking, self.wanted.keep, rows, alpha)[0]

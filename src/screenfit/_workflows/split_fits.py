@@ -6,18 +6,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.devices import Array, Device, namespace, to_host
-from .._backend.linalg import inverse_cholesky, matmul, row_dots
-from .._backend.ops import pick, sum_by
-from .._backend.schedule import Scheduler
-from .._backend.tails import f_tail
-from .._input.design import Layout
-from .._input.groups import Clusters
-from .._input.parts import Part
-from .._input.stacks import ALL, Matrix, Numbers
-from .._regression.estimates import ByDesign, ByResponse, Estimates
-from .._regression.fit import fit
-from .._regression.problem import ONE_RESPONSE, Model, Options, Problem
+from .._backend import (
+    Array,
+    Device,
+    f_tail,
+    inverse_cholesky,
+    matmul,
+    namespace,
+    pick,
+    row_dots,
+    sum_by,
+    to_host,
+)
+from .._blocks import Scheduler
+from .._data import ALL, Clusters, Layout, Matrix, Numbers, Part
+from .._linear import (
+    ONE_RESPONSE,
+    ByDesign,
+    ByResponse,
+    Estimates,
+    FitOptions,
+    Model,
+    Problem,
+    fit_problem,
+)
 from .choice import Choice
 
 CELL_BYTES = 24  # of work space, for each cell of a stack of designs
@@ -27,7 +39,7 @@ HELD_BYTES = 48 << 20
 ROUNDING = 1e-20  # of the variance of y: a residual variance below this is rounding error
 
 
-class Tests(NamedTuple):
+class SplitTests(NamedTuple):
     """One entry for each selected feature, NaN if it could not be tested."""
 
     log_pvalue: np.ndarray
@@ -58,17 +70,21 @@ class Fitter:
             x = Numbers(Part(design.read(ALL, ALL, ALL, device)[0, ...]))
         return self._problem(x, self.y[choice.split.fitting], choice.units.codes, layout)
 
-    def test(self, problem: Problem, choices: Sequence[Choice]) -> tuple[Estimates, list[Tests]]:
-        estimates = fit(problem, full=True)
+    def test(
+        self, problem: Problem, choices: Sequence[Choice]
+    ) -> tuple[Estimates, list[SplitTests]]:
+        estimates = fit_problem(problem, full=True)
         widths = [one.design.widths() for one in choices]
         fits = np.repeat(np.arange(len(choices)), [*map(len, widths)])
         first = 1 + choices[0].design.covariates.shape[1]
         starts = np.concatenate([first + np.cumsum(one) - one for one in widths])
         df = np.concatenate([one.design.robust_df() for one in choices])
         found = test_runs(problem, estimates, Runs(fits, starts, np.concatenate(widths), df))
-        return estimates, [Tests(*(one[fits == at] for one in found)) for at in range(len(widths))]
+        return estimates, [
+            SplitTests(*(one[fits == at] for one in found)) for at in range(len(widths))
+        ]
 
-    def test_together(self, choices: Sequence[Choice]) -> list[Tests]:
+    def test_together(self, choices: Sequence[Choice]) -> list[SplitTests]:
         """Each split's selected features in one model. Small fits are stacked."""
         rows, width = np.max([one.design.shape for one in choices], axis=0).tolist()
         tests = []
@@ -94,7 +110,9 @@ class Fitter:
                 problem = self._problem(Numbers(Part(x)), y, choice.units.codes)
                 starts, df = np.full(count, 1 + given), design.robust_df()[alike[run]]
                 runs = Runs(np.arange(count), starts, np.full(count, width), df)
-                found[alike[run]] = test_runs(problem, fit(problem, full=True), runs).log_pvalue
+                found[alike[run]] = test_runs(
+                    problem, fit_problem(problem, full=True), runs
+                ).log_pvalue
         return found
 
     def _runs(self, count: int, rows: int, width: int) -> list[slice]:
@@ -118,7 +136,7 @@ class Fitter:
         self, x: Matrix, y: np.ndarray, codes: np.ndarray | None, layout: Layout | None = None
     ) -> Problem:
         device, (*batch, rows, width) = self.scheduler.device, x.shape
-        options = Options(self.cov, "auto", device, self.n_jobs, self.scheduler.progress)
+        options = FitOptions(self.cov, "auto", device, self.n_jobs, self.scheduler.progress)
         layout, clusters = layout or Layout(width), None
         if codes is not None:
             clusters = Clusters(Numbers(Part(codes[..., None].astype(float))), int(codes.max()) + 1)
@@ -128,7 +146,7 @@ class Fitter:
         return Problem(model, x, Numbers(Part(y[..., None])), device, device, clusters=clusters)
 
 
-def test_runs(problem: Problem, estimates: Estimates, runs: Runs) -> Tests:
+def test_runs(problem: Problem, estimates: Estimates, runs: Runs) -> SplitTests:
     """F tests that runs of adjacent coefficients are 0.
 
     Under several covariances the smallest statistic counts, as in `OLSResult.f_test`.
@@ -149,7 +167,10 @@ def test_runs(problem: Problem, estimates: Estimates, runs: Runs) -> Tests:
         meat, df = _cluster_effects(problem, design, response, device)
         halves.append(matmul(factor, meat))
 
-    found, inflation = Tests(*np.full((2, len(fits)), np.nan)), design.n_obs / design.df_resid()
+    found, inflation = (
+        SplitTests(*np.full((2, len(fits)), np.nan)),
+        design.n_obs / design.df_resid(),
+    )
     for width in np.unique(widths[widths > 0]).tolist():
         alike = np.flatnonzero(widths == width)
         at = fits[alike, None], starts[alike, None] + np.arange(width)

@@ -5,22 +5,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._backend.devices import Array, device_of, namespace
-from .._backend.ops import put_columns
-from .._input.classes import Classes
-from .._input.parts import MISSING_CODE
-from .._regression.scan_run import all_tests
-from .._regression.scan_sums import Fits
-from .._screening.calibration import Calibration
-from .._screening.categorical import TableScorer, varies_enough
-from .._screening.coded import DenseCodes
-from .._screening.kolmogorov import GapScorer, SortedRows, table_gaps
-from .._screening.permuted_counts import count_permuted
-from .._screening.pieces import Piece
-from .._screening.prepare import Target
-from .._screening.scores import Scores
-from .._screening.shuffles import Labels
-from .._screening.tables import Tables
+from .._backend import Array, device_of, namespace, put_columns
+from .._data import MISSING_CODE, Classes
+from .._scan import Fits, all_tests
+from .._screen import (
+    DenseCodes,
+    GapScorer,
+    Labels,
+    Piece,
+    Scores,
+    SortedRows,
+    TableScorer,
+    Target,
+    count_permuted,
+    table_gaps,
+    varies_enough,
+)
+from .._stats import Calibration, Tables
 from .shortlists import Offer, Wanted, some_scores
 
 MAX_PRODUCT_CLASSES = 32  # beyond this, counting each split afresh is the cheaper way

@@ -11,22 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.devices import CPU, Array
-from .._backend.fusion import within_job
-from .._backend.schedule import Scheduler
-from .._input.classes import Classes
-from .._input.levels import Reading
-from .._input.parts import MISSING_CODE, Features, Part
-from .._regression.scan_run import Job
-from .._regression.scan_sums import Fits
-from .._screening.blocks import Block
-from .._screening.calibration import Calibration
-from .._screening.categorical import TableScorer
-from .._screening.kolmogorov import GapScorer
-from .._screening.methods import Options, score_features
-from .._screening.scores import AllScores, Findings
-from .._screening.summed import run_on_counts
-from .._screening.tabulate import Tabulator
+from .._backend import CPU, Array, within_job
+from .._blocks import Scheduler
+from .._data import MISSING_CODE, Classes, Part, Reading, Source
+from .._scan import Fits, ScanJob
+from .._screen import (
+    AllScores,
+    Block,
+    Findings,
+    GapScorer,
+    ScreenOptions,
+    TableScorer,
+    Tabulator,
+    run_on_counts,
+    score_features,
+)
+from .._stats import Calibration
 from .shortlists import Offer, Shortlists
 from .split_scores import SplitScorer, correlation_scores
 from .splits import Split, Study, as_vector
@@ -36,10 +36,10 @@ TABLE_METHODS = ("lr", "chi2", "ig")
 
 @dataclass(frozen=True)
 class SplitScreener:
-    features: Features
+    features: Source
     study: Study
     reading: Reading
-    options: Options
+    options: ScreenOptions
     scheduler: Scheduler
 
     def screen(self, split: Split, others: list[Split], lists: Shortlists) -> Findings:
@@ -52,7 +52,7 @@ class SplitScreener:
             study = replace(study, covariates=study.covariates[:, :0])
         covariates = None
         if study.covariates.shape[1]:
-            covariates = Features((Part(study.covariates),), study.covariates.shape, CPU)
+            covariates = Source((Part(study.covariates),), study.covariates.shape, CPU)
         y, options = as_vector(study.seen(split)), replace(self.options, categorical_y=classed)
         found = score_features(
             self.features, y, None, covariates, self.reading, options, self.scheduler
@@ -133,4 +133,6 @@ class SplitScreener:
 
         y = np.stack([study.seen(split) for split in splits]).T
         cov, min_count = None if wanted.pvalues else "classical", self.options.min_count
-        Job(self.features, y, study.covariates, self.scheduler, cov, min_count).run(finish, collect)
+        ScanJob(self.features, y, study.covariates, self.scheduler, cov, min_count).run(
+            finish, collect
+        )

@@ -4,18 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._backend.devices import to_host
-from .._backend.tails import f_tail
-from .._input.checks import some
-from .._input.classes import Response, read_response
-from .._input.design import as_numbers
-from .._input.parts import MISSING_CODE, Features, Part
-from .._input.sources import Vector
-from .._regression.covariance import MIN_ROWS_OFF_MODE
-from .._regression.scan import covariate_values
-from .._report.tables import plural
-from .._screening.methods import finite_numbers, regress_out
-from .._screening.prepare import Target
+from .._backend import f_tail, to_host
+from .._data import MISSING_CODE, Part, Response, Source, Vector, as_numbers, read_response, some
+from .._linear import MIN_ROWS_OFF_MODE
+from .._report import plural
+from .._scan import covariate_values
+from .._screen import Target, finite_numbers, regress_out
 
 MIN_CLUSTERS = 2 * MIN_ROWS_OFF_MODE + 2  # so that each half has enough for a feature to vary
 RISK_GROUPS = 4
@@ -98,7 +92,7 @@ def _explained(y: np.ndarray, residuals: np.ndarray, terms: int) -> bool:
 
 def read_study(
     y: Vector,
-    covariates: Features | None,
+    covariates: Source | None,
     clusters: Vector | None,
     bins: int,
     categorical_y: bool | None,

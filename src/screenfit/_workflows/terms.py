@@ -9,14 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.devices import CPU
-from .._backend.ops import sort_rows
-from .._backend.schedule import Scheduler
-from .._input.groups import sort_rows_by
-from .._input.parts import Features
-from .._input.stacks import Key
-from .._regression.covariance import MIN_ROWS_OFF_MODE as MIN_ROWS
-from .._regression.scan_run import infinite_cell
+from .._backend import CPU, sort_rows, sort_rows_by
+from .._blocks import Scheduler
+from .._data import Key, Source
+from .._linear import MIN_ROWS_OFF_MODE as MIN_ROWS
+from .._scan import infinite_cell
 from .excerpt import Excerpt
 
 SAMPLE_UNITS = 32
@@ -73,7 +70,7 @@ class Units:
 class Kinds:
     """For each column of X."""
 
-    features: Features
+    features: Source
     is_number: np.ndarray
     is_text: np.ndarray
 

@@ -3,23 +3,16 @@
 from typing import Any
 
 import numpy as np
-from numba.extending import intrinsic
 
 from . import kernel, strided_rows
-from .blocks import scratch
-from .ordered import scramble
+from .simd import popcount
+from .sorted import scramble
+from .tiles import scratch
 
 UNROLL = 8  # words combined for each load and store of a counter
 LEAST_RUN = 256
 STRIP = 16  # columns whose counts are turned at once
 TILE = 64  # columns whose bits stay in the first-level cache
-
-
-def _emit_popcount(_: Any, word: Any) -> Any:
-    return word(word), lambda context, builder, signature, arguments: builder.ctpop(arguments[0])
-
-
-_popcount: Any = intrinsic(_emit_popcount)
 
 
 def _pack(flags: np.ndarray) -> np.ndarray:
@@ -94,7 +87,7 @@ def _count_bits(by_level: Any, by_class: Any, counts: Any) -> None:
                         total = totals[j]
                         for step in range(UNROLL):
                             cells = bits[np.uintp((word + step) * TILE + j)]
-                            total += _popcount(cells & labels[np.uintp(word + step)])
+                            total += popcount(cells & labels[np.uintp(word + step)])
                         totals[j] = total
                 found = counts[slot, row, tile * TILE : (tile + 1) * TILE]
                 for j in range(len(found)):

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from ..devices import Array
-from .launch import c_type, compiled
+from .device import c_type, compiled
 
 THREADS = 256
 SEGMENT_ROWS = 255  # what a byte counter holds

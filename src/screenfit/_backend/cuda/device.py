@@ -1,4 +1,4 @@
-"""A CUDA device: its streams, its free memory and fast uploads to it."""
+"""A CUDA device: its streams, its free memory, fast uploads to it, and compiling kernels for it."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +11,13 @@ import cupy
 import cupyx
 import numpy as np
 
-from ..devices import Array, Device
-from ..schedule import available_cores
+from ..devices import Array, Device, available_cores
 
 MAX_WORK_BYTES = 8 << 30  # larger blocks gain nothing
 STAGING_BYTES = 8 << 20
 MAX_UPLOAD_THREADS = 12
+
+THREADS = 128
 
 
 class CudaDevice(Device):
@@ -104,3 +105,28 @@ def _tried(index: int) -> Device:
     with cupy.cuda.Device(index):
         cupy.linalg.cholesky(cupy.eye(2) @ cupy.eye(2))
     return gpu(index)
+
+
+@cache
+def compiled(source: str, name: str, **macros: int | str) -> Any:
+    defines = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
+    return cupy.RawKernel(defines + source, name)
+
+
+def launch(kernel: Any, threads: int, *arguments: Any) -> None:
+    """Run at least `threads` threads. Whole numbers are passed as long long."""
+    if threads:
+        passed = tuple(np.int64(one) if isinstance(one, int) else one for one in arguments)
+        kernel((-(-threads // THREADS),), (THREADS,), passed)
+
+
+def steps(array: Array) -> tuple[int, ...]:
+    """The strides, in elements."""
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def c_type(dtype: np.dtype) -> str:
+    if dtype.kind == "f":
+        return {4: "float", 8: "double"}[dtype.itemsize]
+    width = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
+    return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {width}"

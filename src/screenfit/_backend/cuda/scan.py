@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from ..devices import Array
-from .launch import c_type, compiled, steps
+from .device import c_type, compiled, steps
 
 WARPS, CHUNK_ROWS = 8, 16  # a warp takes 16 features; weights are staged a chunk at a time
 MAX_TILES = 14  # of 8 weights each, whose sums fill a thread's registers

@@ -1,0 +1,292 @@
+"""The sums of `_backend/gram.py` in one read of the rows, and algebra on stacks of small matrices.
+
+For the sums, a team of threads shares a stretch of one fit's rows. The algebra takes a thread for
+each entry or matrix, since cuBLAS pads small matrices to whole tiles.
+"""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ..devices import Array, device_of
+from ..gram import FULL_LEVERAGE, HIGH_LEVERAGE, cluster_weights, has_kernel
+from .device import compiled, launch, steps
+
+TEAM = 4
+BUSY_TEAMS = 1 << 17  # enough to fill a card
+LEAST_STRETCH = 128
+CROSS, RESIDUAL, SANDWICH, CLUSTER = range(4)
+
+SUMS = f"""
+#define WIDTH (SIZE + RESPONSES)
+extern "C" __global__ void sums(
+    const double* __restrict__ x, const double* __restrict__ y, const double* __restrict__ weights,
+    const double* __restrict__ x_origin, const double* __restrict__ y_origin,
+    const double* __restrict__ coef, const double* __restrict__ factor,
+    const double* __restrict__ stand_in, const long long* __restrict__ clusters, double* out,
+    long long teams, long long stretches, long long stretch, long long rows, long long option,
+    long long x_fit, long long x_row, long long x_column, long long y_fit, long long y_row,
+    long long y_column, long long weights_fit, long long weights_row
+) {{
+    const long long team = (blockIdx.x * (long long)blockDim.x + threadIdx.x) / TEAM;
+    const int lane = threadIdx.x % TEAM;
+    // Spare threads repeat the last team's place, since all must take part in the shuffles.
+    const long long fit = min(team, teams - 1) / stretches, start = team % stretches * stretch;
+    const long long stop = team < teams ? min(rows, start + stretch) : 0;
+    double sum[WIDTH][WIDTH] = {{}};
+    for (long long row = start + lane; row < stop; row += TEAM) {{
+        const double weight = WEIGHTED ? weights[fit * weights_fit + row * weights_row] : 1;
+        if (!(weight > 0)) continue;
+        double v[WIDTH] = {{WEIGHTED ? sqrt(weight) : 1}};
+        #pragma unroll
+        for (int j = 0; j < SIZE - 1; ++j)
+            v[1 + j] = x[fit * x_fit + row * x_row + j * x_column] - x_origin[fit * (SIZE - 1) + j];
+        #pragma unroll
+        for (int j = 0; j < RESPONSES; ++j)
+            v[SIZE + j] = y[fit * y_fit + row * y_row + j * y_column]
+                - y_origin[fit * RESPONSES + j];
+        #pragma unroll
+        for (int j = 1; j < WIDTH; ++j) v[j] *= v[0];
+        #pragma unroll
+        for (int cell = 0; cell < (MODE != {CROSS}) * RESPONSES * SIZE; ++cell)
+            v[SIZE + cell / SIZE] -= coef[fit * RESPONSES * SIZE + cell] * v[cell % SIZE];
+
+        if (MODE == {CLUSTER}) {{
+            const long long cluster = clusters[fit * rows + row];
+            #pragma unroll
+            for (int cell = 0; cell < RESPONSES * SIZE; ++cell) {{
+                const long long line = (fit * option + cluster) * RESPONSES + cell / SIZE;
+                atomicAdd(out + line * SIZE + cell % SIZE, v[SIZE + cell / SIZE] * v[cell % SIZE]);
+            }}
+            continue;
+        }}
+        double scale = 1;
+        if (MODE == {SANDWICH}) {{  // there is one response, whose place then counts high leverages
+            double leverage = 0;
+            #pragma unroll
+            for (int j = SIZE - 1; j >= 0; --j) {{
+                v[j] *= factor[(fit * SIZE + j) * SIZE + j];
+                #pragma unroll
+                for (int i = 0; i < j; ++i) v[j] += v[i] * factor[(fit * SIZE + i) * SIZE + j];
+                leverage += v[j] * v[j];
+            }}
+            const double rest = option ? 1 - leverage : 1;
+            scale = v[SIZE] * v[SIZE] / (option == 2 ? rest * rest : rest);
+            if (option && leverage > {FULL_LEVERAGE!r}) scale = stand_in[fit];
+            sum[SIZE][SIZE] += leverage > {HIGH_LEVERAGE!r};
+        }}
+        #pragma unroll
+        for (int i = 0; i < (MODE == {SANDWICH} ? SIZE : WIDTH); ++i) {{
+            #pragma unroll
+            for (int j = i; j < (MODE == {SANDWICH} ? SIZE : WIDTH); ++j)
+                sum[i][j] += scale * v[i] * v[j];
+        }}
+    }}
+    if (MODE == {CLUSTER}) return;
+    #pragma unroll
+    for (int i = 0; i < WIDTH; ++i) {{
+        #pragma unroll
+        for (int j = i; j < WIDTH; ++j) {{
+            #pragma unroll
+            for (int gap = TEAM / 2; gap; gap /= 2)
+                sum[i][j] += __shfl_xor_sync(~0u, sum[i][j], gap);
+        }}
+    }}
+    // Each lane picks its own entry first, so that the team stores neighbouring entries at once.
+    #pragma unroll
+    for (int first = 0; first < WIDTH * WIDTH; first += TEAM) {{
+        double mine = 0;
+        #pragma unroll
+        for (int cell = first; cell < first + TEAM && cell < WIDTH * WIDTH; ++cell) {{
+            const int i = cell / WIDTH, j = cell % WIDTH;
+            if (cell - first == lane) mine = i < j ? sum[i][j] : sum[j][i];
+        }}
+        if (team < teams && first + lane < WIDTH * WIDTH)
+            out[team * WIDTH * WIDTH + first + lane] = mine;
+    }}
+}}
+"""
+
+MAX_DEPTH = 64
+MAX_ORDER = 12
+
+DOTS = """
+extern "C" __global__ void dots(
+    const double* left, const double* right, double* out, long long count, long long rows,
+    long long columns, long long depth, long long left_at, long long left_row, long long left_step,
+    long long right_at, long long right_row, long long right_step, long long right_column
+) {
+    const long long cell = blockIdx.x * (long long)blockDim.x + threadIdx.x;
+    if (cell >= count) return;
+    const long long line = cell / columns, at = line / rows, row = line - at * rows;
+    left += at * left_at + row * left_row;
+    right += at * right_at + row * right_row + (cell - line * columns) * right_column;
+    double total = 0;
+    for (int step = 0; step < depth; ++step)
+        total += left[step * left_step] * right[step * right_step];
+    out[cell] = total;
+}
+"""
+
+INVERSE_CHOLESKY = """
+extern "C" __global__ void inverse_cholesky(
+    const double* gram, const bool* kept, double* out, long long count, long long gram_at,
+    long long gram_row, long long gram_column
+) {
+    const long long at = blockIdx.x * (long long)blockDim.x + threadIdx.x;
+    if (at >= count) return;
+    double factor[SIZE][SIZE] = {}, link[SIZE];
+    #pragma unroll
+    for (int column = 0; column < SIZE; ++column) {
+        if (!kept[at * SIZE + column]) continue;
+        const double* cells = gram + at * gram_at + column * gram_column;
+        double pivot = cells[column * gram_row];
+        #pragma unroll
+        for (int row = 0; row < column; ++row) {
+            link[row] = 0;
+            #pragma unroll
+            for (int step = 0; step <= row; ++step)
+                link[row] += factor[step][row] * cells[step * gram_row];
+            pivot -= link[row] * link[row];
+        }
+        factor[column][column] = 1 / sqrt(pivot);
+        #pragma unroll
+        for (int row = 0; row < column; ++row) {
+            double total = 0;
+            #pragma unroll
+            for (int step = row; step < column; ++step) total += factor[row][step] * link[step];
+            factor[row][column] = -total * factor[column][column];
+        }
+    }
+    #pragma unroll
+    for (int cell = 0; cell < SIZE * SIZE; ++cell)
+        out[at * SIZE * SIZE + cell] = factor[cell / SIZE][cell % SIZE];
+}
+"""
+
+
+def _takes(x: Array, y: Array) -> bool:
+    return has_kernel(device_of(x), x.shape[2] + 1, y.shape[2])
+
+
+def _sums(
+    mode: int,
+    x: Array,
+    y: Array,
+    weights: Array | None,
+    *small: Array | None,
+    option: int = 0,
+    out: Array | None = None,
+) -> Array:
+    """`small` is the origins, coef, factor, stand_in and clusters, as far as `mode` needs them."""
+    (height, rows, columns), width = x.shape, 1 + x.shape[2] + y.shape[2]
+    stretch = max(LEAST_STRETCH, -(-height * rows // BUSY_TEAMS))
+    stretches = -(-rows // stretch)
+    teams = height * stretches
+    target = cupy.empty((height, stretches, width, width)) if out is None else out
+    shape = {"SIZE": 1 + columns, "RESPONSES": y.shape[2], "WEIGHTED": int(weights is not None)}
+    kernel = compiled(SUMS, "sums", MODE=mode, TEAM=TEAM, **shape)
+    weights = y[:, :, 0] if weights is None else weights  # what is not used only fills its place
+    padded = (*small, *[None] * (6 - len(small)))
+    inputs = (y if one is None else cupy.ascontiguousarray(one) for one in padded)
+    sizes = (teams, stretches, stretch, rows, option, *steps(x), *steps(y), *steps(weights))
+    launch(kernel, teams * TEAM, x, y, weights, *inputs, target, *sizes)
+    if out is not None:
+        return out
+    return target[:, 0] if stretches == 1 else target.sum(axis=1)
+
+
+def _parts(sums: Array, size: int) -> tuple[Array, Array, Array]:
+    return sums[:, :size, :size], sums[:, size:, :size], sums.diagonal(0, 1, 2)[:, size:]
+
+
+def cross_products(
+    x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array
+) -> Any:
+    if not _takes(x, y):
+        return NotImplemented
+    return _parts(_sums(CROSS, x, y, weights, x_origin, y_origin), x.shape[2] + 1)
+
+
+def residual_products(
+    x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array, coef: Array
+) -> Any:
+    if not _takes(x, y):
+        return NotImplemented
+    return _parts(_sums(RESIDUAL, x, y, weights, x_origin, y_origin, coef), x.shape[2] + 1)[1:]
+
+
+def sandwich_products(
+    x: Array,
+    y: Array,
+    weights: Array | None,
+    x_origin: Array,
+    y_origin: Array,
+    coef: Array,
+    factor: Array,
+    power: int,
+    stand_in: Array,
+    outer: Array | None,
+) -> Any:
+    if not _takes(x, y):
+        return NotImplemented
+    found = []
+    for one in (slice(at, at + 1) for at in range(y.shape[2])):  # there are at most 11
+        small = (x_origin, y_origin[:, one], coef[:, one], factor, stand_in[:, one])
+        found.append(_sums(SANDWICH, x, y[:, :, one], weights, *small, option=power))
+    meats, high = cupy.stack(found, axis=1)[:, :, :-1, :-1], found[0][:, -1, -1]
+    if outer is None:
+        return meats, high
+    return (outer[:, None] @ meats * outer[:, None]).sum(axis=3), high
+
+
+def cluster_products(
+    x: Array,
+    y: Array,
+    weights: Array | None,
+    x_origin: Array,
+    y_origin: Array,
+    coef: Array,
+    clusters: Array,
+    count: int,
+) -> Any:
+    if not _takes(x, y):
+        return NotImplemented
+    table = cupy.zeros((len(x), count, y.shape[2], x.shape[2] + 1))
+    small = (x_origin, y_origin, coef, None, None, clusters)
+    _sums(CLUSTER, x, y, weights, *small, option=count, out=table)
+    return table, cluster_weights(weights, clusters, count)
+
+
+def _dots(left: Array, right: Array, columns: int, right_steps: tuple[int, ...]) -> Array:
+    out = cupy.empty((*left.shape[:2], columns))
+    sizes = (out.size, left.shape[1], columns, left.shape[2])
+    launch(compiled(DOTS, "dots"), out.size, left, right, out, *sizes, *steps(left), *right_steps)
+    return out
+
+
+def _is_short(left: Array, right: Array) -> bool:
+    return bool(left.shape[2] <= MAX_DEPTH and left.dtype == right.dtype == np.float64)
+
+
+def matmul(left: Array, right: Array) -> Any:
+    if not _is_short(left, right) or min(left.shape[1], right.shape[2]) > 16:
+        return NotImplemented
+    at, step, column = steps(right)
+    return _dots(left, right, right.shape[2], (at, 0, step, column))
+
+
+def row_dots(left: Array, right: Array) -> Array:
+    if not _is_short(left, right):
+        return (left * right).sum(axis=2)
+    return _dots(left, right, 1, (*steps(right), 0))[:, :, 0]
+
+
+def inverse_cholesky(gram: Array, kept: Array) -> Any:
+    if gram.shape[1] > MAX_ORDER:
+        return NotImplemented
+    factor = cupy.empty(gram.shape)
+    kernel = compiled(INVERSE_CHOLESKY, "inverse_cholesky", SIZE=gram.shape[1])
+    launch(kernel, len(gram), gram, cupy.ascontiguousarray(kept), factor, len(gram), *steps(gram))
+    return factor

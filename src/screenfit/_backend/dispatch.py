@@ -1,0 +1,77 @@
+"""Swaps a portable array function for a fused kernel when the work is large enough."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, wraps
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, TypeVar, cast
+
+from .devices import device_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Tests set this to True or False to force or forbid kernels whatever the size.
+FORCED: bool | None = None
+
+LARGE_CELLS = 1 << 20
+_job_cells: ContextVar[int] = ContextVar("job_cells", default=0)
+
+
+def is_large(size: int, least: int = LARGE_CELLS) -> bool:
+    """For `when`. A large job is worth its kernels even where it is cut into small steps."""
+    return size > (least >> 6 if _job_cells.get() > 2 * LARGE_CELLS else least)
+
+
+def within_job(cells: int, work: Callable[..., Any], *args: Any) -> Any:
+    """`work(*args)`, as one step of a job on this many cells."""
+    before = _job_cells.set(cells)
+    try:
+        return work(*args)
+    finally:
+        _job_cells.reset(before)
+
+
+def fusable(module: str, when: Callable[..., bool]) -> Callable[[Function], Function]:
+    """Mark an array API function as the definition of a kernel.
+
+    The kernel is the function of the same name and arguments in `_backend/cpu/<module>.py` or
+    `_backend/cuda/<module>.py`, chosen by where the first argument lives. It may return
+    NotImplemented to decline an input. `when(*args)` says whether the input is large enough to be
+    worth loading Numba for. A GPU compiles every operation anyway, so it always takes its kernel.
+    """
+
+    def decorate(portable: Function) -> Function:
+        @wraps(portable)
+        def dispatcher(*args: Any) -> Any:
+            package = device_of(args[0]).kernels
+            wanted = (package == "cuda" or when(*args)) if FORCED is None else FORCED
+            if package and wanted and (fused := _find(package, module, portable.__name__)):
+                result = fused(*args)
+                if result is not NotImplemented:
+                    return result
+            return portable(*args)
+
+        return cast(Function, dispatcher)
+
+    return decorate
+
+
+@cache
+def _find(package: str, module: str, name: str) -> Callable[..., Any] | None:
+    path = f"{__package__}.{package}.{module}"
+    return getattr(import_module(path), name, None) if find_spec(path) else None
+
+
+def elementwise(formula: Callable[..., Any], *arrays: Any) -> Any:
+    """`formula(xp, *arrays)`, for arithmetic on arrays that broadcast. A GPU makes it one pass."""
+    device = device_of(arrays[0])
+    if device.kernels == "cuda" and FORCED is not False:
+        return _fused(formula, device.xp)(*arrays)
+    return formula(device.xp, *arrays)
+
+
+@cache
+def _fused(formula: Callable[..., Any], xp: Any) -> Callable[..., Any]:
+    fuse = import_module("cupy").fuse(kernel_name=f"fused{formula.__name__}")
+    return fuse(lambda *arrays: formula(xp, *arrays))

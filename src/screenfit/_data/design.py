@@ -1,0 +1,267 @@
+"""A design matrix that is built block by block, so that dummies and products are never whole."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+
+from .._backend import CPU, Array, Device, Sparse, namespace, pick, sparse_rows
+from .checks import some
+from .containers import Vector
+from .source import MISSING_CODE, Part, Source
+from .stacks import ALL, Matrix, Numbers, row_entries
+from .stores import Key
+
+INTERCEPT = "Intercept"
+
+
+@dataclass(frozen=True)
+class Term:
+    """Columns that are tested together, such as the dummies of a factor."""
+
+    name: str
+    columns: range  # positions among the design's columns, which leave out the intercept
+    factors: frozenset[str]  # a term contains another if it has all the other's factors
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a fit keeps of its design: no data, only how the columns are named and were made."""
+
+    width: int
+    labels: tuple[str, ...] | None = None  # None for an array, whose columns are x0, x1, ...
+    grouped: tuple[Term, ...] | None = None  # None if each column is a term
+    recipe: Any = None  # what repeats the design on new data
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(f"x{at}" for at in range(self.width)) if self.labels is None else self.labels
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        if self.grouped is not None:
+            return self.grouped
+        return tuple(plain_term(name, at, 1) for at, name in enumerate(self.names))
+
+
+def plain_term(name: str, start: int, width: int) -> Term:
+    return Term(name, range(start, start + width), frozenset([f"{start}"]))
+
+
+@dataclass(frozen=True)
+class Dummies:
+    """The columns that stand for a factor: its indicators from level `first` on, times `coding`."""
+
+    codes: np.ndarray  # each row's level, or MISSING_CODE
+    levels: int
+    first: int = 0
+    coding: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        width = self.levels - self.first if self.coding is None else self.coding.shape[1]
+        return len(self.codes), width
+
+    def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
+        xp, on_host = device.xp, np.atleast_2d(self.codes[rows])
+        codes = device.put(on_host)
+        if self.coding is None:
+            levels = device.arange(self.first, self.levels, dtype=codes.dtype)
+            block = xp.astype(codes == levels[:, None, None], xp.float64)
+        else:
+            block = pick(device.put(self.coding.T), ALL, on_host)
+        if on_host.min() == MISSING_CODE:
+            block = xp.where(codes == MISSING_CODE, xp.nan, block)
+        return xp.permute_dims(block, (1, 2, 0))
+
+    @cached_property
+    def _by_level(self) -> Sparse:
+        return sparse_rows.level_rows(self.levels, self.first, self.coding)
+
+    @property
+    def entries(self) -> float:
+        return 1.0 if self.coding is None else self._by_level.nnz / self.levels
+
+    def read_sparse(self, rows: Key) -> Sparse:
+        return self._by_level[self.codes[rows]]  # MISSING_CODE takes the last row
+
+
+@dataclass(frozen=True)
+class Design:
+    """Pieces side by side. A piece holds every product of one column from each of its factors."""
+
+    pieces: tuple[tuple[Matrix, ...], ...]
+    rows: int
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows, sum(math.prod(one.shape[1] for one in piece) for piece in self.pieces)
+
+    @cached_property
+    def entries(self) -> float:
+        def count(one: Matrix, alone: bool) -> float:
+            return row_entries(one) if alone or isinstance(one, Dummies) else one.shape[1]
+
+        return sum(math.prod(count(one, len(piece) == 1) for one in piece) for piece in self.pieces)
+
+    def read_sparse(self, rows: Key) -> Sparse:
+        def read(one: Any, alone: bool) -> Sparse:
+            if alone or isinstance(one, Dummies):
+                return one.read_sparse(rows)
+            return sparse_rows.every_cell(one.read(ALL, rows, ALL, CPU).reshape(-1, one.shape[1]))
+
+        pieces = [
+            reduce(sparse_rows.row_products, (read(one, len(piece) == 1) for one in piece))
+            for piece in self.pieces
+        ]
+        return sparse_rows.joined(pieces, axis=1)
+
+    def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
+        xp = device.xp
+        size = (1, len(range(self.rows)[rows])) if isinstance(rows, slice) else rows.shape
+        # Columns come first while the block is built, so that each is written in one run.
+        block, start = xp.empty((self.shape[1], *size), dtype=xp.float64, device=device.handle), 0
+        for piece in self.pieces:
+            found = reduce(
+                _products, (_by_column(one.read(fits, rows, ALL, device)) for one in piece)
+            )
+            block[start : start + found.shape[0], ...] = found
+            start += found.shape[0]
+        return xp.permute_dims(pick(block, columns), (1, 2, 0))
+
+
+def _by_column(block: Array) -> Array:
+    return namespace(block).permute_dims(block, (2, 0, 1))
+
+
+def _products(left: Array, right: Array) -> Array:
+    shape = (right.shape[0] * left.shape[0], *left.shape[1:])
+    return namespace(left).reshape(right[:, None, ...] * left, shape)
+
+
+def side_by_side(pieces: Sequence[tuple[Matrix, ...]], rows: int) -> Matrix:
+    alone = len(pieces) == 1 and len(pieces[0]) == 1 and isinstance(pieces[0][0], Numbers)
+    return pieces[0][0] if alone else Design(tuple(pieces), rows)
+
+
+def as_numbers(part: Part, columns: slice = ALL) -> Numbers:
+    """Some columns of a part that is not text. Dates and durations count in days."""
+    if part.is_sparse:
+        part = replace(part, data=part.data.tocsr())  # it is read by rows
+    if columns != ALL and columns != slice(0, part.width):
+        part = replace(part, data=part.data[:, columns], columns=None)
+    if part.dates is not None:
+        unit, count = np.datetime_data(part.dates)
+        days = {"Y": 365.2425, "M": 365.2425 / 12}.get(unit)
+        part = Part(part.data * (days or np.array(count, f"m8[{unit}]") / np.timedelta64(1, "D")))
+    return Numbers(part)
+
+
+def in_days(features: Source) -> Source:
+    """Dates and durations count in days, as they do in `ols`."""
+    parts = (
+        part if part.dates is None else Part(as_numbers(part).part.data, part.columns)
+        for part in features.parts
+    )
+    return replace(features, parts=tuple(parts))
+
+
+def code_levels(
+    vector: Vector,
+    name: str,
+    levels: Sequence[Any] | None,
+    used: np.ndarray | None,
+) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """Each row's position in `levels`, which by default are those that the `used` rows have."""
+    part = vector.part
+    codes, labels = vector.groups() if part.labels is None else (part.data[:, 0], part.labels)
+    occurs = np.zeros(len(labels) + 1, bool)  # the last entry takes MISSING_CODE
+    occurs[codes if used is None else codes[used]] = True
+    found = np.flatnonzero(occurs[:-1])
+    seen = labels[found].tolist()
+    position = {level: at for at, level in enumerate(seen if levels is None else levels)}
+    if not position:
+        raise ValueError(f"{name!r} is missing in every row, so no row can be used. Drop it.")
+    if unseen := [label for label in seen if label not in position]:
+        raise ValueError(
+            f"{name!r} holds {some(unseen)}, which the model has no coefficient for: its levels "
+            f"are {some(list(position))}. Drop those rows, or fit on data that have these levels."
+        )
+    recode = np.full(len(labels) + 1, MISSING_CODE, np.min_scalar_type(-len(position) - 1))
+    recode[found] = [position[label] for label in seen]
+    return recode[codes], tuple(position)
+
+
+@dataclass(frozen=True)
+class MatrixRecipe:
+    """The recipe of a design made without a formula."""
+
+    width: int
+    names: tuple[Any, ...] | None
+    levels: dict[int, tuple[Any, ...]]  # of the columns that hold text
+    intercept: bool
+
+
+def matrix_design(
+    features: Source,
+    intercept: bool,
+    known: MatrixRecipe | None = None,
+    used: np.ndarray | None = None,
+) -> tuple[Matrix, Layout]:
+    """Numbers as they are, and text as dummies. `known` repeats an earlier design."""
+    rows, width = features.shape
+    given = None if features.names is None else tuple(features.names.tolist())
+    if (
+        len(features.parts) == 1
+        and features.parts[0].labels is None
+        and not (known and known.levels)
+    ):
+        labels = None if given is None else tuple(map(str, given))
+        recipe = MatrixRecipe(width, given, {}, intercept)
+        return as_numbers(features.parts[0]), Layout(width, labels, None, recipe)
+
+    names = [f"x{at}" for at in range(width)] if given is None else [str(one) for one in given]
+    pieces: list[tuple[Matrix, ...]] = []
+    columns: list[str] = []
+    terms: list[Term] = []
+    found: dict[int, tuple[Any, ...]] = {}
+    for start, part, run in sorted(_runs(features, known), key=lambda run: run[0]):
+        stop = start + run.stop - run.start
+        levels = None if known is None else known.levels.get(start)
+        if known is not None and levels is None and part.labels is not None:
+            raise TypeError(
+                f"Column {names[start]!r} held numbers in the fit, but not in the new data. "
+                "Convert it to match."
+            )
+        if part.labels is None and levels is None:
+            pieces.append((as_numbers(part, run),))
+            terms += [
+                plain_term(names[at], len(columns) + at - start, 1) for at in range(start, stop)
+            ]
+            columns += names[start:stop]
+            continue
+        name, column = names[start], replace(part, data=part.data[:, run], columns=None)
+        codes, levels = code_levels(Vector(column), name, levels, used)
+        # Without an intercept the first factor takes its place. A lone level stays, to be aliased.
+        first = int((intercept or bool(found)) and len(levels) > 1)
+        found[start] = levels
+        pieces.append((Dummies(codes, len(levels), first),))
+        terms.append(plain_term(name, len(columns), len(levels) - first))
+        columns += [f"{name}[{'T.' * first}{level}]" for level in levels[first:]]
+    layout = Layout(
+        len(columns), tuple(columns), tuple(terms), MatrixRecipe(width, given, found, intercept)
+    )
+    return side_by_side(pieces, rows), layout
+
+
+def _runs(features: Source, known: MatrixRecipe | None) -> Iterator[tuple[int, Part, slice]]:
+    """Stretches of a part that are also adjacent in the input. Levels come a column at a time."""
+    for part in features.parts:
+        at = part.positions()
+        alone = np.isin(at, list(known.levels) if known else []) | (part.labels is not None)
+        breaks = np.flatnonzero((np.diff(at) > 1) | alone[1:] | alone[:-1]) + 1
+        for start, stop in zip([0, *breaks], [*breaks, len(at)], strict=True):
+            yield int(at[start]), part, slice(int(start), int(stop))

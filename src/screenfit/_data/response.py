@@ -1,0 +1,115 @@
+"""Reads a response as classes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .._backend import Array, Device
+from .checks import as_text, some
+from .containers import Vector
+from .levels import MAX_WHOLE_LEVELS, OrderedColumns, dense_codes, read_levels
+from .source import MISSING_CODE
+from .text import look_like_labels
+
+
+@dataclass(frozen=True)
+class Response:
+    """Each row's class on the host (MISSING_CODE if it has none), and the classes' labels."""
+
+    codes: np.ndarray
+    labels: np.ndarray
+    binned: bool
+
+    def describe(self) -> str:
+        if self.binned:
+            return f"y was cut into {len(self.labels)} intervals"
+        return f"y was read as {len(self.labels):,} classes ({some(self.labels, 4)})"
+
+
+def read_response(y: Vector, bins: int, categorical: bool | None) -> Response:
+    codes, labels = y.groups()
+    numeric = y.part.labels is None and not y.part.is_boolean
+    if categorical is False and not numeric:
+        raise ValueError(
+            f"categorical_y=False asks to cut y into intervals, but y holds {some(labels)}. "
+            "Leave categorical_y out, or convert y to numbers."
+        )
+    if numeric and categorical is None:
+        categorical = y.part.dates is None and _look_like_classes(labels, int(np.sum(codes >= 0)))
+    if numeric and not categorical and len(labels) > 1:
+        return _cut(codes, labels, bins)
+    return Response(codes, labels, False)
+
+
+def _look_like_classes(distinct: np.ndarray, rows: int) -> bool:
+    distinct = distinct.astype(float)
+    if not np.all(np.isfinite(distinct) & (np.floor(distinct) == distinct)):
+        return False
+    return len(distinct) <= MAX_WHOLE_LEVELS or look_like_labels(distinct, rows)
+
+
+def _cut(ranks: np.ndarray, distinct: np.ndarray, bins: int) -> Response:
+    # Cuts depend only on order, so the ranks stand in for numbers and dates alike.
+    column = np.where(ranks == MISSING_CODE, np.nan, ranks)[:, None]
+    levels = read_levels(OrderedColumns.of_dense(column), bins, np.array([False]), False)
+    low, high = (distinct[edge[:, 0].astype(int)] for edge in (levels.lowest, levels.highest))
+    return Response(dense_codes(column, levels)[:, 0], interval_labels(low, high), True)
+
+
+def interval_labels(lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
+    """Text such as "[18, 35]", with as many digits as it takes to tell the intervals apart."""
+    count, edges = len(lowest), np.concatenate([lowest, highest])
+    for form in ("{:.4g}", "{:.8g}", "{:.17g}"):
+        text = [*map(form.format, edges.tolist())] if edges.dtype.kind == "f" else as_text(edges)
+        labels = [*map("[{}, {}]".format, text[:count], text[count:])]
+        if len(set(labels)) == len(labels):
+            break
+    return np.array(labels, dtype=object)
+
+
+class Classes:
+    """Class codes in the forms that counting needs. Rows coded MISSING_CODE are not counted."""
+
+    def __init__(self, codes: np.ndarray, count: int, device: Device) -> None:
+        self.on_host = codes.astype(np.int32)
+        self.count = count
+        self.device = device
+        self.totals_on_host = np.bincount(self.on_host + 1, minlength=count + 1)[1:]
+        self.rows = int(self.totals_on_host.sum())
+
+    @cached_property
+    def codes(self) -> Array:
+        return self.device.put(self.on_host)
+
+    @cached_property
+    def totals(self) -> Array:
+        return self.device.put(self.totals_on_host.astype(np.int32))
+
+    @cached_property
+    def order(self) -> Array:
+        """The counted rows, class by class."""
+        narrow = self.on_host.astype(np.min_scalar_type(-self.count))  # these sort by radix
+        skipped = len(narrow) - self.rows
+        return self.device.put(np.argsort(narrow, kind="stable")[skipped:].astype(np.int32))
+
+    def rows_of(self, classes: slice) -> Array:
+        """The rows of a run of classes."""
+        first, last = (
+            int(self.totals_on_host[:edge].sum()) for edge in (classes.start, classes.stop)
+        )
+        return self.order[first:last]
+
+    @cached_property
+    def counted(self) -> Array | None:
+        """The counted rows in input order, or None if all are."""
+        if self.rows == len(self.on_host):
+            return None
+        return self.device.put(np.flatnonzero(self.on_host != MISSING_CODE))
+
+    @cached_property
+    def compact(self) -> "Classes":
+        """The classes of the counted rows alone."""
+        if self.counted is None:
+            return self
+        return Classes(self.on_host[self.on_host != MISSING_CODE], self.count, self.device)

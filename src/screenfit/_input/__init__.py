@@ -1,1 +1,0 @@
-"""Turns what users bring into arrays, labels and clear errors."""

@@ -1,0 +1,3 @@
+"""`ols` and `compare`: linear models and their tests."""
+
+from .result import OLSResult

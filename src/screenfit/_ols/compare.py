@@ -1,0 +1,136 @@
+"""The F test between two nested fits."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .._backend import CPU, Array, to_host
+from .._data import INTERCEPT, Layout, Matrix, Numbers, Part, some
+from .._linear import ONE_RESPONSE, Problem, RowBlock, fit_problem
+from . import row_values
+from .hypotheses import FTest, collect_tests
+from .result import OLSResult
+
+NESTED = 1e-16  # the share of a column's sum of squares that may lie outside the larger model
+MANY_COLUMNS = 16
+
+
+def compare(small: OLSResult, large: OLSResult) -> FTest:
+    """Test whether the `large` model fits better than the `small` one, which it must contain.
+
+    Both are classical fits of the same y, rows and weights. The columns themselves are checked, so
+    their names and order do not matter, and `x + I(x**2)` is nested in `poly(x, 3)`.
+
+    Parameters
+    ----------
+    small, large
+        Results of `ols`, whose inputs are unchanged and still at hand: a pickle leaves them out.
+
+    Returns
+    -------
+    FTest
+        For each fit and response, F = ((rss of small - rss of large) / df_num) / sigma^2 of large,
+        where `df_num` is the number of further terms that are not aliased.
+
+    Raises
+    ------
+    ValueError
+        If the models are not nested, span the same columns, use robust errors, or differ in their
+        y, rows or weights.
+    """
+    for name, one in (("small", small), ("large", large)):
+        if not isinstance(one, OLSResult):
+            raise TypeError(f"{name} must be a result of ols; got {type(one).__name__}.")
+        if one.cov != "classical":
+            raise ValueError(
+                f"compare needs classical fits, but {name} has cov={one.cov!r}. For a robust test "
+                "use large.f_test(terms)."
+            )
+    for one in (small, large):
+        row_values.check_input(one._inputs(), one._estimates)
+    _check_same_rows(small, large)
+    if not _spans_a_mixture(small, large._inputs()):
+        _check_nested(small._inputs(), large._inputs())
+    inner, outer = small._estimates, large._estimates
+    home, xp = outer.home, outer.home.xp
+    with home.activate():
+        df_num = outer.by_response(outer.design.rank) - home.put(
+            inner.by_response(inner.design.rank)
+        )
+        if not xp.any(df_num > 0):
+            raise ValueError("The two models span the same columns, so there is nothing to test.")
+        gain = xp.maximum(home.put(inner.response.rss) - outer.response.rss, 0.0)
+        statistic = xp.where(df_num > 0, gain / df_num / outer.noise(), xp.nan)
+        test = statistic, df_num, outer.by_response(outer.design.df_test), gain
+        return collect_tests(outer, test, "F test of nested models")
+
+
+def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
+    def in_both(function: row_values.RowFunction) -> list[np.ndarray]:
+        fits = (small, large)
+        return [
+            to_host(row_values.for_each_row(one._inputs(), one._estimates, function, checked=True))
+            for one in fits
+        ]
+
+    first, second = in_both(row_values.weight_used)
+    groups = [one._inputs().groups for one in (small, large)]
+    codes = [np.zeros(0) if one is None else one.codes for one in groups]
+    if first.shape != second.shape or not np.array_equal(codes[0], codes[1]):
+        raise ValueError(
+            "The fits have different rows, responses or groups: their y have the shapes "
+            f"{first.shape} and {second.shape}. Fit both to the same data."
+        )
+    if not np.array_equal(first > 0, second > 0):
+        raise ValueError(
+            "The fits used different rows, since their columns have different missing values or "
+            "weights. Drop the incomplete rows, and fit both again."
+        )
+    for name, (one, other) in (
+        ("weights", (first, second)),
+        ("y", in_both(row_values.response_used)),
+    ):
+        if not np.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
+            raise ValueError(f"The fits have different {name}. Fit both to the same data.")
+
+
+def _outside(large: Problem, y: Matrix, layout: Layout, share: float) -> np.ndarray:
+    """Whether over `share` of each column of y is left, once regressed on the large model."""
+    model = replace(large.model, responses=layout, many=True)
+    found = fit_problem(replace(large, model=model, y=y))
+    with found.home.activate():
+        response, weight = found.response, found.by_response(found.design.squares[:, :, 0])
+        rounding = 1e-26 * weight * response.y_origin**2
+        return np.max(to_host(response.rss > share * response.ess + rounding), axis=0)
+
+
+def _spans_a_mixture(small: OLSResult, large: Problem) -> bool:
+    """Whether the large model spans one random mixture of many columns, and so each of them."""
+    problem, estimates = small._inputs(), small._estimates
+    width = problem.model.layout.width
+    if width < MANY_COLUMNS or estimates.pattern is not None or not large.model.intercept:
+        return False
+    shares = np.random.default_rng(0).uniform(1, 2, width + 1)
+
+    def mixture(block: RowBlock, tile: row_values.TileFit) -> Array:
+        scaled = tile.xp.where(tile.spreads > 0, problem.device.put(shares) / tile.spreads, 0.0)
+        return tile.times(block.x, scaled[:, :, None])
+
+    values = row_values.for_each_row(problem, estimates, mixture, by_response=False, checked=True)
+    y = Numbers(Part(values[..., None]))
+    return not _outside(large, y, ONE_RESPONSE, NESTED / (4 * width**2)).any()
+
+
+def _check_nested(small: Problem, large: Problem) -> None:
+    """Regress the small model's columns on the large model: nothing may be left of them."""
+    targets = [(small.x, small.model.layout)] if small.model.layout.width else []
+    if small.model.intercept and not large.model.intercept:
+        ones = Numbers(Part(np.broadcast_to(CPU.full((1, 1), 1.0), (large.model.rows, 1))))
+        targets.append((ones, Layout(1, (INTERCEPT,))))
+    for matrix, layout in targets:
+        if (outside := _outside(large, matrix, layout, NESTED)).any():
+            raise ValueError(
+                f"The models are not nested: {some(np.array(layout.names, object)[outside])} of "
+                "small cannot be made from the columns of large. Pass the smaller model first; to "
+                "choose between models that are not nested, use their aic."
+            )

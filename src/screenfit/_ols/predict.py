@@ -1,0 +1,181 @@
+"""Predictions for new rows, which pass through the same transforms and tiles as the fit's own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._backend import CPU, Array, choose_device, to_host
+from .._data import (
+    DataTable,
+    MatrixRecipe,
+    count_axes,
+    is_frame,
+    is_pandas,
+    read_groups,
+    settle,
+    some,
+    warn,
+)
+from .._linear import Estimates, FitStatus, Model, Problem
+from .._report import SHOWN_ROWS, Result, Table
+from . import row_values
+from .arguments import Side, common_batch, look_up, over, read_design, read_keys, read_weights
+from .summary import long_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prediction(Result):
+    """Predicted means, with the `lower` and `upper` ends of their intervals."""
+
+    mean: Array
+    lower: Array
+    upper: Array
+    _title: str = field(kw_only=True)
+    _model: Model = field(kw_only=True)
+
+    def _columns(self, most: int | None = None) -> dict[str, Any]:
+        arrays = {"mean": self.mean, "lower": self.lower, "upper": self.upper}
+        return long_table(self._model, range(self._model.rows), arrays, most, item="row")
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each fit, response and new row."""
+        import pandas as pd
+
+        return pd.DataFrame(self._columns())
+
+    def _table(self) -> Table:
+        hidden = int(np.prod(self.mean.shape)) - SHOWN_ROWS
+        footer = [f"and {hidden:,} more; to_frame() has them all"] if hidden > 0 else []
+        return Table(self._title, [], self._columns(SHOWN_ROWS), footer)
+
+
+def predict(
+    estimates: Estimates,
+    scope: Mapping[str, Any] | None,
+    X: Any,
+    interval: str | None,
+    level: float,
+    weights: Any,
+    by: Any,
+) -> Any:
+    problem, estimates = _new_rows(estimates, scope, X, weights, by)
+    mean = row_values.for_each_row(problem, estimates, row_values.predicted)
+    xp = problem.home.xp
+    with estimates.home.activate():
+        aliased = bool(estimates.home.xp.any(estimates.design.status >= int(FitStatus.ALIASED)))
+    if aliased:
+        plain = row_values.for_each_row(problem, estimates, row_values.fitted)
+        with problem.home.activate():
+            lost = int(xp.count_nonzero(xp.isnan(mean) & ~xp.isnan(plain)))
+        if lost:
+            warn(
+                f"{lost:,} predictions are NaN: their rows break a dependence that made a term "
+                "aliased, so the fit says nothing about them. To predict them, fit without that "
+                "term."
+            )
+    if interval is None:
+        return mean
+    margin = row_values.margin(estimates.model.options.cov, level, interval == "prediction")
+    half = row_values.for_each_row(problem, estimates, margin)
+    model = (
+        problem.model if problem.groups is None else replace(problem.model, batch=(), groups=None)
+    )
+    with problem.home.activate():
+        title = f"Predictions with {100 * level:g}% {interval} intervals"
+        return Prediction(mean, mean - half, mean + half, _title=title, _model=model)
+
+
+def _new_rows(
+    estimates: Estimates, scope: Mapping[str, Any] | None, X: Any, weights: Any, by: Any
+) -> tuple[Problem, Estimates]:
+    model = estimates.model
+    X = _as_rows(model, X)
+    is_table = isinstance(X, Mapping) or (count_axes(X) == 2 and is_frame(X))
+    table = DataTable(X, "X_new") if is_table else None
+    x = _read_design(model, scope, X, table)
+    found = {"X_new": (x.matrix, x.labels)}
+    if weights is not None:
+        found["weights"] = read_weights(look_up("weights", weights, table), x.matrix.shape[-2])
+    if by is None and model.by and table is not None and all(name in table for name in model.by):
+        by = model.by
+    keys = read_keys(by, table)
+    batch, groups = common_batch(found, keys), None
+
+    with estimates.home.activate():
+        if keys:
+            if model.groups is None:
+                raise ValueError("by picks each row's group, but this fit has none. Leave it out.")
+            groups = read_groups(keys)
+            estimates = estimates.of_fits(_find_groups(model, groups.labels), groups.labels.shape)
+        elif batch and batch != model.batch:
+            own = np.broadcast_to(0, (*model.batch, *x.matrix.shape[-2:]))
+            batch = common_batch({**found, "the fit": (own, None)}, keys)
+            fits = np.broadcast_to(np.arange(model.fits).reshape(model.batch), batch)
+            estimates = estimates.of_fits(fits.flatten(), batch)
+    own_groups = model.groups if estimates.model.batch == model.batch else None
+    model = replace(estimates.model, rows=x.matrix.shape[-2], groups=own_groups)
+    weights = over(found["weights"][0], model.batch) if "weights" in found else None
+    device = choose_device(model.options.device, x.home)
+    matrix = over(x.matrix, model.batch)
+    return Problem(model, matrix, None, x.home, device, weights, None, groups), estimates
+
+
+def _as_rows(model: Model, X: Any) -> Any:
+    """One new row may come as a number, a dict of plain values, or a row of a pandas frame."""
+    recipe = model.layout.recipe
+    if is_pandas(X) and X.ndim == 1 and recipe is not None:
+        names = recipe.names if isinstance(recipe, MatrixRecipe) else recipe.columns
+        if names and X.index.dtype.kind == "O" and set(names) <= set(X.index):
+            return X.to_dict()
+    if isinstance(X, Mapping):
+        return X
+    X = settle(X, "X_new")
+    return X if count_axes(X) else X[None]
+
+
+def _read_design(
+    model: Model, scope: Mapping[str, Any] | None, X: Any, table: DataTable | None
+) -> Side:
+    recipe = model.layout.recipe
+    if not (recipe is None or isinstance(recipe, MatrixRecipe)):
+        from .._data.formula import caller_names, formula_design
+
+        table = table or DataTable(X, "X_new")
+        scope = caller_names() if scope is None else scope
+        return Side(*formula_design(recipe, table, scope), CPU, table.index)
+    width = model.layout.width if recipe is None else recipe.width
+    if table is not None and recipe is not None and recipe.names is not None:
+        X = table.select([str(name) for name in recipe.names])
+    elif table is not None:  # the fit was of an array, which may have been given names
+        names = model.layout.labels or ()
+        X = table.select(
+            list(names) if names and all(one in table for one in names) else table.names
+        )
+    elif count_axes(X) == 1 and width > 1 and X.shape[0] == width and not is_frame(X):
+        X = X[None, :]
+    found = X.shape[-1] if hasattr(X, "shape") and len(X.shape) > 1 else 1
+    if found != width:
+        raise ValueError(
+            f"X_new has {found:,} columns, but the fit's X had {width:,}. Give the same columns, "
+            "without one for the intercept."
+        )
+    return read_design(X, model.intercept, recipe, "X_new")
+
+
+def _find_groups(model: Model, labels: np.ndarray) -> np.ndarray:
+    import pandas as pd
+
+    found = pd.Index(model.groups, tupleize_cols=False).get_indexer(
+        pd.Index(labels, tupleize_cols=False)
+    )
+    if (found < 0).any():
+        raise ValueError(
+            f"by holds {some(labels[found < 0])}, for which there is no fit. The groups are "
+            f"{some(to_host(model.groups))}."
+        )
+    return found

@@ -1,0 +1,285 @@
+"""The result of `ols`. Each statistic reads as its definition, from a few stored arrays."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._backend import Array, t_quantile
+from .._data import check_choice, check_fraction
+from .._linear import Estimates, FitStatus, Problem, fit_problem, frozen
+from .._report import Result, Table
+from . import hypotheses, row_values, summary
+from .hypotheses import FTest, find_terms, read_constraints
+from .predict import predict
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def on_demand(compute: Callable[[Any], Any]) -> Any:
+    """An attribute that is computed on first use, on the device that holds the result."""
+
+    @wraps(compute)
+    def attribute(self: "OLSResult") -> Any:
+        with self._estimates.home.activate():
+            return compute(self)
+
+    return cached_property(attribute)
+
+
+def _by_term(name: str, doc: str) -> Any:
+    def read(self: "OLSResult") -> Array:
+        return self._estimates.terms(getattr(self._estimates.response, name))
+
+    return property(read, doc=doc)
+
+
+def _by_row(function: row_values.RowFunction, doc: str, by_response: bool = True) -> Any:
+    def read(self: "OLSResult") -> Array:
+        return row_values.for_each_row(self._inputs(), self._estimates, function, by_response)
+
+    read.__doc__ = doc
+    return on_demand(read)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OLSResult(Result):
+    """Linear models fitted by `ols`.
+
+    Values for each term are shaped (..., terms) or (..., terms, responses), with the intercept
+    first. Values for each fit are (...) or (..., responses). Values for each row are shaped like
+    y, with NaN where X or y is missing; they read the input again, so it must be unchanged.
+    """
+
+    _estimates: Estimates
+    _problem: Problem | None
+    device: str
+
+    coef = _by_term("coef", "The coefficients, NaN where aliased.")
+    stderr = _by_term("stderr", "The standard errors, under `cov`.")
+    tvalue = _by_term("tvalue", "`coef / stderr`.")
+    pvalue = _by_term("pvalue", "Two-sided p-values from the t distribution.")
+    log_pvalue = _by_term("log_pvalue", "Their natural logs, finite where they underflow.")
+
+    fitted = _by_row(row_values.fitted, "The projection of y onto the design.")
+    residuals = _by_row(row_values.residuals, "`y - fitted`, not weighted.")
+    standardized_residuals = _by_row(row_values.standardized, "Residuals over their errors.")
+    studentized_residuals = _by_row(row_values.studentized, "The same, with sigma from the rest.")
+    cooks_distance = _by_row(row_values.cooks_distance, "Each row's influence on the fit.")
+    leverage = _by_row(
+        row_values.leverage,
+        "The hat matrix's diagonal (..., rows), or as y if responses lack different rows.",
+        by_response=False,
+    )
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the terms."""
+        return list(self._estimates.model.names)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """The sorted labels of `by`, which label the leading axis."""
+        return frozen(self._estimates.model.groups)
+
+    @property
+    def cov(self) -> str:
+        """The covariance that errors and tests use."""
+        return self._estimates.model.options.cov
+
+    def _shared(self, array: Array, whole: bool = False) -> Array:
+        estimates, xp = self._estimates, self._estimates.home.xp
+        array = xp.astype(array, xp.int64) if whole else array
+        return estimates.public(estimates.by_response(array))
+
+    @on_demand
+    def aliased(self) -> Array:
+        """Whether each term depends on earlier ones, and was left out."""
+        design = self._estimates.design
+        aliased = ~design.kept & (design.status != int(FitStatus.TOO_FEW_ROWS))[:, :, None]
+        return self._estimates.terms(self._estimates.by_response(aliased))
+
+    @on_demand
+    def status(self) -> Array:
+        """A `FitStatus` for each fit: 0 if all is well."""
+        return self._shared(self._estimates.design.status)
+
+    @on_demand
+    def n_obs(self) -> Array:
+        """The number of rows used."""
+        return self._shared(self._estimates.design.n_obs, whole=True)
+
+    @on_demand
+    def df_resid(self) -> Array:
+        """Rows used, less terms fitted."""
+        return self._shared(self._estimates.design.df_resid(), whole=True)
+
+    @on_demand
+    def rss(self) -> Array:
+        """The (weighted) residual sum of squares."""
+        return self._estimates.public(self._estimates.response.rss)
+
+    @on_demand
+    def sigma(self) -> Array:
+        """The residual standard deviation. Its square is unbiased."""
+        return self._estimates.public(self._estimates.noise() ** 0.5)
+
+    @on_demand
+    def r2(self) -> Array:
+        """The share of variance explained: about the mean, or about 0 without an intercept."""
+        response = self._estimates.response
+        return self._estimates.public(response.ess / (response.ess + response.rss))
+
+    @on_demand
+    def adj_r2(self) -> Array:
+        """R2, adjusted for the number of terms."""
+        estimates, response = self._estimates, self._estimates.response
+        df_total = estimates.by_response(estimates.design.n_obs) - int(estimates.model.intercept)
+        return estimates.public(1 - estimates.noise() * df_total / (response.ess + response.rss))
+
+    @on_demand
+    def _overall(self) -> FTest:
+        test = hypotheses.overall_test(self._with_covariances)
+        return hypotheses.collect_tests(self._estimates, test, "Overall F test")
+
+    @property
+    def fvalue(self) -> Array:
+        """The F statistic for all terms but the intercept, under `cov`."""
+        return self._overall.statistic
+
+    @property
+    def f_pvalue(self) -> Array:
+        """The p-value of `fvalue`."""
+        return self._overall.pvalue
+
+    def _criterion(self, penalty: Callable[[Array], Array]) -> Array:
+        """-2 ln(likelihood), plus `penalty(rows)` for each term."""
+        estimates, xp = self._estimates, self._estimates.home.xp
+        design = estimates.design
+        n, rank = estimates.by_response(design.n_obs), estimates.by_response(design.rank)
+        logs = estimates.by_response(design.log_weights) if estimates.model.weighted else 0.0
+        deviance = n * (xp.log(2 * math.pi * estimates.response.rss / n) + 1) - logs
+        return deviance + penalty(n) * rank
+
+    @on_demand
+    def log_likelihood(self) -> Array:
+        """The normal log-likelihood at its maximum."""
+        return self._estimates.public(self._criterion(lambda n: 0.0) / -2)
+
+    @on_demand
+    def aic(self) -> Array:
+        """Akaike's criterion. As in statsmodels, sigma does not count as a parameter."""
+        return self._estimates.public(self._criterion(lambda n: 2.0))
+
+    @on_demand
+    def bic(self) -> Array:
+        """Schwarz's criterion, counted in the same way."""
+        return self._estimates.public(self._criterion(self._estimates.home.xp.log))
+
+    @on_demand
+    def vcov(self) -> Array:
+        """The coefficients' covariance: (..., terms, terms) or (..., responses, terms, terms)."""
+        return self._estimates.public(hypotheses.covariance(self._with_covariances))
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Intervals of coverage `level`, from t: the shape of `coef`, then (lower, upper)."""
+        estimates, response = self._estimates, self._estimates.response
+        level = check_fraction("level", level, 0.95)
+        with estimates.home.activate():
+            quantile = t_quantile((1 + level) / 2, estimates.design.df_test)
+            half = response.stderr * estimates.by_response(quantile)[:, :, None]
+            ends = estimates.home.xp.stack([response.coef - half, response.coef + half], axis=3)
+            return estimates.terms(ends)
+
+    def f_test(self, terms: Any = None, *, R: Any = None, q: Any = None) -> FTest:
+        """Test that `terms` are all 0, or that R @ coef = q (by default 0).
+
+        `terms` are names or positions in `names`; a factor's name stands for all its dummies.
+        R has a column for each of `names`, and rows that repeat others do not count. Aliased terms
+        are passed over, but a row of R that involves one makes the test NaN. It is Wald's test
+        under `cov`, for each fit and response.
+        """
+        model = self._estimates.model
+        if (terms is None) == (R is None) or (q is not None and R is None):
+            raise TypeError("f_test takes either a list of terms, or R= with an optional q=.")
+        if R is None:
+            matrix, target = np.array(find_terms(model, terms)), None
+        else:
+            matrix, target = read_constraints(model, R, q)
+        with self._estimates.home.activate():
+            test = hypotheses.wald(self._with_covariances, matrix, target)
+            return hypotheses.collect_tests(self._estimates, test, f"F test, {self.cov} covariance")
+
+    def anova(self) -> FTest:
+        """Test each term after all others that do not contain it (type II), under `cov`.
+
+        A factor's dummies, or a spline's columns, are one term. The result has an axis of `names`.
+        """
+        with self._estimates.home.activate():
+            return hypotheses.type_two_tests(self._with_covariances)
+
+    def predict(
+        self,
+        X_new: Any,
+        interval: str | None = None,
+        level: float = 0.95,
+        *,
+        weights: Any = None,
+        by: Any = None,
+    ) -> Any:
+        """The predicted means, or with an `interval` a result with `mean`, `lower` and `upper`.
+
+        `interval` is "confidence", for the mean, or "prediction", for a new observation of
+        precision `weights` (by default 1). Frames are matched by column name. With groups, each
+        row is predicted by its own group's fit if `by` is given or `X_new` has the fit's `by`
+        columns, and otherwise by every group's. The means are (..., rows) or (..., rows,
+        responses), with NaN for a row that has a missing value. An unseen level is an error.
+        """
+        check_choice("interval", interval, (None, "confidence", "prediction"))
+        level = check_fraction("level", level, 0.95)
+        estimates = self._estimates if interval is None else self._with_covariances
+        scope = None if self._problem is None else self._problem.scope
+        return predict(estimates, scope, X_new, interval, level, weights, by)
+
+    def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
+        """A row for each fit, response and term, with intervals of coverage `level`."""
+        return summary.frame(self, level)
+
+    def plot(
+        self, kind: str = "coefficients", *, fit: Any = None, response: Any = None, **options: Any
+    ) -> Any:
+        """Draw one fit, and return the Axes. `ax=` draws on one of yours.
+
+        `kind` is "coefficients" (which takes `level` and `intercept=True`), "residuals", "qq" or
+        "leverage". `fit` and `response` pick one of many, by label or position.
+        """
+        from .plots import plot_fit
+
+        return plot_fit(self, kind, fit, response, **options)
+
+    def _table(self) -> Table:
+        return summary.table(self)
+
+    def _inputs(self) -> Problem:
+        if self._problem is None:
+            raise RuntimeError(
+                "This needs the fit's input, which a pickle leaves out. Read it before pickling, "
+                "use predict, or fit again."
+            )
+        return self._problem
+
+    @cached_property
+    def _with_covariances(self) -> Estimates:
+        """The estimates, refitted if only the diagonals of robust covariances were kept."""
+        estimates = self._estimates
+        if self.cov == "classical" or estimates.response.meats is not None:
+            return estimates
+        row_values.check_input(self._inputs(), estimates)
+        return fit_problem(self._inputs(), full=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_problem": None}

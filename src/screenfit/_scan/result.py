@@ -1,0 +1,229 @@
+"""The results of `scan` and `scan_hits`."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend import Array, device_of, stable_argsort, t_quantile, to_host
+from .._data import check_choice, check_fraction
+from .._report import (
+    SHOWN_ROWS,
+    Result,
+    Table,
+    all_names,
+    format_label,
+    format_pvalues,
+    names_at,
+    plots,
+    plural,
+)
+from .._stats import CORRECTIONS, adjust
+
+COLUMNS = ("coef", "stderr", "tvalue", "pvalue", "log_pvalue", "correlation", "df_resid", "n_obs")
+
+
+class ScanSetting(NamedTuple):
+    """What the printed result says of the inputs."""
+
+    shape: tuple[int, int]  # of X
+    names: np.ndarray | None
+    n_covariates: int
+    rows: np.ndarray  # for each response, the rows on which it and all covariates are present
+    counted_class: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Tests(Result):
+    coef: Array
+    stderr: Array
+    tvalue: Array
+    pvalue: Array
+    log_pvalue: Array
+    correlation: Array
+    df_resid: Array
+    n_obs: Array
+    responses: np.ndarray | None
+    cov: str | np.ndarray
+    device: str
+    _setting: ScanSetting
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        """The column names of X, on the host; "x0", "x1" and so on if it has none."""
+        return all_names(self._setting.names, self._setting.shape[1])
+
+    def _names_at(self, features: np.ndarray) -> np.ndarray:
+        return names_at(self._setting.names, features)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "names"}
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Intervals for `coef` from the t distribution, along a last axis of 2."""
+        level, device = check_fraction("level", level, 0.95), device_of(self.coef)
+        xp = device.xp
+        with device.activate():
+            reach = t_quantile((1 + level) / 2, self.df_resid) * self.stderr
+            reach = xp.where(xp.isnan(self.pvalue), xp.nan, reach)
+            return xp.stack([self.coef - reach, self.coef + reach], axis=-1)
+
+    def _labels(self, feature: np.ndarray, response: np.ndarray | None) -> dict[str, np.ndarray]:
+        most = len(feature) >= self._setting.shape[1]
+        labels = {"feature": self.names[feature] if most else self._names_at(feature)}
+        if response is not None:
+            labels["response"] = response if self.responses is None else self.responses[response]
+        return labels
+
+    def _show(self, labels: dict[str, np.ndarray], at: np.ndarray, footer: list[str]) -> Table:
+        """The tests at the flat positions `at`."""
+        (rows, width), _, covariates, used, counted_class = self._setting
+        device = device_of(self.coef)
+        with device.activate():
+            shown = {
+                name: to_host(device.xp.take(_flat(getattr(self, name)), device.put(at)))
+                for name in ("coef", "stderr", "tvalue", "log_pvalue", "n_obs")
+            }
+        columns: dict[str, Any] = {**labels, **shown}
+        columns["pvalue"] = format_pvalues(columns.pop("log_pvalue"))
+        columns["n_obs"] = columns.pop("n_obs")
+        errors = self.cov if isinstance(self.cov, str) else "guarded or classical"
+        header = [
+            f"{plural(rows, 'row')}, {plural(covariates, 'covariate term')}, "
+            f"{errors} errors, on {self.device}"
+        ]
+        if counted_class is not None:
+            header.append(f"y is 1 for '{format_label(counted_class)}' and 0 for the other class")
+        if lost := rows - int(used.min()):
+            most = "" if used.min() == used.max() else "up to "
+            header.append(f"{most}{plural(lost, 'row')} left out for a missing y or covariate")
+        against = "" if len(used) == 1 else f" against {plural(len(used), 'response')}"
+        return Table(f"Scan of {plural(width, 'feature')}{against}", header, columns, footer)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScanResult(_Tests):
+    """The test of each feature's slope. Arrays are (p,), or (p, m) for many responses.
+
+    Attributes
+    ----------
+    coef, stderr, tvalue, pvalue, log_pvalue
+        `pvalue` is two-sided, and `log_pvalue` is its natural log, finite where it underflows.
+    correlation
+        Of the feature and the response, with the covariates projected out of both.
+    df_resid, n_obs
+        The residual degrees of freedom and the rows of each fit.
+    names, responses
+        The column names of X, and those of y if it is a frame.
+    cov
+        The kind of standard error; an array, one for each response, if they differ.
+    """
+
+    def adjusted(self, method: str = "bh") -> Array:
+        """P-values adjusted by "bh", "holm" or "bonferroni", all tests being one family."""
+        check_choice("method", method, CORRECTIONS)
+        return adjust(self.pvalue, method)
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each feature, or for each feature and response."""
+        import pandas as pd
+
+        labels = self._labels_at(np.arange(math.prod(self.coef.shape)))
+        return pd.DataFrame(
+            labels | {name: to_host(getattr(self, name)).ravel() for name in COLUMNS}
+        )
+
+    def plot(self, kind: str = "manhattan", *, response: Any = None, **options: Any) -> Any:
+        """Draw a "manhattan" or "qq" plot, and return its Axes. `ax=` draws on one of yours.
+
+        `response` picks one of many, by name or position. Without it the QQ plot pools all tests,
+        and the Manhattan plot shows each feature's smallest p-value. The Manhattan plot also takes
+        `groups` (chromosomes, say), `positions`, `alpha`, and `label`, how many hits to name.
+        """
+        check_choice("kind", kind, ["manhattan", "qq"])
+        log_pvalue = self.log_pvalue if self.log_pvalue.ndim == 2 else self.log_pvalue[:, None]
+        if response is not None:
+            at = plots.position_of("response", response, self.responses, log_pvalue.shape[1])
+            log_pvalue = log_pvalue[:, at : at + 1]
+        log_pvalue = to_host(log_pvalue)
+        if kind == "qq":
+            return plots.pvalue_qq(log_pvalue, **options)
+        tests = int(np.count_nonzero(~np.isnan(log_pvalue)))
+        best = np.fmin.reduce(log_pvalue, axis=1)
+        return plots.manhattan(best, self._setting.names, n_tests=tests, **options)
+
+    def _labels_at(self, at: np.ndarray) -> dict[str, np.ndarray]:
+        if self.coef.ndim == 1:
+            return self._labels(at, None)
+        return self._labels(*np.divmod(at, self.coef.shape[1]))
+
+    def _table(self) -> Table:
+        device = device_of(self.coef)
+        xp = device.xp
+        with device.activate():
+            keys = _flat(self.log_pvalue)
+            total, untested = keys.shape[0], int(xp.count_nonzero(xp.isnan(keys)))
+            keys = xp.where(xp.isnan(keys), xp.inf, keys)
+            # The best of an even sample bound the best of all, and spare a sort of them all.
+            sample = xp.sort(keys[:: max(1, total // 10_000)])
+            near = xp.nonzero(keys <= sample[min(SHOWN_ROWS, total) - 1])[0]
+            best = to_host(xp.take(near, stable_argsort(xp.take(keys, near))))[:SHOWN_ROWS]
+            hits = int(xp.count_nonzero(keys <= math.log(0.05 / max(total - untested, 1))))
+        footer = [f"{hits:,} of {plural(total - untested, 'test')} pass Bonferroni at 0.05."]
+        if total > SHOWN_ROWS:
+            footer[0] += f" These are the best {SHOWN_ROWS}; to_frame() has all."
+        if untested:
+            rare = ", too rare" if "guarded" in np.atleast_1d(self.cov) else ""
+            footer.append(
+                f"{untested:,} could not be tested: constant{rare} or determined by the covariates."
+            )
+        return self._show(self._labels_at(best), best, footer)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScanHits(_Tests):
+    """The hits of a scan, best first, with the fields of `ScanResult` as 1-D arrays.
+
+    `feature` and `response` hold each hit's positions in X and y, and `n_tests` counts all the
+    tests that were made.
+    """
+
+    feature: Array
+    response: Array
+    n_tests: int
+
+    def __len__(self) -> int:
+        return int(self.feature.shape[0])
+
+    def adjusted(self, method: str = "bh") -> Array:
+        """P-values adjusted for all `n_tests`, by "bonferroni" or "bh".
+
+        "bh" is an upper bound: the tests that were not kept could only lower it.
+        """
+        check_choice("method", method, ["bh", "bonferroni"])
+        device = device_of(self.pvalue)
+        with device.activate():
+            share = max(len(self), 1) / max(self.n_tests, 1)
+            return device.xp.minimum(adjust(self.pvalue, method) / share, 1.0)
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each hit."""
+        import pandas as pd
+
+        labels = self._labels(to_host(self.feature), to_host(self.response))
+        return pd.DataFrame(labels | {name: to_host(getattr(self, name)) for name in COLUMNS})
+
+    def _table(self) -> Table:
+        count = min(len(self), SHOWN_ROWS)
+        response = to_host(self.response[:count]) if len(self._setting.rows) > 1 else None
+        footer = f"{plural(len(self), 'hit')} from {plural(self.n_tests, 'test')}."
+        if len(self) > count:
+            footer += f" These are the best {count}; to_frame() has all."
+        labels = self._labels(to_host(self.feature[:count]), response)
+        return self._show(labels, np.arange(count), [footer])
+
+
+def _flat(array: Array) -> Array:
+    return device_of(array).xp.reshape(array, (-1,))

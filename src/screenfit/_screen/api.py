@@ -1,0 +1,252 @@
+"""Scores every feature against y, ranks them and keeps the best."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from .._backend import CPU, Array, to_host
+from .._blocks import Scheduler
+from .._data import (
+    Source,
+    check_choice,
+    check_count,
+    check_flag,
+    check_fraction,
+    check_room,
+    check_rows,
+    read_features,
+    read_predictors,
+    read_vector,
+    read_y,
+    warn,
+)
+from .methods import METHODS, ScreenOptions, score_features
+from .prepare import RESULT_BYTES, check_feature_room, make_reading, make_scheduler
+from .prune import NO_PROXY, Pruner
+from .result import ScreenHits, ScreenResult, Setting
+from .scores import Findings, Kept
+from .select import RULE_CORRECTIONS, BestScores, candidates, check_keep, rank
+
+
+def screen(
+    X: Any,
+    y: Any,
+    *,
+    method: str = "lr",
+    keep: int | str | None = None,
+    top: int | None = None,
+    rank_by: str | None = None,
+    calibrate: bool = True,
+    bins: int = 4,
+    categorical: Any = None,
+    missing: str = "omit",
+    min_count: int = 1,
+    strata: Any = None,
+    covariates: Any = None,
+    prune: float | None = None,
+    permutations: int = 0,
+    alpha: float = 0.05,
+    categorical_y: bool | None = None,
+    missing_value: Any = None,
+    names: Any = None,
+    seed: int = 0,
+    device: str | None = None,
+    n_jobs: int | None = None,
+    progress: bool = True,
+) -> ScreenResult | ScreenHits:
+    """Test each column of X for independence of y, rank the columns and keep the best.
+
+    Text, booleans, categoricals and whole numbers with at most 10 distinct values are read as
+    levels. Other numbers are cut at quantiles. y is read alike, and labels such as 0 to 19 are
+    classes too. Rows are assumed to be independent; those with a missing y are left out.
+
+    Parameters
+    ----------
+    X : dense or sparse matrix, or data frame, of shape (n, p)
+    y : (n,) classes or numbers
+    method : {"lr", "chi2", "ig", "kolmogorov", "correlation"}
+        LR-SIS (G / n), PC-SIS (X2 / n), IG-SIS (mutual information / ln levels), the largest gap
+        between the classes' distribution functions, or the absolute Pearson correlation.
+    keep : int, "fdr", "fwer" or "ratio", optional
+        The most features to keep, by default floor(n / ln n); those that pass Benjamini-Hochberg
+        or Holm (max(T), with `permutations`) at `alpha`; or those above the steepest drop in score.
+    top : int, optional
+        Return only this many of the best features, when there are too many to hold results for.
+        Ranks and corrections still count them all, and `keep` chooses among those returned.
+    rank_by : {"tail", "score"}, optional
+        "tail" lets features with different numbers of levels compete fairly. It is the default
+        for "lr" and "chi2".
+    calibrate : bool
+        False gives the textbook p-values, which are too small on thin tables.
+    bins : int
+        About how many intervals a numeric column or y is cut into.
+    categorical, categorical_y : bool, or for `categorical` a list of columns, optional
+        True makes every distinct value a level or class, and False cuts all numbers.
+    missing : {"omit", "level"}
+        Leave missing values out feature by feature, or count them as a level.
+    missing_value : number or string, optional
+        Marks missing cells of X, beside NaN, None, NA and masked cells.
+    min_count : int
+        A feature with fewer rows off its commonest value is not tested.
+    strata : (n,) groups, optional
+        Test within these groups, such as batches, adding up the statistics and df.
+    covariates : (n,) or (n, q), optional
+        Regressed out of a continuous y first.
+    prune : float, optional
+        Skip a feature whose squared association with one already selected exceeds this.
+    permutations, seed : int
+        Shuffle y this often (within strata) for `perm_pvalue` and `adjusted("maxT")`.
+    names : (p,), optional
+        Names for the columns, such as a vectoriser's words.
+    device, n_jobs, progress
+        Where to compute, the most threads to use, and whether long work shows a progress bar.
+
+    Returns
+    -------
+    ScreenResult, or ScreenHits with `top`
+        A feature that cannot be tested (constant, all missing or under `min_count`) has score 0
+        and a NaN p-value. It ranks last, is never selected and does not count in `adjusted`.
+    """
+    check_choice("method", method, METHODS)
+    check_choice("rank_by", rank_by, (None, "tail", "score"))
+    check_keep(keep)
+    alpha = check_fraction("alpha", alpha, 0.05)
+    prune = None if prune is None else check_fraction("prune", prune, 0.9)
+    options = ScreenOptions(
+        method,
+        check_flag("calibrate", calibrate),
+        check_count("min_count", min_count, 1),
+        None if categorical_y is None else check_flag("categorical_y", categorical_y),
+        check_count("permutations", permutations, 0),
+        check_count("seed", seed, 0),
+    )
+    if method == "kolmogorov":
+        _check_needs_no_pvalues(keep, rank_by, permutations)
+    top = None if top is None else _check_top(top, keep)
+    if keep == "fwer" and permutations and 1 / (1 + permutations) > alpha:
+        raise ValueError(
+            f"With permutations={permutations} no p-value can reach alpha={alpha}, so keep='fwer' "
+            f"could select nothing. Use at least {int(np.ceil(1 / alpha)) - 1:,}."
+        )
+
+    features = read_predictors(
+        X, missing_value, names, categorical, method in ("kolmogorov", "correlation")
+    )
+    response = read_y(y, categorical_y, method == "correlation")
+    groups = None if strata is None else read_vector(strata, "strata")
+    given = None if covariates is None else read_features(covariates, "covariates")
+    check_rows(X=features, y=response, strata=groups, covariates=given)
+    scheduler = make_scheduler(features, device, n_jobs, progress)
+    _check_size(features, scheduler, top, options)
+    reading = make_reading(features, bins, categorical, missing)
+    rank_by = rank_by or METHODS[method].rank_by
+
+    with scheduler.device.activate():
+        inputs = (features, response, groups, given, reading, options, scheduler)
+        if top is None:
+            found = score_features(*inputs)
+        else:
+            best = BestScores(features.shape[1], scheduler.device, top, rank_by)
+            if options.one_pass:
+                found = score_features(*inputs, best)
+            else:
+                found = best.narrow(score_features(*inputs))
+            found = found._replace(kept=best.kept(alpha))
+        scores, rows = found.scores, int(found.used.sum())
+        ranking = rank(scores, rank_by)
+        admitted, most = candidates(found, ranking, keep, rows, alpha)
+        selected: Array = admitted[: min(most, admitted.shape[0])]
+        proxy = None
+        if prune is not None:
+            selected, proxy = _prune(features, found, to_host(admitted), most, prune, scheduler)
+        setting = Setting(features.shape[0], rows, found.notes, found.class_labels, features.names)
+        result = ScreenResult.assemble(
+            features.home,
+            found,
+            ranking,
+            selected,
+            proxy,
+            method=method,
+            rank_by=rank_by,
+            device=scheduler.device.name,
+            _setting=setting,
+        )
+        if found.kept is None:
+            return result
+        _warn_of_dropped(found, found.kept, keep, admitted.shape[0], selected.shape[0], most)
+        return ScreenHits.assemble(features.home, result, found.kept, features.shape[1])
+
+
+def _prune(
+    features: Source,
+    found: Findings,
+    admitted: np.ndarray,
+    most: int,
+    limit: float,
+    scheduler: Scheduler,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The features selected and the proxies, all numbered as in `found`."""
+    n_levels = to_host(found.scores.n_levels)
+    if found.kept is None:
+        return Pruner(features, found.used, n_levels, scheduler).walk(admitted, most, limit)
+    positions, levels = found.kept.positions, np.zeros(features.shape[1], np.int32)
+    levels[positions] = n_levels
+    pruner = Pruner(features, found.used, levels, scheduler)
+    selected, proxy = pruner.walk(positions[admitted], most, limit)
+    entry = {at: number for number, at in enumerate(positions.tolist())} | {NO_PROXY: NO_PROXY}
+    renumber = np.vectorize(entry.get, [np.int64])
+    return renumber(selected), renumber(proxy[positions])
+
+
+def _check_top(top: Any, keep: Any) -> int:
+    top = check_count("top", top, 1)
+    if keep == "ratio" or (isinstance(keep, Integral) and keep > top):
+        raise ValueError(
+            f"keep={keep!r} needs more than the best top={top:,} features. Keep at most that many, "
+            "use keep='fdr', or leave top out."
+        )
+    return top
+
+
+def _check_size(
+    features: Source, scheduler: Scheduler, top: int | None, options: ScreenOptions
+) -> None:
+    width = features.shape[1]
+    if top is not None and options.one_pass:
+        what = f"The p-values of {width:,} features, with the results of the best {top:,},"
+        needed = 8 * width + 3 * RESULT_BYTES * min(top, width)
+        check_room(what, needed, CPU, "Lower top, or screen the columns in portions.")
+        return
+    remedy = "Pass top=100_000, say, to keep only the best."
+    if not options.one_pass:
+        remedy += " That saves memory only without permutations and, for correlations, min_count."
+    check_feature_room(features, scheduler, RESULT_BYTES, remedy)
+
+
+def _warn_of_dropped(
+    found: Findings, kept: Kept, keep: Any, admitted: int, selected: int, most: int
+) -> None:
+    """`keep` could choose only among the best, and the user should know if it wanted more."""
+    top = len(kept.positions)
+    if keep == "fwer" and found.shuffled is not None:
+        short = admitted == top < kept.tested
+    elif isinstance(keep, str):
+        short = admitted < kept.passing[RULE_CORRECTIONS[keep]]
+    else:
+        short = selected < most <= top < kept.tested  # pruning ran out of features
+    if short:
+        warn(
+            f"keep={keep!r} reaches past the best top={top:,} features, so the {selected:,} "
+            "selected may not be all that it would select. Raise top."
+        )
+
+
+def _check_needs_no_pvalues(keep: Any, rank_by: str | None, permutations: int) -> None:
+    if rank_by == "tail":
+        raise ValueError("method='kolmogorov' has no tail to rank by. Leave rank_by out.")
+    if keep in ("fdr", "fwer") and not permutations:
+        raise ValueError(
+            f"keep={keep!r} needs p-values, which method='kolmogorov' has only by permutation. "
+            "Pass permutations=999, or keep a number of features."
+        )

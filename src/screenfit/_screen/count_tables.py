@@ -1,0 +1,226 @@
+"""The contingency tables themselves, with their labels."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend import CPU, Array, Device, to_host
+from .._data import (
+    Part,
+    Source,
+    check_flag,
+    check_room,
+    check_rows,
+    interval_labels,
+    label_values,
+    read_predictors,
+    read_response,
+    read_y,
+)
+from .._report import SHOWN_ROWS, Result, Table, as_objects, plural
+from .prepare import make_reading, make_scheduler, make_target
+from .summed import run_on_counts
+from .tabulate import Block, Piece
+
+CELL_BYTES = 96  # at the peak; a feature has at least one cell for each class
+
+
+class _Cells(NamedTuple):
+    """The cells that occur, in order of feature, level and class."""
+
+    feature: np.ndarray
+    level: np.ndarray  # a position in `labels`
+    klass: np.ndarray
+    rows: np.ndarray
+    labels: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CountTables(Result):
+    """One table of levels x classes for each feature, which is given by position or name.
+
+    `tables[j]` is an array of counts where X lives, `tables.levels(j)` and `tables.classes` label
+    its rows and columns, and `tables.table(j)` is all three as a pandas frame. Only levels that
+    occur are listed, lowest first; with `missing="level"`, missing values lead as None.
+    """
+
+    classes: np.ndarray
+    names: np.ndarray | None
+    binned: np.ndarray
+    device: str
+    _cells: _Cells
+    _home: Device
+
+    def __len__(self) -> int:
+        return len(self.binned)
+
+    def __iter__(self) -> Any:
+        return (self._home.put(self._counts(at)) for at in range(len(self)))
+
+    def __getitem__(self, feature: Any) -> Array:
+        return self._home.put(self._counts(self._position(feature)))
+
+    def levels(self, feature: Any) -> np.ndarray:
+        """The feature's values or, if it was cut, its intervals such as "[18, 35]"."""
+        return self._cells.labels[np.unique(self._cells.level[self._span(self._position(feature))])]
+
+    def table(self, feature: Any) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(
+            self._counts(self._position(feature)),
+            pd.Index(self.levels(feature), name="level"),
+            pd.Index(self.classes, name="class"),
+            copy=False,
+        )
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each cell that is not empty."""
+        import pandas as pd
+
+        return pd.DataFrame(self._columns(slice(None)), copy=False)
+
+    @cached_property
+    def _by_name(self) -> dict[Any, int | None]:
+        """The position of each name, or None for one that repeats."""
+        names = [] if self.names is None else self.names.tolist()
+        found: dict[Any, int | None] = dict(zip(names, range(len(names)), strict=True))
+        if len(found) < len(names):
+            found |= {name: None for at, name in enumerate(names) if found[name] != at}
+        return found
+
+    def _position(self, feature: Any) -> int:
+        if getattr(feature, "ndim", None) == 0:  # such as an entry of `selected` on a GPU
+            feature = to_host(feature).item()
+        if isinstance(feature, Hashable) and feature in self._by_name:
+            if (position := self._by_name[feature]) is None:
+                raise ValueError(f"Several columns are named {feature!r}. Give a position.")
+            return position
+        if self.names is None and isinstance(feature, str) and re.fullmatch(r"x\d+", feature):
+            feature = int(feature[1:])  # the name that a screen gives the column
+        (position,) = Source((), (0, len(self)), CPU).find("feature", [feature])
+        return int(position)
+
+    def _span(self, position: int) -> slice:
+        return slice(*np.searchsorted(self._cells.feature, [position, position + 1]))
+
+    def _counts(self, position: int) -> np.ndarray:
+        cells, span = self._cells, self._span(position)
+        levels, row = np.unique(cells.level[span], return_inverse=True)
+        counts = np.zeros((len(levels), len(self.classes)), np.int64)
+        counts[row, cells.klass[span]] = cells.rows[span]
+        return counts
+
+    def _columns(self, span: slice) -> dict[str, np.ndarray]:
+        cells = self._cells
+        return {
+            "feature": cells.feature[span].copy()
+            if self.names is None
+            else self.names[cells.feature[span]],
+            "level": cells.labels[cells.level[span]],
+            "class": self.classes[cells.klass[span]],
+            "count": cells.rows[span].astype(np.int64),
+        }
+
+    def _table(self) -> Table:
+        cut = plural(int(self.binned.sum()), "column")
+        columns = self._columns(slice(SHOWN_ROWS))
+        return Table(
+            f"Count tables of {plural(len(self), 'feature')}",
+            [f"{plural(len(self.classes), 'class')}; {cut} cut into intervals; on {self.device}"],
+            columns | {"class": as_objects(columns["class"])},
+            [f"{plural(len(self._cells.rows), 'cell')} in all; table(feature) gives one table."],
+        )
+
+
+def count_tables(
+    X: Any,
+    y: Any,
+    *,
+    bins: int = 4,
+    categorical: Any = None,
+    categorical_y: bool | None = None,
+    missing: str = "omit",
+    missing_value: Any = None,
+    names: Any = None,
+    device: str | None = None,
+    n_jobs: int | None = None,
+    progress: bool = True,
+) -> CountTables:
+    """Count each column's levels against the classes of y. The arguments are those of `screen`."""
+    features = read_predictors(X, missing_value, names, categorical)
+    vector = read_y(y, categorical_y)
+    check_rows(X=features, y=vector)
+    scheduler = make_scheduler(features, device, n_jobs, progress)
+    as_classes = None if categorical_y is None else check_flag("categorical_y", categorical_y)
+    response = read_response(vector, bins, as_classes)
+    check_room(
+        f"The tables of {features.shape[1]:,} features",
+        CELL_BYTES * len(response.labels) * features.shape[1],
+        CPU,
+        "Find the features of interest with screen(X, y, top=...), and count only their columns.",
+    )
+    reading = make_reading(features, bins, categorical, missing)
+    tabulator = make_target(response, None).tabulator(features, reading, scheduler)
+    found: list[_Cells] = []
+    binned = np.zeros(features.shape[1], bool)
+
+    def work(block: Block, data: Any) -> list[tuple[np.ndarray, np.ndarray, _Cells]]:
+        return [
+            (
+                block.positions(piece.columns),
+                to_host(piece.levels.binned),
+                _occurring_cells(block, piece, reading.missing_is_level),
+            )
+            for piece in tabulator.pieces(block, data)
+        ]
+
+    def collect(outcomes: list[tuple[np.ndarray, np.ndarray, _Cells]]) -> None:
+        for positions, cut, cells in outcomes:
+            binned[positions] = cut
+            found.append(cells)
+
+    run_on_counts(tabulator, work, collect)
+    starts = np.cumsum([0, *(len(cells.labels) for cells in found[:-1])])
+    found = [
+        cells._replace(level=cells.level + start)
+        for cells, start in zip(found, starts, strict=True)
+    ]
+    *joined, labels = map(np.concatenate, zip(*found, strict=True))
+    order = np.argsort(joined[0], kind="stable")
+    cells = _Cells._make([*(one[order] for one in joined), labels])
+    return CountTables(
+        response.labels, features.names, binned, scheduler.device.name, cells, features.home
+    )
+
+
+def _occurring_cells(block: Block, piece: Piece, missing_is_level: bool) -> _Cells:
+    tables = piece.tables(missing_is_level)
+    counts = to_host(tables.cells).T
+    column, cell = np.nonzero(counts)
+    keys = cell if tables.keys is None else to_host(tables.keys)[cell, column]
+    level, klass = np.divmod(keys, piece.classes.count)
+    labels = _level_labels(block.part, piece)
+    if missing_is_level and piece.gaps:
+        labels = np.hstack([np.full((len(labels), 1), None), labels])
+    if len(labels) > 1:
+        level += column * labels.shape[1]
+    return _Cells(
+        block.positions(piece.columns)[column], level, klass, counts[column, cell], labels.ravel()
+    )
+
+
+def _level_labels(part: Part, piece: Piece) -> np.ndarray:
+    """(columns, levels) objects, or one row for all columns."""
+    low, high = (to_host(edge).T for edge in (piece.levels.lowest, piece.levels.highest))
+    counts = 1 + np.count_nonzero(high[:, 1:] > high[:, :-1], axis=1)
+    lowest, highest = (label_values(part, np.where(one == one, one, 0)) for one in (low, high))
+    labels = as_objects(lowest)
+    for column in np.flatnonzero(to_host(piece.levels.binned)):
+        used = column, slice(counts[column])
+        labels[used] = interval_labels(lowest[used], highest[used])
+    return labels

@@ -1,1 +1,0 @@
-"""Scores, tests and ranks features one at a time."""

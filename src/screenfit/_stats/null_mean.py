@@ -1,0 +1,62 @@
+"""E0[G]: the mean of G over the tables with given margins, when there is no association.
+
+Each cell N is then hypergeometric, so E0[G] = 2 sum E[N ln(N / E N)] splits into terms that each
+depend on one level total, one class total and n.
+"""
+
+from .._backend import Array, device_of, expected_gains, gather, namespace, put_columns, sum_by
+from .tables import Tables, count_runs
+
+MAX_PLAIN_TOTALS = 32
+MAX_PLAIN_CELLS = 512
+
+
+def null_mean_g(tables: Tables) -> Array:
+    """For each table."""
+    levels, shared = tables.level_totals, tables.stratum_totals
+    cells = levels.shape[0] * tables.class_totals.shape[0] * tables.width
+    if shared is None or cells <= MAX_PLAIN_CELLS:
+        return null_mean_of(levels, tables.class_totals)
+
+    # All features share each stratum's classes, so a level's terms depend on its total alone.
+    device = device_of(levels)
+    xp = device.xp
+    rows = xp.sum(shared, axis=0, dtype=xp.int64)
+    if tables.strata == 1:
+        keys, size = levels, int(xp.max(levels)) + 1
+    else:
+        starts = xp.cumulative_sum(rows + 1, include_initial=True)
+        by_stratum = xp.reshape(levels, (levels.shape[0], tables.strata, -1)) + starts[:-1, None]
+        keys, size = xp.reshape(by_stratum, levels.shape), int(starts[-1])
+    (seen,) = xp.nonzero(sum_by(xp.reshape(keys, (-1,)), size))
+    totals, (classes, repeats) = seen, _distinct(shared)
+    if tables.strata > 1:
+        stratum = xp.searchsorted(starts, seen, side="right") - 1
+        totals = seen - xp.take(starts, stratum)
+        classes, repeats, rows = (
+            xp.take(one, stratum, axis=-1) for one in (classes, repeats, rows)
+        )
+    terms = 2 * expected_gains(totals[None, :], classes, repeats, rows)[0, :]
+    return xp.sum(gather(put_columns(device.zeros(size, xp.float64), seen, terms), keys), axis=0)
+
+
+def null_mean_of(levels: Array, classes: Array) -> Array:
+    """From (levels, tables) totals, and class totals of which one column may stand for all."""
+    xp, rows = namespace(levels), namespace(levels).sum(classes, axis=0)
+    levels, repeats = _distinct(levels)
+    terms = expected_gains(levels, *_distinct(classes), rows)
+    return 2 * xp.sum(terms * xp.astype(repeats, xp.float64), axis=0)
+
+
+def _distinct(totals: Array) -> tuple[Array, Array]:
+    """Totals and how often each occurs. Those that add up to n take at most sqrt(2 n) values."""
+    device = device_of(totals)
+    xp, (height, width) = device.xp, totals.shape
+    if height <= MAX_PLAIN_TOTALS:
+        return totals, xp.ones_like(totals)
+    size = int(xp.max(totals)) + 1
+    if size > height // 2:
+        return count_runs(totals)
+    keys = xp.astype(totals, xp.int64) * width + device.arange(width)
+    repeats = xp.reshape(sum_by(xp.reshape(keys, (-1,)), size * width), (size, width))
+    return xp.broadcast_to(device.arange(size)[:, None], repeats.shape), repeats

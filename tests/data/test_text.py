@@ -1,0 +1,245 @@
+"""Text that spells numbers or dates is read as them; codes and words stay levels."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import screenfit as sf
+from screenfit._data.text import read_spelled
+from tests.reference import assert_same_screen
+
+pytestmark = pytest.mark.filterwarnings("error::screenfit.ScreenfitWarning")
+
+ROWS = 300
+RNG = np.random.default_rng(0)
+Y = RNG.integers(0, 2, ROWS)
+GAP = np.arange(ROWS) % 37 == 5
+AMOUNT = np.round(RNG.normal(500 + 300 * Y, 900), 2)
+AGE = RNG.integers(18, 70, ROWS) + 15 * Y
+DATES = pd.Timestamp("2021-01-01") + pd.to_timedelta(RNG.integers(0, 400, ROWS) + 60 * Y, "D")
+CODE = RNG.integers(0, 30, ROWS)
+NOISE = RNG.normal(size=(ROWS, 2))
+
+
+def written(form, values, gap=None):
+    text = [form(value) if callable(form) else form.format(value) for value in values.tolist()]
+    return text if gap is None else np.where(GAP, gap, text).tolist()
+
+
+def gappy(values):
+    return pd.Series(values).mask(GAP)
+
+
+def frame(column):
+    return pd.DataFrame({"word": np.array(["NA", "EU", "-"])[CODE % 3], "x": column})
+
+
+def continental(value):
+    return f"{value:,.2f}".translate(str.maketrans(",.", ".,"))
+
+
+NUMBERS = {
+    "plain": (written("{}", AMOUNT), AMOUNT),
+    "exponents": (written("{:.8E}", AMOUNT), AMOUNT),
+    "padded": (written("{:10.2f} ", AMOUNT), AMOUNT),
+    **{
+        f"gap {gap!r}": (written("{}", AMOUNT, gap), gappy(AMOUNT))
+        for gap in ("NA", "?", "-", "", " ", "n/a", "NULL", ".", "nan")
+    },
+    "ages and ?": (written("{}", AGE, "?"), gappy(AGE)),
+    "counts and NA": (written("{}", CODE, "NA"), gappy(CODE)),
+    "decimal comma": (written(lambda value: f"{value}".replace(".", ","), AMOUNT), AMOUNT),
+    "thousands": (written("{:,.2f}", AMOUNT, "-"), gappy(AMOUNT)),
+    "millions": (written("{:,}", AGE * 30_001), AGE * 30_001),
+    "continental": (written(continental, AMOUNT), AMOUNT),
+    "spaced": (written(lambda value: continental(value).replace(".", "\xa0"), AMOUNT), AMOUNT),
+}
+TIMES = {
+    **{
+        form: (written(f"{{:{form}}}", DATES, "NA"), gappy(DATES))
+        for form in (
+            "%Y-%m-%d",
+            "%Y/%m/%d",
+            "%d/%m/%Y",
+            "%m/%d/%Y",
+            "%d.%m.%Y",
+            "%b %d, %Y",
+            "%d-%b-%Y",
+        )
+    },
+    "zoned": (written(str, DATES.tz_localize("Europe/Paris")), DATES.tz_localize("Europe/Paris")),
+    "clock": ([f"{age // 60}:{age % 60:02}" for age in AGE], pd.to_timedelta(AGE, "min")),
+    "durations": (written(str, DATES - DATES.min()), DATES - DATES.min()),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS | TIMES)
+def test_text_reads_as_what_it_spells(backend, name):
+    text, clean = (NUMBERS | TIMES)[name]
+    found = sf.screen(frame(text), Y, device=backend.device)
+    assert_same_screen(found, sf.screen(frame(clean), Y))
+    assert found.binned[1] and found.n_levels[0] == 3
+
+
+@pytest.mark.parametrize("name", ["plain", "ages and ?", "continental", "%d/%m/%Y"])
+def test_in_every_function_and_role(name):
+    text, clean = (NUMBERS | TIMES)[name]
+    for method in ("lr", "kolmogorov", "correlation"):
+        found, expected = (sf.screen(one, Y, method=method) for one in (text, clean))
+        assert_same_screen(found, expected)
+        found, expected = (sf.screen(NOISE, one, method=method) for one in (text, clean))
+        assert_allclose(found.statistic, expected.statistic)
+    assert_array_equal(sf.count_tables(text, Y)[0], sf.count_tables(clean, Y)[0])
+    roles = [lambda one: sf.scan(one, Y), lambda one: sf.scan(NOISE, one)]
+    if name in NUMBERS:  # as a covariate, a date in text names a batch
+        roles.append(lambda one: sf.scan(NOISE, AGE + NOISE[:, 0], covariates=one))
+    for call in roles:
+        assert_allclose(call(text).coef, call(clean).coef)
+    found, expected = (sf.screen_and_fit(frame(one), Y) for one in (text, clean))
+    assert_allclose(found.log_pvalue, expected.log_pvalue)
+    found, expected = (sf.screen_and_fit(NOISE, one) for one in (text, clean))
+    assert_allclose(found.coef, expected.coef)
+    selector = sf.Screener(1).fit(frame(text), Y)
+    assert selector.transform(frame(text)).x.tolist() == text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (written("{:,}", AGE * 31), r"'1,\d+' may mean 1\d+ or 1\.\d+.*thousands=','"),
+        (written("{}", AMOUNT, "refused"), "'refused' is not a plain number"),
+        (written("{}", AGE, "<18"), "'<18' is not a plain number"),
+        (written("${:,.2f}", AMOUNT), r"'\$.*' is not a plain number"),
+        (written("{} mg/l", AMOUNT), "mg/l' is not a plain number"),
+        (written(lambda value: f"{abs(value)}" + "-" * (value < 500), AMOUNT), "-' is not a plain"),
+        (written("{:03}.1", AGE), "has a leading zero"),
+        (written("{}%", AGE), r"'\d+%' is not a plain number"),
+        (
+            [f"{1 + at % 12:02}/{1 + at % 7:02}/2020" for at in range(ROWS)],
+            "day or the month first",
+        ),
+        (written("{:%Y-%m-%d}", DATES, "2021-02-30"), "'2021-02-30' is not a date"),
+        (written("{:%d/%m/%y}", DATES), "order and century"),
+    ],
+)
+def test_unclear_text_is_refused_unless_listed(text, message):
+    with pytest.raises(ValueError, match=f"Column 'x' of X holds .*{message}.*categorical="):
+        sf.screen(frame(text), Y)
+    with pytest.raises(ValueError, match=f"y holds .*{message}.*categorical_y=True"):
+        sf.screen(NOISE, text)
+    assert sf.screen(frame(text), Y, categorical="x").n_levels[1] == len(set(text))
+    assert sf.screen(frame(pd.Categorical(text)), Y).n_levels[1] == len(set(text))
+    assert sf.screen(NOISE, Y, strata=np.repeat(text[: ROWS // 4], 4)).df.min() > 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        written("{}", CODE % 3),
+        written("{}", CODE % 4 / 2),
+        written("{:05}", CODE * 997),
+        written("{}", 10**17 + CODE),
+        written("{0}_{0}", CODE),
+        written("id{}", CODE),
+        written("{0}/{0}", CODE),
+        written("1.{}.0", CODE),
+        written("2020-01-{:02}", 1 + CODE % 5),
+    ],
+    ids=lambda text: text[0],
+)
+def test_codes_stay_levels(text):
+    assert sf.count_tables(frame(text), Y).levels("x").tolist() == sorted(set(text))
+    assert sf.count_tables(NOISE, text).classes.tolist() == sorted(set(text))
+
+
+@pytest.mark.parametrize(
+    "text", [written("{}", 90_000 + 37 * CODE), written("{}", CODE), written("{}", CODE + 1, "X")]
+)
+def test_whole_numbers_like_codes_stay_levels_and_say_so(text):
+    with pytest.warns(sf.ScreenfitWarning, match="read as levels in these columns of X: 'x'"):
+        assert sf.screen(frame(text), Y).n_levels[1] == len(set(text))
+    assert sf.screen(frame(text), Y, categorical=["x"]).n_levels[1] == len(set(text))
+
+
+def test_other_whole_numbers_are_numbers_and_say_so():
+    text = frame(written("{}", AGE))
+    with pytest.warns(sf.ScreenfitWarning, match="read as numbers.*'x'.*categorical="):
+        assert_same_screen(sf.screen(text, Y), sf.screen(frame(AGE), Y))
+    assert_same_screen(sf.screen(text, Y, categorical=False), sf.screen(frame(AGE), Y))
+    assert sf.screen(text, Y, categorical=True).n_levels[1] == len(set(AGE))
+
+
+def test_whole_numbers_as_text_ask_for_dummies_in_a_model():
+    years = written("{}", 1990 + CODE)
+    found, expected = (
+        sf.scan(NOISE, AMOUNT, covariates=one) for one in (years, pd.Categorical(CODE))
+    )
+    assert_allclose(found.tvalue, expected.tvalue)
+
+
+@pytest.mark.parametrize(("gap", "missing_value"), [("NA", None), ("-9", -9), ("unk", "unk")])
+def test_genotypes_as_text(backend, gap, missing_value):
+    rng = np.random.default_rng(1)
+    X = rng.integers(0, 3, (ROWS, 70)) * (np.arange(70) % 2 == 0)
+    X[9:, 1] = 2 * Y[9:]
+    missing = rng.random(X.shape) < 0.02
+    text, clean = np.where(missing, gap, X.astype(str)), np.where(missing, np.nan, X)
+    for method in ("lr", "kolmogorov", "correlation"):
+        found = sf.screen(
+            text, Y, method=method, missing_value=missing_value, device=backend.device
+        )
+        assert_same_screen(found, sf.screen(clean, Y, method=method))
+    assert_allclose(
+        sf.scan(text, AMOUNT, missing_value=missing_value).coef, sf.scan(clean, AMOUNT).coef
+    )
+
+
+def test_marks_are_gaps_only_among_numbers():
+    text = {"few": written("{}", CODE % 2, "-"), "strand": np.array(["-", "."])[CODE % 2]}
+    found, listed = (sf.count_tables(text, Y, categorical=one) for one in (None, ["few"]))
+    assert found.levels("few").tolist() == ["0", "1"]
+    assert found.levels("strand").tolist() == ["-", "."]
+    assert listed.levels("few").tolist() == ["-", "0", "1"]
+
+
+def test_one_word_in_two_unicode_forms_is_one_level():
+    text = np.array(["S\u00e3o", " Sa\u0303o", "Lima"])[CODE % 3]
+    assert sf.count_tables(text, Y).levels(0).tolist() == ["Lima", "S\u00e3o"]
+
+
+def test_each_column_has_its_own_notation():
+    steps = CODE * 125 + 1000
+    text = {
+        "a": [*written("{:,}", steps[1:]), "1,000.5"],
+        "b": [*written("{:,}", steps[1:]), "0,5"],
+    }
+    clean = np.column_stack([[*steps[1:], 1000.5], [*steps[1:] / 1000, 0.5]])
+    assert_allclose(sf.scan(pd.DataFrame(text), AMOUNT).coef, sf.scan(clean, AMOUNT).coef)
+
+
+@pytest.mark.parametrize("reader", ["pandas", "pandas text", "polars", "polars text"])
+def test_a_csv_file_reads_as_the_table_that_was_saved(reader):
+    table = pd.DataFrame({"amount": gappy(AMOUNT), "seen": gappy(DATES), "few": gappy(CODE % 3)})
+    library, _, as_text = reader.partition(" ")
+    options = (
+        {"pandas": {"dtype": str}, "polars": {"infer_schema": False}}[library] if as_text else {}
+    )
+    read = pytest.importorskip(library).read_csv
+    found = read(io.StringIO(table.to_csv(index=False, na_rep="?")), **options)
+    assert_same_screen(sf.screen(found, Y), sf.screen(table, Y))
+
+
+@given(
+    st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=20),
+    st.sampled_from([",.", ".,", " ,", "'."]),
+)
+def test_any_notation_gives_the_number_back(values, marks):
+    strings = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in values]
+    found = read_spelled(np.array(strings, object))
+    assert found.doubt is None
+    assert_array_equal(found.values, [float(f"{value:.2f}") for value in values])
