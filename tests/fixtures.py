@@ -9,6 +9,8 @@ from hypothesis import settings
 
 from screenfit._backend import dispatch
 from screenfit._backend.devices import Device
+from screenfit._blocks import Scheduler
+from screenfit._data.stores import Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -38,10 +40,29 @@ def kernels(request, backend, monkeypatch):
 
 @pytest.fixture
 def limit_work_space(backend, monkeypatch):
-    """Call this with a number of bytes, so that small inputs take many blocks."""
+    """Call this with a number of bytes, so that small inputs take many blocks.
 
-    def limit(size):
+    The test fails if nothing was then cut into several blocks or sections, unless it passes
+    `divides=False` because it compares sizes on both sides of that point.
+    """
+    counts, required = [], []
+
+    def counting(cut):
+        def counted(*arguments, **options):
+            found = list(cut(*arguments, **options))
+            counts.append(len(found))
+            return found
+
+        return counted
+
+    def limit(size, divides=True):
         for kind in {Device, type(backend.device)}:
             monkeypatch.setattr(kind, "work_bytes", lambda self: size)
+        if not required:
+            monkeypatch.setattr(Scheduler, "split", counting(Scheduler.split))
+            monkeypatch.setattr(Store, "chunk_groups", counting(Store.chunk_groups))
+            monkeypatch.setattr(Store, "cut", counting(Store.cut))
+        required.append(divides)
 
-    return limit
+    yield limit
+    assert not any(required) or max(counts, default=0) > 1, "the limit divided nothing"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from threadpoolctl import threadpool_info
 
-from screenfit._blocks.run import one_blas_thread
+from screenfit._blocks.scheduler import one_blas_thread
 
 
 def test_threads_and_joblib_workers(monkeypatch):

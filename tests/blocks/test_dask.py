@@ -130,9 +130,7 @@ def test_sums_over_chunks_of_rows_keep_their_digits(da, kind):
 
 
 def test_rounds_and_lazy_results(da, monkeypatch):
-    from screenfit._data import cluster
-
-    monkeypatch.setattr(cluster, "FIRST_ROUND_STRIPS", 2)
+    monkeypatch.setattr("screenfit._blocks.dask.FIRST_ROUND_CHUNKS", 2)
     X, y, _, _ = late_study()
     whole, store = sf.screen(X, y, keep=3), da.from_array(X, (150, 5))
     hits = sf.screen(store, da.from_array(y), top=6, keep=3)
@@ -189,14 +187,14 @@ def bytes_moved(client):
     ("function", "chunks"),
     [
         (sf.screen, (16_000, 50)),
-        (sf.screen, (2000, 400)),
-        (sf.count_tables, (4000, 200)),
+        (sf.count_tables, (16_000, 50)),
         (sf.scan, (16_000, 50)),
-        (sf.scan, (2000, 400)),
         (sf.ols, (2000, 400)),
     ],
 )
-def test_only_statistics_travel(da, dask_client, function, chunks):
+def test_only_statistics_travel_if_chunks_are_whole_along_the_pass(
+    da, dask_client, function, chunks
+):
     import distributed
 
     shape, y = (16_000, 60 if function is sf.ols else 400), np.arange(16_000) % 3

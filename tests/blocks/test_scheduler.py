@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info
 
 import screenfit as sf
 from screenfit._backend.devices import CPU, choose_device
-from screenfit._blocks.run import Scheduler
+from screenfit._blocks.scheduler import Scheduler
 from tests.reference import assert_same_screen, mixed_columns
 
 
@@ -31,15 +31,15 @@ def test_blocks_cover_everything_once_within_the_work_space(backend, count, item
 def test_results_come_in_order_with_few_blocks_in_flight(backend):
     scheduler, loaded, ahead = Scheduler(backend.device), [], []
 
-    def work(block, data):
+    def work(block):
         time.sleep(0.002 * (block % 3))
-        return data * 2
+        return block * 2
 
     def collect(block, result):
         assert result == 2 * block == 2 * len(ahead)
         ahead.append(len(loaded) - block)
 
-    scheduler.run(work, range(200), lambda block: loaded.append(block) or block, collect)
+    scheduler.run(work, range(200), collect, lambda block: loaded.append(block) or block)
     assert len(ahead) == 200
     assert max(ahead) <= 2 * scheduler.workers + 1
 
@@ -55,10 +55,11 @@ def test_a_failure_stops_the_run_and_its_threads(backend, failure):
             _thread.interrupt_main()
         time.sleep(0.001)
         started.append(block)
+        return block
 
     with pytest.raises(KeyboardInterrupt if failure == "interrupt" else OSError):
         Scheduler(backend.device).run(
-            lambda block, _: step("work", block), range(5000), lambda block: step("load", block)
+            lambda block: step("work", block), range(5000), load=lambda block: step("load", block)
         )
     assert threading.active_count() == before
     assert max(started) < 200
@@ -69,9 +70,7 @@ def test_n_jobs_caps_threads_and_blas_is_restored():
         return [one["num_threads"] for one in threadpool_info() if one["user_api"] == "blas"]
 
     before = blas_threads()
-    seen = Scheduler(CPU, 1).run(
-        lambda *_: (threading.get_ident(), max(blas_threads())), range(4), id
-    )
+    seen = Scheduler(CPU, 1).run(lambda *_: (threading.get_ident(), max(blas_threads())), range(4))
     assert set(seen) == {(threading.get_ident(), 1)}
     assert blas_threads() == before
 
@@ -94,8 +93,8 @@ def test_progress_shows_only_to_someone_watching(monkeypatch, terminal, progress
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    monkeypatch.setattr("screenfit._blocks.run.PROGRESS_DELAY_SECONDS", 0)
-    Scheduler(CPU, progress=progress).run(lambda *_: None, range(9), id)
+    monkeypatch.setattr("screenfit._blocks.scheduler.PROGRESS_DELAY_SECONDS", 0)
+    Scheduler(CPU, progress=progress).run(lambda *_: None, range(9))
     assert ("0/9" in stream.getvalue()) == shown
 
 
@@ -138,7 +137,7 @@ assert "numba" not in sys.modules
 
 
 def test_small_jobs_are_not_spread_over_every_core(monkeypatch):
-    monkeypatch.setattr("screenfit._blocks.run.available_cores", lambda: 64)
+    monkeypatch.setattr("screenfit._blocks.scheduler.available_cores", lambda: 64)
     scheduler = Scheduler(CPU)
     assert len(scheduler.split(20_000, 100, scanned_bytes=2000)) == 2
     assert len(scheduler.split(20_000, 100, scanned_bytes=200_000)) > 60

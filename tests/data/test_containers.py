@@ -10,8 +10,8 @@ from scipy import sparse
 
 import screenfit as sf
 from screenfit._backend.devices import to_host
+from screenfit._data.layouts.dense import count_values
 from screenfit._data.response import Classes
-from screenfit._screen.count import count_values
 from tests.reference import assert_same_screen, crosstab, mixed_columns
 
 
@@ -112,7 +112,7 @@ def test_chunking_changes_nothing(backend, limit_work_space, monkeypatch, contai
     X, y = mixed_columns()
     expected = sf.screen(X, y, method=method, device="cpu")
     limit_work_space(20_000)
-    monkeypatch.setattr("screenfit._screen.count.EXACT_ROWS", 70)
+    monkeypatch.setattr("screenfit._data.layouts.dense.EXACT_ROWS", 70)
     assert_same_screen(sf.screen(container(X), y, method=method, device=backend.device), expected)
 
 

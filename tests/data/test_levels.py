@@ -200,7 +200,7 @@ def test_sparse_columns_read_as_dense_ones_in_any_grouping(backend, kernels, mon
         plain.setattr(dispatch, "FORCED", False)
         expected = sf.screen(X, y, calibrate=False)
         cells = sf.count_tables(X, y).to_frame()
-    monkeypatch.setattr("screenfit._screen.tabulate.PIECE_CELLS", 3000)
+    monkeypatch.setattr("screenfit._screen.tabulate.PADDING_CELLS", 3000)
     with_zeros = sparse.csc_array(np.where(X == 0, -99 * (np.arange(360) % 3 == 0), X))
     with_zeros.data[with_zeros.data == -99] = 0
     for matrix in (sparse.csr_array(X), with_zeros, X):

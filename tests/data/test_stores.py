@@ -13,6 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import screenfit as sf
+from screenfit._blocks import Scheduler
+from screenfit._blocks.run import Cost, map_blocks
+from screenfit._data import read_features
 from tests.stores import (
     Chunked,
     assert_close,
@@ -112,20 +115,18 @@ def test_ols_reads_a_store_once_when_one_pass_will_do(limit_work_space):
     assert_close(pickle.loads(pickle.dumps(fit)), fit, "coef")
 
 
-def test_the_next_slab_is_read_during_the_work_on_this_one(backend, limit_work_space):
-    from screenfit._blocks.run import Scheduler
-    from screenfit._data.stores import Store
-
+def test_the_next_section_is_read_during_the_work_on_this_one(backend, limit_work_space):
     limit_work_space(3 * 80)
     begun = [threading.Event() for _ in range(6)]
-    source = Chunked(np.zeros((10, 6)), on_read=lambda key: begun[key[1].start].set())
+    stored = Chunked(np.zeros((10, 6)), on_read=lambda key: begun[key[1].start].set())
     seen = []
 
-    def work(at, _):
-        return begun[min(at + 1, 5)].wait(5), sum(one.is_set() for one in begun) <= at + 2
+    def work(block):
+        (at,) = block.positions
+        yield begun[min(at + 1, 5)].wait(5), sum(one.is_set() for one in begun) <= at + 2
 
-    store = Store(source, float, None)
-    Scheduler(backend.device).sweep(store, 1, lambda span, _: [span.start], id, work, seen.append)
+    source, scheduler = read_features(stored), Scheduler(backend.device)
+    map_blocks(work, source, lambda _: Cost(1), lambda *found: seen.append(found), scheduler)
     assert seen == [(True, True)] * 6
 
 

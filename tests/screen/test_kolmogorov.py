@@ -9,7 +9,7 @@ from scipy import sparse
 
 import screenfit as sf
 from screenfit._backend.devices import CPU
-from screenfit._screen.shuffles import Shuffler
+from screenfit._screen.permutations import Shuffler
 
 
 def awkward_columns(rng, rows, dtype):

@@ -7,8 +7,7 @@ from scipy import sparse, stats
 
 import screenfit as sf
 from screenfit._backend.devices import CPU
-from screenfit._screen import resample
-from screenfit._screen.shuffles import Shuffler
+from screenfit._screen.permutations import Shuffler
 from tests.reference import assert_same_screen, g_and_df, mixed_columns
 
 
@@ -70,7 +69,7 @@ def test_max_t_matches_a_loop(backend, kernels, limit_work_space, monkeypatch, c
     X[:70, 0] = y[:70] % 2
     best = [sf.screen(X, one, calibrate=False).log_pvalue.min() for one in shuffles(y, 0, 39, 7)]
     limit_work_space(200_000)
-    monkeypatch.setattr(resample, "BATCH_BYTES", 30_000)
+    monkeypatch.setattr("screenfit._screen.permutations.BATCH_BYTES", 30_000)
     found = sf.screen(backend(X), y, permutations=39, seed=7, calibrate=False, keep="fwer")
     own = backend.host(found.log_pvalue)
     expected = (1 + np.sum(np.array(best)[:, None] <= own + 1e-9, axis=0)) / 40

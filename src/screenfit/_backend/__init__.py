@@ -45,11 +45,13 @@ from .ops import (
     all_true,
     any_true,
     argsort_rows,
+    as_slice,
     cast_into,
     gather,
     in_c_order,
     is_kind,
     item_bytes,
+    length,
     max_by,
     pick,
     put_block,
@@ -66,7 +68,7 @@ from .ops import (
     take_rows,
     true_cells,
 )
-from .sparse import Columns, Entries, Sparse, is_sparse, sample_entry_columns
+from .sparse import Columns, Entries, Sparse, is_sparse
 from .sparse_rows import (
     SparseRows,
     add_gram,

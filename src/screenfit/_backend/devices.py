@@ -37,6 +37,9 @@ class Device:
     def full(self, shape: int | tuple[int, ...], value: float, dtype: Any = None) -> Array:
         return self.xp.full(shape, value, dtype=dtype, device=self.handle)
 
+    def empty(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
+        return self.xp.empty(shape, dtype=dtype, device=self.handle)
+
     def zeros(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
         return self.xp.zeros(shape, dtype=dtype, device=self.handle)
 

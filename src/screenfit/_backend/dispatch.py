@@ -1,6 +1,7 @@
 """Swaps a portable array function for a fused kernel when the work is large enough."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
 from importlib import import_module
@@ -23,11 +24,12 @@ def is_large(size: int, least: int = LARGE_CELLS) -> bool:
     return size > (least >> 6 if _job_cells.get() > 2 * LARGE_CELLS else least)
 
 
-def within_job(cells: int, work: Callable[..., Any], *args: Any) -> Any:
-    """`work(*args)`, as one step of a job on this many cells."""
+@contextmanager
+def within_job(cells: int) -> Iterator[None]:
+    """Mark the work inside as one step of a job on this many cells."""
     before = _job_cells.set(cells)
     try:
-        return work(*args)
+        yield
     finally:
         _job_cells.reset(before)
 

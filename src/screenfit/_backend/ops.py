@@ -253,3 +253,14 @@ def sort_rows_by(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]
 @fusable("sorted", when=lambda matrix, rows: matrix.size >= 1 << 19)
 def take_rows(matrix: Array, rows: slice | np.ndarray) -> Array:
     return pick(matrix, rows)
+
+
+def as_slice(rising: np.ndarray) -> slice | np.ndarray:
+    """Rising positions as a slice if they are adjacent, since indexing by that copies nothing."""
+    first, last = int(rising[0]), int(rising[-1])
+    return slice(first, last + 1) if last - first + 1 == len(rising) else rising
+
+
+def length(positions: slice | np.ndarray) -> int:
+    """How many positions there are, in an array or in a slice that has both ends and no step."""
+    return int(positions.stop - positions.start) if isinstance(positions, slice) else positions.size

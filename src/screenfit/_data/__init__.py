@@ -35,21 +35,21 @@ from .design import (
 )
 from .frames import frame_of_fields, has_fields, is_frame, is_pandas
 from .groups import Clusters, Groups, number_clusters, read_groups, stacked_clusters
+from .layouts import block_of
+from .layouts.block import Block, Codes, Sortable, SortedRows
+from .layouts.dense import DenseCodes, count_values
+from .layouts.sparse import SparseCodes
 from .levels import (
     FEW_LEVELS,
     MAX_WHOLE_LEVELS,
-    Cuts,
     Levels,
-    OrderedColumns,
     Reading,
-    dense_codes,
-    entry_codes,
     few_values,
     find_cuts,
-    guess_values,
     is_missing,
+    read_levels,
 )
-from .response import Classes, Response, interval_labels, read_response
+from .response import Classes, Labelings, Response, interval_labels, read_response
 from .source import MISSING_CODE, Part, Source, as_floats
 from .stacks import (
     ALL,
@@ -64,6 +64,6 @@ from .stacks import (
     row_entries,
     settle,
 )
-from .stores import Additive, Key, Store, size
+from .stores import DaskStore, Key, as_matrix
 from .subset import match_columns, take_columns
 from .variables import as_measurements, parse_terms, read_predictors, read_y

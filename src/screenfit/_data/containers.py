@@ -15,7 +15,7 @@ from .cells import array_parts, check_real
 from .checks import check_room
 from .frames import as_frame, frame_features, frame_of_fields, has_fields, is_frame, is_pandas
 from .source import MISSING_CODE, Part, Source, computable
-from .stores import BedStore, Store, dense
+from .stores import BedStore, DaskStore, Store, dense
 from .text import spells
 
 
@@ -52,8 +52,6 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
     if data.shape[1] == 1:
         return None
     if is_dask(data):
-        from .cluster import DaskStore
-
         check_shape_known(data, argument)
         store = DaskStore(data)
         return Source((Part(store),), store.shape, store.home)

@@ -1,11 +1,13 @@
 """Reads a response as classes."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Device
+from .._backend import Array, Device, device_of, in_c_order, namespace, sum_by, to_host
 from .checks import as_text, some
 from .containers import Vector
 from .levels import MAX_WHOLE_LEVELS, OrderedColumns, dense_codes, read_levels
@@ -108,8 +110,74 @@ class Classes:
         return self.device.put(np.flatnonzero(self.on_host != MISSING_CODE))
 
     @cached_property
+    def without_last(self) -> "Classes":
+        """The same classes, except that the rows of the last one are not counted."""
+        last = self.count - 1
+        return Classes(
+            np.where(self.on_host == last, MISSING_CODE, self.on_host), last, self.device
+        )
+
+    @cached_property
     def compact(self) -> "Classes":
         """The classes of the counted rows alone."""
         if self.counted is None:
             return self
         return Classes(self.on_host[self.on_host != MISSING_CODE], self.count, self.device)
+
+
+@dataclass(frozen=True)
+class Labelings:
+    """Many assignments of the same rows to classes, all with the same class totals.
+
+    They are permutations of y, or splits of the rows, in which the last class is held out.
+    """
+
+    codes: Array  # (labelings, rows), negative on rows that no labeling counts
+    count: int
+    holds_out_last: bool = False
+    _forms: dict[Any, Any] = field(default_factory=dict)
+
+    @cached_property
+    def on_host(self) -> np.ndarray:
+        return to_host(self.codes)
+
+    @cached_property
+    def totals(self) -> Array:
+        """How many rows each class has."""
+        xp = namespace(self.codes)
+        counts = sum_by(xp.astype(self.codes[0, :], xp.int64) + 1, self.count + 1)
+        return xp.astype(counts[1:], xp.int32)
+
+    def form(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Something derived from the codes that all blocks need, made once."""
+        if key not in self._forms:
+            self._forms[key] = make()
+        return self._forms[key]
+
+    def onehot(self, dtype: Any) -> Array:
+        """((classes - 1) x labelings, rows). The last class follows from the totals."""
+        device = device_of(self.codes)
+        xp = device.xp
+
+        def make() -> Array:
+            classes = device.arange(self.count - 1, dtype=self.codes.dtype)[:, None, None]
+            return xp.reshape(xp.astype(self.codes == classes, dtype), (-1, self.codes.shape[1]))
+
+        return self.form(dtype, make)
+
+    def by_row(self, dtype: Any) -> Array:
+        """The transpose of `onehot`, in C order."""
+        xp = device_of(self.codes).xp
+        return self.form(
+            ("by row", dtype), lambda: xp.astype(in_c_order(self.onehot(xp.bool).T), dtype)
+        )
+
+    def on_rows(self, key: Any, rows: Array | None) -> "Labelings":
+        """The labelings of some rows, which are remembered under `key`. None is all rows."""
+        if rows is None:
+            return self
+        xp = device_of(rows).xp
+        return self.form(
+            key,
+            lambda: Labelings(xp.take(self.codes, rows, axis=1), self.count, self.holds_out_last),
+        )

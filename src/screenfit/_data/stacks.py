@@ -8,11 +8,22 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._backend import CPU, Array, Device, Sparse, device_of, is_kind, pick, sparse_rows, take_rows
+from .._backend import (
+    CPU,
+    Array,
+    Device,
+    Sparse,
+    device_of,
+    is_kind,
+    length,
+    pick,
+    sparse_rows,
+    take_rows,
+)
 from .containers import as_array, check_shape_known, is_dask, is_sliced
 from .frames import as_frame, frame_of_fields, has_fields
 from .source import Part, as_floats, computable
-from .stores import Key, Store, size
+from .stores import Key, Store
 
 ALL = slice(None)
 
@@ -197,9 +208,9 @@ class _Slabs:
         self.store = Store(
             flat, source.dtype, (chunks[0], np.multiply(chunks[1], flat.inner).tolist())
         )
-        runs = list(self.store.runs(0, flat.shape[1]))
+        runs = list(self.store.chunk_groups(0, flat.shape[1]))
         # Chunks that span too many fits are decoded once, into a temporary file.
-        longest = max(map(size, runs))
+        longest = max(map(length, runs))
         self.spills = longest > 1 and not self.store.is_small((longest, flat.shape[1]))
         runs = self.store.cut(0, slice(0, flat.shape[0])) if self.spills else runs
         self.edges = np.array([0, *(run.stop for run in runs)])

@@ -1,7 +1,7 @@
-"""Matrices that are read a piece at a time, such as h5py datasets and Zarr arrays.
+"""Matrices that are read a little at a time: h5py datasets, Zarr and Dask arrays, and .bed files.
 
-A pass reads slabs: runs of whole chunks along one axis, which span all of the other. A slab is an
-ordinary matrix in memory, so the block functions never meet a store.
+A pass reads *sections*: adjacent whole chunks along one axis, with all of the other axis. A section
+is an ordinary matrix in memory, so the functions that work on blocks never meet a store.
 """
 
 import math
@@ -10,32 +10,23 @@ import shutil
 import tempfile
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from itertools import accumulate
-from typing import Any, Protocol
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Array, device_of, sparse, to_host
+from .._backend import CPU, Array, device_of, length, sparse, to_host
 
-# As shares of the CPU's work space: the usual slab, and the largest. Two slabs are held at once.
-SLAB_SHARE = 1 / 3
-LARGEST_SLAB_SHARE = 4 / 3
-MAX_SPILLED_SLABS = 1024  # the index of a spill grows as the square of this
+# As shares of the CPU's work space: the usual section, and the largest. Two are held at once.
+SECTION_SHARE = 1 / 3
+LARGEST_SECTION_SHARE = 4 / 3
+MAX_SPILLED_SECTIONS = 1024  # the index of a spill grows as the square of this
 
 Key = slice | np.ndarray
-Slabs = Generator[tuple[slice, Any], None, None]
-
-
-class Additive(Protocol):
-    """Work on columns that needs only sums over their rows, so that chunks need not meet."""
-
-    def summarise(self, rows: slice, columns: slice, cells: Any, /) -> Any: ...
-
-    def merge(self, sums: Sequence[Any], /) -> Any: ...
-
-    def finish(self, columns: slice, total: Any, /) -> tuple[list[Any], np.ndarray]:
-        """The outcomes, and the positions of the columns that need their cells after all."""
+Sections = Generator[tuple[slice, Any], None, None]
 
 
 class Store:
@@ -72,23 +63,23 @@ class Store:
             return dense(self.read(*map(_bounded, (rows, columns), self.shape)))
         with self._lock:
             if self._copy is None:  # or else every gather of rows would decode every chunk
-                pieces = (dense(cells) for _, cells in self.slabs(0) if cells is not None)
-                self._copy = self._stack(pieces, self.shape)
+                matrices = (dense(cells) for _, cells in self.sections(0) if cells is not None)
+                self._copy = self._stack(matrices, self.shape)
         return self._copy[rows, columns]
 
     def hold(self, columns: np.ndarray) -> None:
         """Keep these columns at hand, decoding their chunks once for all of them."""
         with self._lock:
             if new := sorted(set(columns.tolist()) - self._held.keys()):
-                pieces = (cells.T for cells in self._pick(np.array(new)))
-                held = self._stack(pieces, (len(new), self.shape[0]))
+                matrices = (cells.T for cells in self._pick(np.array(new)))
+                held = self._stack(matrices, (len(new), self.shape[0]))
                 self._held.update(zip(new, held, strict=True))
 
     def read(self, rows: slice, columns: slice) -> Any:
         """A dense or canonical sparse matrix."""
         with self._lock:
-            cells = settled(self._slice(rows, columns))
-        if cells.shape != (size(rows), size(columns)):
+            cells = as_matrix(self._slice(rows, columns))
+        if cells.shape != (length(rows), length(columns)):
             raise ValueError(
                 f"A {type(self.source).__name__} of shape {self.shape} gave shape {cells.shape} "
                 f"for [{rows.start}:{rows.stop}, {columns.start}:{columns.stop}]. It must slice "
@@ -96,104 +87,94 @@ class Store:
             )
         return cells
 
-    def computes(self, axis: int) -> bool:
-        """Whether work goes to the chunks through `compute`, in place of `slabs` coming here."""
-        return False
-
-    def compute(
-        self, axis: int, task: Callable[..., list[Any]], additive: Additive | None, threads: int
-    ) -> Iterator[tuple[int, list[Any]]]:
-        raise NotImplementedError
-
-    def slabs(self, axis: int) -> Slabs:
-        """Each slab's span and cells, in order. None for cells only marks a place to stop."""
+    def sections(self, axis: int) -> Sections:
+        """Each section's place and cells, in order. Cells of None only give a chance to stop."""
         line, across = self.shape[1 - axis], slice(0, self.shape[1 - axis])
-        for strip in self.runs(axis, line):
-            if self.fits(axis, strip):
-                yield strip, self.read(*oriented(axis, strip, across))
+        for group in self.chunk_groups(axis, line):
+            if self.fits(axis, group):
+                yield group, self.read(*oriented(axis, group, across))
                 continue
-            spans = self.cut(axis, strip)
+            sections = self.cut(axis, group)
             room = shutil.disk_usage(tempfile.gettempdir()).free // 2
-            count = min(max(room // self.bytes_of(size(spans[0]) * line), 1), MAX_SPILLED_SLABS)
-            for first in range(0, len(spans), count):
-                yield from self._spilled(axis, spans[first : first + count])
+            count = min(
+                max(room // self.bytes_of(length(sections[0]) * line), 1), MAX_SPILLED_SECTIONS
+            )
+            for first in range(0, len(sections), count):
+                yield from self._spilled(axis, sections[first : first + count])
 
-    def runs(self, axis: int, line: int) -> Iterator[slice]:
-        """Runs of whole chunks, of one slab's size if each place on the axis has `line` cells."""
+    def chunk_groups(self, axis: int, line: int) -> Iterator[slice]:
+        """Groups of whole chunks that each make a section, if a row or column has `line` cells."""
         edges, count, start = self.edges[axis], self.shape[axis], 0
         while start < count:
-            reach = bisect_right(edges, start + self._lines_in_slab(line)) - 1
+            reach = bisect_right(edges, start + self._lines_in_section(line)) - 1
             stop = min(edges[max(reach, bisect_right(edges, start))], count)
             yield slice(start, stop)
             start = stop
 
-    def fits(self, axis: int, strip: slice) -> bool:
+    def fits(self, axis: int, group: slice) -> bool:
         """Whether this much of the axis, with all of the other, may be held in memory."""
-        needed = self.bytes_of(size(strip) * self.shape[1 - axis])
-        return size(strip) == 1 or needed <= LARGEST_SLAB_SHARE * CPU.work_bytes()
+        needed = self.bytes_of(length(group) * self.shape[1 - axis])
+        return length(group) == 1 or needed <= LARGEST_SECTION_SHARE * CPU.work_bytes()
 
-    def cut(self, axis: int, strip: slice) -> list[slice]:
-        """A strip that does not fit, as slabs that divide its chunks."""
-        step = self._lines_in_slab(self.shape[1 - axis])
+    def cut(self, axis: int, group: slice) -> list[slice]:
+        """A group that does not fit, as sections that divide its chunks."""
+        step = self._lines_in_section(self.shape[1 - axis])
         return [
-            slice(at, min(at + step, strip.stop)) for at in range(strip.start, strip.stop, step)
+            slice(at, min(at + step, group.stop)) for at in range(group.start, group.stop, step)
         ]
 
     def bytes_of(self, cells: int) -> int:
         return cells * self.dtype.itemsize
 
-    @property
-    def column_bytes(self) -> int:
-        """Of one column within a typical chunk."""
-        return self.bytes_of(self.shape[0] // (len(self.edges[0]) - 1))
-
     def is_small(self, shape: tuple[int, int]) -> bool:
-        return self.bytes_of(math.prod(shape)) <= SLAB_SHARE * CPU.work_bytes()
+        return self.bytes_of(math.prod(shape)) <= SECTION_SHARE * CPU.work_bytes()
 
-    def _lines_in_slab(self, line: int) -> int:
-        return max(1, int(SLAB_SHARE * CPU.work_bytes()) // self.bytes_of(line))
+    def _lines_in_section(self, line: int) -> int:
+        return max(1, int(SECTION_SHARE * CPU.work_bytes()) // self.bytes_of(line))
 
     def _slice(self, rows: slice, columns: slice) -> Any:
         return self.source[rows, columns]
 
-    def _spilled(self, axis: int, spans: list[slice]) -> Slabs:
-        """Slabs that share chunks. Each chunk is decoded once, and waits in a temporary file."""
-        strip = slice(spans[0].start, spans[-1].stop)
-        places: list[list[int]] = [[] for _ in spans]
+    def _spilled(self, axis: int, sections: list[slice]) -> Sections:
+        """Sections that share chunks. Each chunk is decoded once, and waits in a temporary file."""
+        group = slice(sections[0].start, sections[-1].stop)
+        places: list[list[int]] = [[] for _ in sections]
         with tempfile.TemporaryFile() as file:
-            for run in self.runs(1 - axis, size(strip)):
-                tile = self.read(*oriented(axis, strip, run))
-                for span, own in zip(spans, places, strict=True):
+            for within in self.chunk_groups(1 - axis, length(group)):
+                chunks = self.read(*oriented(axis, group, within))
+                for where, own in zip(sections, places, strict=True):
                     own.append(file.tell())
-                    pickle.dump(portion(tile, axis, span, strip.start), file, protocol=5)
-                del tile
+                    pickle.dump(portion(chunks, axis, where, group.start), file, protocol=5)
+                del chunks
                 yield slice(0, 0), None
 
             def fetch(place: int) -> Any:
                 file.seek(place)
                 return pickle.load(file)
 
-            for span, own in zip(spans, places, strict=True):
-                yield span, joined([*map(fetch, own)], 1 - axis)
+            for where, own in zip(sections, places, strict=True):
+                yield where, joined([*map(fetch, own)], 1 - axis)
 
     def _pick(self, columns: np.ndarray) -> Iterator[np.ndarray]:
         """Dense columns, which are given in rising order, a few at a time."""
-        for strip in self.runs(1, self.shape[0]):
-            some = columns[slice(*np.searchsorted(columns, [strip.start, strip.stop]))]
-            for run in self.cut(1, slice(0, len(some))):
-                span = slice(int(some[run][0]), int(some[run][-1]) + 1)
-                tiles = (self.read(rows, span) for rows in self.runs(0, size(strip)))
-                yield np.concatenate([dense(tile[:, some[run] - span.start]) for tile in tiles])
+        for group in self.chunk_groups(1, self.shape[0]):
+            some = columns[slice(*np.searchsorted(columns, [group.start, group.stop]))]
+            for within in self.cut(1, slice(0, len(some))):
+                where = slice(int(some[within][0]), int(some[within][-1]) + 1)
+                chunks = (self.read(rows, where) for rows in self.chunk_groups(0, length(group)))
+                yield np.concatenate(
+                    [dense(chunks[:, some[within] - where.start]) for chunks in chunks]
+                )
 
-    def _stack(self, pieces: Iterable[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
-        """The pieces one under another: in memory if they are small, and otherwise on disk."""
+    def _stack(self, matrices: Iterable[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
+        """The matrices one under another: in memory if they are small, and otherwise on disk."""
         if self.is_small(shape):
-            return np.concatenate(list(pieces))
+            return np.concatenate(list(matrices))
         with tempfile.TemporaryFile() as file:
             dtype: Any = None
-            for piece in pieces:
-                dtype = piece.dtype if dtype is None else dtype
-                file.write(piece.astype(dtype, "C", "safe", copy=False).data)
+            for matrix in matrices:
+                dtype = matrix.dtype if dtype is None else dtype
+                file.write(matrix.astype(dtype, "C", "safe", copy=False).data)
             file.flush()
             return np.asarray(np.memmap(file, dtype, "r", shape=shape))
 
@@ -210,24 +191,81 @@ class BedStore(Store):
         return self.source.read((rows, columns), dtype="int8")
 
     def _pick(self, columns: np.ndarray) -> Iterator[np.ndarray]:
-        for run in self.cut(1, slice(0, len(columns))):
-            yield self._slice(slice(None), columns[run])
+        for within in self.cut(1, slice(0, len(columns))):
+            yield self._slice(slice(None), columns[within])
 
 
-def size(span: slice) -> int:
-    return int(span.stop - span.start)
+class DaskStore(Store):
+    """A Dask array, whose chunks may be dense or sparse, and on the host or on a GPU."""
+
+    def __init__(self, source: Any) -> None:
+        self._is_sparse = sparse.is_sparse(source._meta)
+        if self._is_sparse:  # not every format can be indexed
+            source = source.map_blocks(as_matrix, meta=as_matrix(source._meta))
+        super().__init__(source, source.dtype, source.chunks)
+        self.home = device_of(source._meta)
+
+    def runs_as_tasks(self, axis: int) -> bool:
+        """Whether work goes to the chunks, in place of sections coming here.
+
+        To divide chunks Dask holds all that span the other axis, and only a cluster can spill them.
+        """
+        on_cluster = self._scheduler().__module__.startswith("distributed")
+        return on_cluster or all(self.fits(axis, chunk) for chunk in self.chunks_along(axis))
+
+    def fits(self, axis: int, group: slice) -> bool:
+        return self._is_sparse or super().fits(axis, group)
+
+    def chunks_along(self, axis: int) -> list[slice]:
+        """The place of each chunk on the axis, unless it is empty."""
+        return [slice(*pair) for pair in pairwise(self.edges[axis]) if pair[0] < pair[1]]
+
+    def delayed_sections(self, axis: int, sections: list[slice]) -> list[Any]:
+        """Adjacent sections, as Dask's delayed objects."""
+        some = self.source[oriented(axis, slice(sections[0].start, sections[-1].stop), slice(None))]
+        chunks = {axis: tuple(map(length, sections)), 1 - axis: -1}
+        return some.rechunk(chunks, method="tasks").to_delayed().ravel().tolist()
+
+    def compute(self, tasks: Any, threads: int | None = None) -> Any:
+        """The values of delayed objects, from whichever scheduler the user has set up."""
+        import dask.threaded
+
+        options = {}
+        with ExitStack() as stack:
+            if self._scheduler() is dask.threaded.get and dask.config.get("pool", None) is None:
+                # Leaving this pool waits for its threads, which Dask's own would leave running.
+                threads = dask.config.get("num_workers", None) or threads
+                options["pool"] = stack.enter_context(ThreadPoolExecutor(threads, "screenfit"))
+            # The graph holds y and its permutations, so that it outlives any worker.
+            stack.enter_context(
+                dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"})
+            )
+            return dask.compute(tasks, **options)[0]
+
+    def _scheduler(self) -> Any:
+        from dask.base import get_scheduler
+
+        return get_scheduler(collections=[self.source])
+
+    def _slice(self, rows: slice, columns: Key) -> Any:
+        grid = self.compute(self.source[rows, columns].to_delayed().tolist())
+        return joined([joined([*map(as_matrix, row)], 1) for row in grid], 0)
+
+    def _pick(self, columns: np.ndarray) -> Iterator[np.ndarray]:
+        for within in self.cut(1, slice(0, len(columns))):
+            yield dense(self._slice(slice(None), columns[within]))
 
 
 def oriented(axis: int, along: slice, across: slice) -> tuple[slice, slice]:
     return (across, along) if axis else (along, across)
 
 
-def portion(cells: Any, axis: int, span: slice, origin: int) -> Any:
-    """A span of a matrix whose first row or column is number `origin`."""
-    return cells[oriented(axis, slice(span.start - origin, span.stop - origin), slice(None))]
+def portion(cells: Any, axis: int, where: slice, origin: int) -> Any:
+    """Some rows or columns of a matrix whose first row or column is number `origin`."""
+    return cells[oriented(axis, slice(where.start - origin, where.stop - origin), slice(None))]
 
 
-def settled(cells: Any) -> Any:
+def as_matrix(cells: Any) -> Any:
     """What a slice of a store gave, as an array or a canonical sparse matrix."""
     if sparse.is_sparse(cells):
         return sparse.canonical(cells)
@@ -236,14 +274,14 @@ def settled(cells: Any) -> Any:
     return np.asarray(cells)
 
 
-def joined(pieces: list[Any], axis: int) -> Any:
-    if len(pieces) == 1:
-        return pieces[0]
-    if sparse.is_sparse(pieces[0]):
-        return sparse.concatenate(pieces, axis)
-    if any(isinstance(piece, np.ma.MaskedArray) for piece in pieces):
-        return np.ma.concatenate(pieces, axis)
-    return device_of(pieces[0]).xp.concat(pieces, axis=axis)
+def joined(matrices: list[Any], axis: int) -> Any:
+    if len(matrices) == 1:
+        return matrices[0]
+    if sparse.is_sparse(matrices[0]):
+        return sparse.concatenate(matrices, axis)
+    if any(isinstance(matrix, np.ma.MaskedArray) for matrix in matrices):
+        return np.ma.concatenate(matrices, axis)
+    return device_of(matrices[0]).xp.concat(matrices, axis=axis)
 
 
 def dense(cells: Array) -> np.ndarray:
@@ -253,5 +291,5 @@ def dense(cells: Array) -> np.ndarray:
     return to_host(cells.toarray() if sparse.is_sparse(cells) else cells)
 
 
-def _bounded(span: slice, count: int) -> slice:
-    return slice(*span.indices(count)[:2])
+def _bounded(where: slice, count: int) -> slice:
+    return slice(*where.indices(count)[:2])

@@ -12,7 +12,7 @@ from .fit import (
     frozen,
 )
 from .moments import fingerprint
-from .plan import Tile, is_small, length, plan_tiles, whole_tile
+from .plan import Tile, is_small, plan_tiles, whole_tile
 from .problem import ONE_RESPONSE, FitOptions, Model, Problem
 from .rows import FitJob, RowBlock, Rows, read_block
 from .solve import LENGTH_NOISE, SPARSE_QR_LIMIT, SPREAD_NOISE

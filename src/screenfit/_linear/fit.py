@@ -20,6 +20,7 @@ from .._backend import (
     count_true,
     device_of,
     diagonal,
+    length,
     matmul,
     namespace,
     pick,
@@ -33,7 +34,7 @@ from .._backend import (
 from .._data import Key, positions
 from .covariance import robust_errors, zero_row
 from .moments import measure
-from .plan import Tile, length, plan_tiles
+from .plan import Tile, plan_tiles
 from .problem import Model, Problem
 from .rows import FitJob, RaggedResponses, RowBlock, Rows
 from .solve import polish, solve

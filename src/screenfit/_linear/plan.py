@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._backend import CPU, Array, namespace, pick
+from .._backend import CPU, Array, length, namespace, pick
 from .._blocks import Scheduler
 from .._data import ALL, Key
 from .problem import Model, Problem
@@ -62,10 +62,6 @@ class Tile:
         share = pick(array, np.asarray(self.fits)[:, None] if both else self.fits, across)
         lead = (self.height, self.width) if by_response else (self.height,)
         return namespace(share).reshape(share, (*lead, *array.shape[2:]))
-
-
-def length(key: Key) -> int:
-    return int(key.stop - key.start) if isinstance(key, slice) else key.size
 
 
 def is_small(cells: int) -> bool:

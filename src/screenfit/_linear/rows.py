@@ -14,15 +14,16 @@ from .._backend import (
     Device,
     SparseRows,
     any_true,
+    length,
     matmul,
     namespace,
     pick,
     sort_rows_by,
     to_host,
 )
-from .._blocks import Scheduler, one_blas_thread
-from .._data import ALL, MISSING_CODE, Key, Matrix, as_numbers, positions
-from .plan import BLOCK_BYTES, CELL_BYTES, Tile, is_small, length
+from .._blocks import ROWS, Cost, Scheduler, map_blocks, one_blas_thread
+from .._data import ALL, MISSING_CODE, Block, Key, Matrix, Source, as_numbers, positions
+from .plan import BLOCK_BYTES, CELL_BYTES, Tile, is_small
 from .problem import Problem
 
 PIECE_BYTES = 4 << 20  # temporaries of this size stay in the CPU's caches
@@ -187,10 +188,10 @@ class FitJob:
         """Held tiles run side by side. Streamed ones run in turn, with blocks side by side."""
         held = [tile for tile in tiles if not tile.streamed]
         self.scheduler.run(
-            lambda tile, block: work(Rows(self, tile, block)),
+            work,
             held,
-            lambda tile: read_block(self.problem, tile, slice(0, tile.rows)),
             collect,
+            lambda tile: Rows(self, tile, read_block(self.problem, tile, slice(0, tile.rows))),
         )
         model, device = self.problem.model, self.problem.device
         serial = model.layout.width < THREADED_TERMS or model.options.n_jobs is not None
@@ -304,23 +305,20 @@ class Rows:
         row_bytes, stored = CELL_BYTES * tile.height * columns, self.job.problem.stored
         if stored is None or tile.order is not None:
             blocks = scheduler.split(tile.rows, row_bytes, BLOCK_BYTES)
-            scheduler.run(lambda at, block: work(block, at.start), blocks, self._block, hand_over)
+            scheduler.run(
+                lambda at: work(*at), blocks, hand_over, lambda at: (self._block(at), at.start)
+            )
             return None
 
-        def cut(span: slice, cells: Any) -> list[tuple[Rows, slice]]:
-            slab = Slab(as_numbers(replace(stored, data=cells)), span.start, stored.data.shape)
-            rows = Rows(replace(self.job, problem=replace(self.job.problem, x=slab)), tile, None)
-            pieces = scheduler.split(length(span), row_bytes, BLOCK_BYTES)
-            return [(rows, slice(span.start + one.start, span.start + one.stop)) for one in pieces]
+        def of_stored(block: Block) -> list:
+            held = Slab(as_numbers(block.part), block.first_row, stored.data.shape)
+            rows = Rows(replace(self.job, problem=replace(self.job.problem, x=held)), tile, None)
+            where = slice(block.first_row, block.first_row + block.shape[0])
+            return work(rows._block(where), where.start)
 
-        return scheduler.sweep(
-            stored.data,
-            0,
-            cut,
-            lambda at: Rows._block(*at),
-            lambda at, block: work(block, at[1].start),
-            lambda outcomes: hand_over(None, outcomes),
-        )
+        cost = Cost(row_bytes, passes=0, block_bytes=BLOCK_BYTES, held_rows=tile.rows)
+        source = Source((stored,), stored.data.shape, CPU)
+        return map_blocks(of_stored, source, lambda _: cost, collect, scheduler, ROWS)
 
     def some(self, chosen: np.ndarray) -> "Rows":
         """The rows of some of the stack's fits."""

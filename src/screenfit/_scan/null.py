@@ -23,7 +23,7 @@ from .._backend import (
     to_host,
     triangularize,
 )
-from .._blocks import Scheduler
+from .._blocks import Scheduler, Sum
 from .._data import ALL, Key, Matrix
 from .._linear import LENGTH_NOISE, SPREAD_NOISE
 
@@ -99,13 +99,9 @@ def over_bands(
     """The arrays that `work` gives for each band of rows, merged in order."""
     if len(bands) == 1:
         return work(bands[0])
-    total: list[Array] = []
-
-    def collect(_: slice, found: Sequence[Array]) -> None:
-        total[:] = map(merge, total, found) if total else found
-
-    scheduler.run(lambda rows, _: work(rows), bands, id, collect)
-    return total
+    total = Sum(merge)
+    scheduler.run(work, bands, lambda _, found: total.add(*found))
+    return total.totals
 
 
 def orthonormal(
@@ -404,8 +400,8 @@ def _whole(recipe: BasisRecipe, scheduler: Scheduler) -> Array:
     shape = (len(recipe.used), recipe.rounds[-1].mix.shape[1])
     whole = device.xp.empty(shape, dtype=device.xp.float64, device=device.handle)
 
-    def write(rows: slice, _: object) -> None:
+    def write(rows: slice) -> None:
         whole[rows, :] = recipe.read(rows)
 
-    scheduler.run(write, bands, id)
+    scheduler.run(write, bands)
     return whole

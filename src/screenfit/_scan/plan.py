@@ -1,43 +1,24 @@
 """Cuts one pass over X into blocks of columns, and a tall X into bands of rows as well."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-
-from .._backend import LARGE_CELLS, sparse
-from .._blocks import Scheduler
-from .._data import MISSING_CODE, Part, Source, as_floats
+from .._backend import LARGE_CELLS
+from .._blocks import Cost, Scheduler
+from .._data import MISSING_CODE, Block, Part, Source, as_floats
 from .blocks import DenseScanBlock, Plan, ScanBlock, as_indicators
 from .null import NullModel
 from .sparse import SparseScanBlock
 
 FIT_BYTES = 64  # of one fit's results, and again of the arrays that it passes through
-ENTRY_BYTES = 32
+ENTRY_BYTES = 12
 ENTRY_CELLS = 8  # a stored entry takes as long as this many dense cells
 BAND_ROWS = 1 << 15
 BANDED_BYTES = 96 << 20
-SAMPLED_ENTRIES = 1 << 14
 
 
 class ManyLevels(Exception):
     """Its argument is the position, in its block, of a text column with more than two levels."""
-
-
-class Cut(NamedTuple):
-    part: Part
-    columns: slice  # of the part
-    positions: np.ndarray  # of those columns in X
-
-    def as_numbers(self, block: ScanBlock) -> ScanBlock:
-        if self.part.labels is None or not isinstance(block, DenseScanBlock):
-            return block
-        values, crowded = as_indicators(block.part.data)
-        if len(crowded):
-            raise ManyLevels(crowded[0])
-        return replace(block, part=Part(values, missing_value=MISSING_CODE))
 
 
 @dataclass(frozen=True)
@@ -76,44 +57,28 @@ class Pass:
         down = Scheduler(scheduler.device, scheduler.workers, scheduler.progress and not many)
         return cls(across, down, bands, feature_bytes, large, width)
 
-    def alone(self) -> "Pass":
-        """For a task that has one thread, and its own rows."""
-        return replace(self, across=self.across.alone(), down=self.down.alone(), bands=None)
-
-    def cut(self, part: Part) -> list[Cut]:
-        positions = part.positions()
-        spans = self._sparse_spans(part) if part.is_sparse else self._dense_spans(part)
-        return [Cut(part, span, positions[span]) for span in spans]
-
-    def _dense_spans(self, part: Part) -> list[slice]:
-        rows, scheduler = part.data.shape[0], self.across
-        height = rows if self.bands is None else self.bands[0].stop * self.down.workers
-        needed = height * (1 + part.read_bytes(scheduler.device))
-        needed += 0 if part.labels is None else 4 * rows
+    def cost(self, whole: Block) -> Cost:
+        if whole.part.is_sparse:
+            return Cost(self.feature_bytes, ENTRY_BYTES, passes=2)
+        text_bytes = 0 if whole.part.labels is None else 4 * whole.shape[0]
         if self.bands is not None:  # each block makes the weights afresh, so it must be wide
-            return scheduler.split(part.width, 4 * self.feature_bytes + needed, BANDED_BYTES)
+            height = self.bands[0].stop * self.down.workers
+            return Cost(4 * self.feature_bytes + text_bytes, 1, 0, BANDED_BYTES, height)
         # With many responses, wider blocks reread the weights less often.
         room = 32 << 20 if self.feature_bytes > 64 * FIT_BYTES else 16 << 20
-        return scheduler.split(part.width, self.feature_bytes + needed, room, 4 * rows)
+        return Cost(self.feature_bytes + text_bytes, 1, 4 / whole.visited_cell_bytes, room)
 
-    def _sparse_spans(self, part: Part) -> list[slice]:
-        stored = ENTRY_BYTES * part.data.nnz
-        shares = self.across.split(stored + self.feature_bytes * part.width, 1, 32 << 20, 2)
-        if len(shares) == 1:
-            return [slice(0, part.width)]
-        needed = np.full(part.width, float(self.feature_bytes))
-        if stored:
-            sample = sparse.sample_entry_columns(part.data, SAMPLED_ENTRIES)
-            np.add.at(needed, sample, stored / len(sample))
-        cuts = np.searchsorted(np.cumsum(needed), [share.stop for share in shares[:-1]])
-        return [slice(*pair) for pair in pairwise(np.unique([0, *cuts, part.width]).tolist())]
-
-    def load(self, cut: Cut) -> ScanBlock:
-        part, device, height = cut.part, self.across.device, cut.part.data.shape[0]
+    def load(self, block: Block) -> ScanBlock:
+        part, (height, width) = block.part, block.shape
         plan = Plan(self.down, self.bands or [slice(0, height)], self.large, self.features)
         if part.is_sparse:
-            entries = part.read_entries(cut.columns, device)
+            entries = block.load()
             entries = entries._replace(values=as_floats(entries.values, part.missing_value))
-            return SparseScanBlock(plan, entries, height, len(cut.positions))
-        cells = part.data[:, cut.columns] if self.bands else part.read(cut.columns, device)
-        return DenseScanBlock(plan, Part(cells, missing_value=part.missing_value))
+            return SparseScanBlock(plan, entries, height, width)
+        cells = part.data[:, block.columns] if self.bands else block.load()
+        if part.labels is None:
+            return DenseScanBlock(plan, Part(cells, missing_value=part.missing_value))
+        values, crowded = as_indicators(cells)
+        if len(crowded):
+            raise ManyLevels(crowded[0])
+        return DenseScanBlock(plan, Part(values, missing_value=MISSING_CODE))

@@ -6,25 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import (
-    Array,
-    Device,
-    memory_bytes,
-    namespace,
-    put_block,
-    special,
-    t_tail,
-    to_host,
-    true_cells,
-)
-from .._blocks import Scheduler, run_columns
-from .._data import Matrix, Numbers, Part, Source
+from .._backend import Array, Device, memory_bytes, namespace, special, t_tail, to_host, true_cells
+from .._blocks import Concat, Scheduler, map_blocks
+from .._data import Block, Matrix, Numbers, Part, Source
 from .._report import plural
-from .blocks import ScanBlock
 from .null import NullModel, null_models
-from .plan import Cut, ManyLevels, Pass
+from .plan import ManyLevels, Pass
 from .slopes import InfiniteCell, fit_block
-from .summed import SummedScan, suits_sums
 from .sums import Fits
 
 COUNTS = ("df_resid", "n_obs")
@@ -105,11 +93,15 @@ class ScanJob:
         sweep, min_count = Pass.over(self.features, models, self.scheduler), self.min_count
         features = Source((), self.features.shape, self.features.home, self.features.names)
 
-        def work(cut: Cut, block: ScanBlock) -> tuple[np.ndarray, list[Any]]:
+        def work(cut: Block) -> list[tuple[np.ndarray, np.ndarray, Any]]:
             try:
-                block = cut.as_numbers(block)
-                return cut.positions, [
-                    finish(*fit_block(block, model, *found, min_count))
+                block = sweep.load(cut)
+                return [
+                    (
+                        cut.positions,
+                        model.responses,
+                        finish(*fit_block(block, model, *found, min_count)),
+                    )
                     for model, found in zip(models, block.sums(models), strict=True)
                 ]
             except InfiniteCell as cell:
@@ -122,14 +114,7 @@ class ScanJob:
                     "to numbers or dummies, or test it as a whole with screen(X, y, method='lr')."
                 ) from None
 
-        def gather(found: tuple[np.ndarray, list[Any]]) -> None:
-            for model, outcome in zip(models, found[1], strict=True):
-                collect(found[0], model.responses, outcome)
-
-        first, additive = self.features.parts[0], None
-        if first.is_stored and min_count == 1 and suits_sums(first, models):
-            additive = SummedScan(first, models, sweep.alone(), finish)
-        run_columns(self.features, sweep.across, sweep.cut, sweep.load, work, gather, additive)
+        map_blocks(work, self.features, sweep.cost, collect, sweep.across)
 
 
 def _check_alone(model: NullModel, unfit: bool) -> None:
@@ -177,27 +162,12 @@ def all_tests(fits: Fits, rare: Array | None) -> Tests:
 
 def run_all(job: ScanJob, home: Device) -> tuple[Tests, ScanFindings]:
     """Every test, as (p, m) arrays on `home`."""
-    xp, shape = home.xp, (job.features.shape[1], job.y.shape[1])
-    with home.activate():
-        dtypes = [xp.int64 if name in COUNTS else xp.float64 for name in Tests._fields]
-        whole = [xp.empty(shape, dtype=dtype, device=home.handle) for dtype in dtypes]
-
-    def collect(features: np.ndarray, responses: np.ndarray, tests: Any) -> None:
-        with home.activate():
-            rows, columns = _as_index(features, home), _as_index(responses, home)
-            for at, values in enumerate(tests):
-                whole[at] = put_block(whole[at], rows, columns, home.put(values))
-
-    findings = job.run(all_tests, collect)
+    whole = Concat((job.features.shape[1], job.y.shape[1]), home)
+    findings = job.run(all_tests, lambda *found: whole.add(found[:2], found[2]))
     if len(empty := np.flatnonzero(findings.rows == 0)):
         blank = [np.full((1, 1), np.nan)] * 6 + [np.zeros((1, 1), np.int64)] * 2
-        collect(np.arange(shape[0]), empty, blank)
-    return Tests(*whole), findings
-
-
-def _as_index(rising: np.ndarray, device: Device) -> slice | Array:
-    first, last = int(rising[0]), int(rising[-1])
-    return slice(first, last + 1) if last - first + 1 == len(rising) else device.put(rising)
+        whole.add((np.arange(whole.shape[0]), empty), blank)
+    return Tests(*whole.arrays), findings
 
 
 FIELDS = ("feature", "response", *Tests._fields)

@@ -1,5 +1,6 @@
 """Scores every feature against y, ranks them and keeps the best."""
 
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -21,11 +22,11 @@ from .._data import (
     read_y,
     warn,
 )
-from .methods import METHODS, ScreenOptions, score_features
-from .prepare import RESULT_BYTES, check_feature_room, make_reading, make_scheduler
+from .job import RESULT_BYTES, ScreenJob, check_feature_room, make_reading, make_scheduler
+from .methods import METHODS
 from .prune import NO_PROXY, Pruner
 from .result import ScreenHits, ScreenResult, Setting
-from .scores import Findings, Kept
+from .scores import AllScores, Findings, Kept
 from .select import RULE_CORRECTIONS, BestScores, candidates, check_keep, rank
 
 
@@ -113,16 +114,16 @@ def screen(
     check_keep(keep)
     alpha = check_fraction("alpha", alpha, 0.05)
     prune = None if prune is None else check_fraction("prune", prune, 0.9)
-    options = ScreenOptions(
-        method,
+    options = (
         check_flag("calibrate", calibrate),
         check_count("min_count", min_count, 1),
         None if categorical_y is None else check_flag("categorical_y", categorical_y),
         check_count("permutations", permutations, 0),
         check_count("seed", seed, 0),
     )
-    if method == "kolmogorov":
-        _check_needs_no_pvalues(keep, rank_by, permutations)
+    chosen = METHODS[method]
+    if not chosen.has_pvalues:
+        _check_needs_no_pvalues(method, keep, rank_by, permutations)
     top = None if top is None else _check_top(top, keep)
     if keep == "fwer" and permutations and 1 / (1 + permutations) > alpha:
         raise ValueError(
@@ -130,28 +131,28 @@ def screen(
             f"could select nothing. Use at least {int(np.ceil(1 / alpha)) - 1:,}."
         )
 
-    features = read_predictors(
-        X, missing_value, names, categorical, method in ("kolmogorov", "correlation")
-    )
-    response = read_y(y, categorical_y, method == "correlation")
+    features = read_predictors(X, missing_value, names, categorical, chosen.needs_numbers)
+    response = read_y(y, categorical_y, chosen.needs_numeric_y)
     groups = None if strata is None else read_vector(strata, "strata")
     given = None if covariates is None else read_features(covariates, "covariates")
     check_rows(X=features, y=response, strata=groups, covariates=given)
     scheduler = make_scheduler(features, device, n_jobs, progress)
-    _check_size(features, scheduler, top, options)
-    reading = make_reading(features, bins, categorical, missing)
-    rank_by = rank_by or METHODS[method].rank_by
+    job = ScreenJob(
+        features, make_reading(features, bins, categorical, missing), scheduler, *options
+    )
+    holds_all = chosen.needs_all_scores(job)
+    _check_size(job, top, holds_all)
+    chosen.check_source(job)
+    rank_by = rank_by or chosen.rank_by
 
     with scheduler.device.activate():
-        inputs = (features, response, groups, given, reading, options, scheduler)
+        score = partial(chosen.screen, job, response, groups, given)
+        every = AllScores(features.shape[1], scheduler.device)
         if top is None:
-            found = score_features(*inputs)
+            found = score(every)
         else:
             best = BestScores(features.shape[1], scheduler.device, top, rank_by)
-            if options.one_pass:
-                found = score_features(*inputs, best)
-            else:
-                found = best.narrow(score_features(*inputs))
+            found = best.narrow(score(every)) if holds_all else score(best)
             found = found._replace(kept=best.kept(alpha))
         scores, rows = found.scores, int(found.used.sum())
         ranking = rank(scores, rank_by)
@@ -209,19 +210,17 @@ def _check_top(top: Any, keep: Any) -> int:
     return top
 
 
-def _check_size(
-    features: Source, scheduler: Scheduler, top: int | None, options: ScreenOptions
-) -> None:
-    width = features.shape[1]
-    if top is not None and options.one_pass:
+def _check_size(job: ScreenJob, top: int | None, holds_all: bool) -> None:
+    width = job.source.shape[1]
+    if top is not None and not holds_all:
         what = f"The p-values of {width:,} features, with the results of the best {top:,},"
         needed = 8 * width + 3 * RESULT_BYTES * min(top, width)
         check_room(what, needed, CPU, "Lower top, or screen the columns in portions.")
         return
     remedy = "Pass top=100_000, say, to keep only the best."
-    if not options.one_pass:
+    if holds_all:
         remedy += " That saves memory only without permutations and, for correlations, min_count."
-    check_feature_room(features, scheduler, RESULT_BYTES, remedy)
+    check_feature_room(job.source, job.scheduler, RESULT_BYTES, remedy)
 
 
 def _warn_of_dropped(
@@ -242,11 +241,11 @@ def _warn_of_dropped(
         )
 
 
-def _check_needs_no_pvalues(keep: Any, rank_by: str | None, permutations: int) -> None:
+def _check_needs_no_pvalues(method: str, keep: Any, rank_by: str | None, permutations: int) -> None:
     if rank_by == "tail":
-        raise ValueError("method='kolmogorov' has no tail to rank by. Leave rank_by out.")
+        raise ValueError(f"method={method!r} has no tail to rank by. Leave rank_by out.")
     if keep in ("fdr", "fwer") and not permutations:
         raise ValueError(
-            f"keep={keep!r} needs p-values, which method='kolmogorov' has only by permutation. "
+            f"keep={keep!r} needs p-values, which method={method!r} has only by permutation. "
             "Pass permutations=999, or keep a number of features."
         )

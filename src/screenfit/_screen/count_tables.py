@@ -1,7 +1,7 @@
 """The contingency tables themselves, with their labels."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import CPU, Array, Device, to_host
+from .._blocks import Outcome
 from .._data import (
+    Block,
     Part,
     Source,
     check_flag,
@@ -22,9 +24,8 @@ from .._data import (
     read_y,
 )
 from .._report import SHOWN_ROWS, Result, Table, as_objects, plural
-from .prepare import make_reading, make_scheduler, make_target
-from .summed import run_on_counts
-from .tabulate import Block, Piece
+from .job import ScreenJob, make_reading, make_scheduler, make_target
+from .tabulate import CountedColumns, Tabulator
 
 CELL_BYTES = 96  # at the peak; a feature has at least one cell for each class
 
@@ -34,7 +35,7 @@ class _Cells(NamedTuple):
 
     feature: np.ndarray
     level: np.ndarray  # a position in `labels`
-    klass: np.ndarray
+    class_code: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
 
@@ -66,7 +67,9 @@ class CountTables(Result):
 
     def levels(self, feature: Any) -> np.ndarray:
         """The feature's values or, if it was cut, its intervals such as "[18, 35]"."""
-        return self._cells.labels[np.unique(self._cells.level[self._span(self._position(feature))])]
+        return self._cells.labels[
+            np.unique(self._cells.level[self._cells_of(self._position(feature))])
+        ]
 
     def table(self, feature: Any) -> Any:
         import pandas as pd
@@ -105,25 +108,25 @@ class CountTables(Result):
         (position,) = Source((), (0, len(self)), CPU).find("feature", [feature])
         return int(position)
 
-    def _span(self, position: int) -> slice:
+    def _cells_of(self, position: int) -> slice:
         return slice(*np.searchsorted(self._cells.feature, [position, position + 1]))
 
     def _counts(self, position: int) -> np.ndarray:
-        cells, span = self._cells, self._span(position)
-        levels, row = np.unique(cells.level[span], return_inverse=True)
+        cells, some = self._cells, self._cells_of(position)
+        levels, row = np.unique(cells.level[some], return_inverse=True)
         counts = np.zeros((len(levels), len(self.classes)), np.int64)
-        counts[row, cells.klass[span]] = cells.rows[span]
+        counts[row, cells.class_code[some]] = cells.rows[some]
         return counts
 
-    def _columns(self, span: slice) -> dict[str, np.ndarray]:
+    def _columns(self, some: slice) -> dict[str, np.ndarray]:
         cells = self._cells
         return {
-            "feature": cells.feature[span].copy()
+            "feature": cells.feature[some].copy()
             if self.names is None
-            else self.names[cells.feature[span]],
-            "level": cells.labels[cells.level[span]],
-            "class": self.classes[cells.klass[span]],
-            "count": cells.rows[span].astype(np.int64),
+            else self.names[cells.feature[some]],
+            "level": cells.labels[cells.level[some]],
+            "class": self.classes[cells.class_code[some]],
+            "count": cells.rows[some].astype(np.int64),
         }
 
     def _table(self) -> Table:
@@ -164,27 +167,20 @@ def count_tables(
         CPU,
         "Find the features of interest with screen(X, y, top=...), and count only their columns.",
     )
-    reading = make_reading(features, bins, categorical, missing)
-    tabulator = make_target(response, None).tabulator(features, reading, scheduler)
+    job = ScreenJob(features, make_reading(features, bins, categorical, missing), scheduler)
+    tabulator = Tabulator(job, make_target(response, None).classes(scheduler.device))
     found: list[_Cells] = []
     binned = np.zeros(features.shape[1], bool)
 
-    def work(block: Block, data: Any) -> list[tuple[np.ndarray, np.ndarray, _Cells]]:
-        return [
-            (
-                block.positions(piece.columns),
-                to_host(piece.levels.binned),
-                _occurring_cells(block, piece, reading.missing_is_level),
-            )
-            for piece in tabulator.pieces(block, data)
-        ]
+    def work(block: Block) -> Iterator[Outcome]:
+        for group in tabulator.count(block):
+            yield group.positions, to_host(group.levels.binned), _occurring_cells(block.part, group)
 
-    def collect(outcomes: list[tuple[np.ndarray, np.ndarray, _Cells]]) -> None:
-        for positions, cut, cells in outcomes:
-            binned[positions] = cut
-            found.append(cells)
+    def collect(positions: np.ndarray, were_binned: np.ndarray, cells: _Cells) -> None:
+        binned[positions] = were_binned
+        found.append(cells)
 
-    run_on_counts(tabulator, work, collect)
+    tabulator.map(work, collect)
     starts = np.cumsum([0, *(len(cells.labels) for cells in found[:-1])])
     found = [
         cells._replace(level=cells.level + start)
@@ -198,29 +194,27 @@ def count_tables(
     )
 
 
-def _occurring_cells(block: Block, piece: Piece, missing_is_level: bool) -> _Cells:
-    tables = piece.tables(missing_is_level)
+def _occurring_cells(part: Part, group: CountedColumns) -> _Cells:
+    tables = group.tables()
     counts = to_host(tables.cells).T
     column, cell = np.nonzero(counts)
     keys = cell if tables.keys is None else to_host(tables.keys)[cell, column]
-    level, klass = np.divmod(keys, piece.classes.count)
-    labels = _level_labels(block.part, piece)
-    if missing_is_level and piece.gaps:
+    level, class_code = np.divmod(keys, group.classes.count)
+    labels = _level_labels(part, group)
+    if group.missing_is_level and group.missing_slots:
         labels = np.hstack([np.full((len(labels), 1), None), labels])
     if len(labels) > 1:
         level += column * labels.shape[1]
-    return _Cells(
-        block.positions(piece.columns)[column], level, klass, counts[column, cell], labels.ravel()
-    )
+    return _Cells(group.positions[column], level, class_code, counts[column, cell], labels.ravel())
 
 
-def _level_labels(part: Part, piece: Piece) -> np.ndarray:
+def _level_labels(part: Part, group: CountedColumns) -> np.ndarray:
     """(columns, levels) objects, or one row for all columns."""
-    low, high = (to_host(edge).T for edge in (piece.levels.lowest, piece.levels.highest))
+    low, high = (to_host(edge).T for edge in (group.levels.lowest, group.levels.highest))
     counts = 1 + np.count_nonzero(high[:, 1:] > high[:, :-1], axis=1)
     lowest, highest = (label_values(part, np.where(one == one, one, 0)) for one in (low, high))
     labels = as_objects(lowest)
-    for column in np.flatnonzero(to_host(piece.levels.binned)):
+    for column in np.flatnonzero(to_host(group.levels.binned)):
         used = column, slice(counts[column])
         labels[used] = interval_labels(lowest[used], highest[used])
     return labels

@@ -13,9 +13,8 @@ import numpy as np
 
 from .._backend import CPU, Array, all_true, namespace, pick, sparse, sum_by, to_host, within_job
 from .._blocks import Scheduler
-from .._data import MISSING_CODE, Classes, Source, as_floats
+from .._data import MISSING_CODE, Classes, Source, as_floats, count_values
 from .._stats import Tables, pearson
-from .count import count_values
 
 RUN_ROWS = 4096  # of a dense group, that are read at once
 HELD_BYTES = 128 << 20  # beyond this, dense groups are read again for each product
@@ -194,9 +193,8 @@ class Associations:
         classes, levels = Classes(codes, int(codes.max()) + 1, CPU), max(int(others.max()) + 1, 1)
         if max(levels, classes.count) <= MAX_COUNTED_LEVELS:
             values = np.arange(levels, dtype=others.dtype)
-            counts = within_job(
-                others.size * others.shape[1], count_values, others, values, classes
-            )
+            with within_job(others.size * others.shape[1]):
+                counts = count_values(others, values, classes)
             tables = Tables.of_grid(counts, None)
         else:
             tables = Tables.of_codes(others, levels, codes, classes.count)
@@ -240,7 +238,7 @@ class Pruner:
         """The features kept, in order, and for each input feature the one that stands for it."""
         self.features.hold(candidates[: max(min(BATCH, 2 * most + 8), most + most // 4)])
         # As a scheduler's one block, the products keep to `n_jobs`.
-        return self.scheduler.run(lambda _, __: self._walk(candidates, most, limit), [0], id)[0]
+        return self.scheduler.run(lambda _: self._walk(candidates, most, limit), [0])[0]
 
     def _walk(
         self, candidates: np.ndarray, most: int, limit: float

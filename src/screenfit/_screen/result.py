@@ -20,6 +20,7 @@ from .._report import (
 )
 from .._stats import CORRECTIONS, adjust
 from .methods import METHODS
+from .methods.method import Method
 from .prune import NO_PROXY
 from .scores import NO_CLASS, Findings, Kept
 
@@ -111,11 +112,11 @@ class ScreenResult(Result):
     def adjusted(self, method: str = "bh") -> Array:
         """P-values adjusted by "bh", "holm", "bonferroni" or, after permutations, "maxT"."""
         check_choice("method", method, (*CORRECTIONS, "maxT"))
-        if method == "maxT" or self.method == "kolmogorov":
+        if method == "maxT" or not self._method.has_pvalues:
             self._need_permutations(f"adjusted({method!r})")
         if method == "maxT":
             return self._max_t
-        return adjust(self.perm_pvalue if self.method == "kolmogorov" else self.pvalue, method)
+        return adjust(self.pvalue if self._method.has_pvalues else self.perm_pvalue, method)
 
     def transform(self, X: Any) -> Any:
         """The selected columns of X, best first, in X's own container. Frames match by name."""
@@ -155,12 +156,16 @@ class ScreenResult(Result):
         if kind == "scores":
             ranked = (self.score, self.ranking, self.selected)
             return plots.ranked_scores(*ranked, names, self.rank_by, **options)
-        if self.method == "kolmogorov":
+        if not self._method.has_pvalues:
             self._need_permutations(f"plot({kind!r})")
             log_pvalue = np.log(to_host(self.perm_pvalue))
         if kind == "qq":
             return plots.pvalue_qq(log_pvalue, **options)
         return plots.manhattan(log_pvalue, names, **options)
+
+    @property
+    def _method(self) -> Method:
+        return METHODS[self.method]
 
     def _need_permutations(self, call: str) -> None:
         if self._max_t is None:
@@ -195,7 +200,7 @@ class ScreenResult(Result):
                 "feature": self._names_at(to_host(best)),
                 "score": shown(self.score),
             }
-            if self.method != "kolmogorov":
+            if self._method.has_pvalues:
                 columns |= {"statistic": shown(self.statistic), "df": shown(self.df)}
                 columns["pvalue"] = format_pvalues(shown(self.log_pvalue))
             if self._max_t is not None:
@@ -208,7 +213,7 @@ class ScreenResult(Result):
             f"{plural(setting.rows_used, 'row')}, ranked by {self.rank_by}, on {self.device}",
             "; ".join(setting.notes),
         ]
-        if self.method not in ("kolmogorov", "correlation"):
+        if not self._method.needs_numbers:
             header[1] += f"; {plural(setting.cut or cut, 'column')} cut into intervals"
         if lost := setting.rows - setting.rows_used:
             header.append(f"{plural(lost, 'row')} left out for a missing y, stratum or covariate")
@@ -223,7 +228,7 @@ class ScreenResult(Result):
             footer.append(f"{skipped:,} skipped as near copies of a selected feature; see proxy.")
         if tested < width:
             footer.append(f"{width - tested:,} could not be tested: constant, missing or too rare.")
-        title = f"{METHODS[self.method].title}: {kept:,} of {plural(width, 'feature')} selected"
+        title = f"{self._method.title}: {kept:,} of {plural(width, 'feature')} selected"
         return Table(title, header, columns, footer)
 
 

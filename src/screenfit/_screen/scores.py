@@ -1,13 +1,12 @@
 """What every method finds for each feature, and how the blocks' findings are joined."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._backend import Array, Device, namespace, put_columns
-from .summed import run_on_counts
-from .tabulate import Block, Tabulator
+from .._backend import Array, Device, namespace
+from .._blocks import Concat
 
 NO_CLASS = -1
 
@@ -62,9 +61,9 @@ def blank_untestable(scores: Scores) -> Scores:
 
 
 class Keeper(Protocol):
-    """Takes the scores of blocks: `add(positions, sift(scores))`. Workers call only `sift`."""
+    """Gathers the scores of blocks. Workers call `sift(scores)`, and the caller adds the result."""
 
-    sift: Any
+    sift: Callable[[Scores], Any]
 
     def add(self, positions: np.ndarray, sifted: Any, /) -> None: ...
 
@@ -72,44 +71,14 @@ class Keeper(Protocol):
 
 
 class AllScores:
-    """Joins the scores of blocks, in input order."""
+    """Keeps the scores of every feature, in input order."""
 
     def __init__(self, width: int, device: Device) -> None:
-        self.width, self.device = width, device
-        self.sift = Scores._make
-        self._whole: list[Array] = []
+        self.sift: Callable[[Scores], Any] = Scores._make
+        self._whole = Concat((width,), device)
 
     def add(self, positions: np.ndarray, scores: Scores) -> None:
-        device, whole = self.device, self._whole
-        if not whole:
-            whole.extend(
-                device.xp.empty(self.width, dtype=one.dtype, device=device.handle) for one in scores
-            )
-        first, last = int(positions[0]), int(positions[-1])
-        if last - first + 1 == len(positions):
-            for target, values in zip(whole, scores, strict=True):
-                target[first : last + 1] = values
-        else:
-            index = device.put(positions)
-            whole[:] = (put_columns(a, index, b) for a, b in zip(whole, scores, strict=True))
+        self._whole.add([positions], scores)
 
     def finish(self) -> Scores:
-        return blank_untestable(Scores(*self._whole))
-
-
-ScoreBlock = Callable[[Block, Any], Iterable[tuple[np.ndarray, Scores]]]
-
-
-def score_blocks(tabulator: Tabulator, score: ScoreBlock, keeper: Keeper) -> Scores:
-    """Join what `score(block, data)` yields: the part's columns, and their scores."""
-    sift = keeper.sift
-
-    def work(block: Block, data: Any) -> list[tuple[np.ndarray, Any]]:
-        return [(block.positions(columns), sift(scores)) for columns, scores in score(block, data)]
-
-    def collect(outcomes: list[tuple[np.ndarray, Any]]) -> None:
-        for outcome in outcomes:
-            keeper.add(*outcome)
-
-    run_on_counts(tabulator, work, collect)
-    return keeper.finish()
+        return blank_untestable(Scores(*self._whole.arrays))

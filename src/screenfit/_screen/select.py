@@ -1,9 +1,7 @@
-"""Ranks the features and decides how many to keep.
-
-Of the others only the p-values stay, until the kept ones have been adjusted for them all.
-"""
+"""Ranks the features and decides how many to keep."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, Device, namespace, stable_argsort, to_host
+from .._blocks import TopK
 from .._stats import CORRECTIONS, adjust, adjust_rising
 from .scores import Findings, Kept, PermutationTests, Scores, blank_untestable
 
@@ -36,20 +35,15 @@ def default_size(rows: int) -> int:
 
 
 def rank(scores: Scores, by: str) -> Array:
-    """Best first, ties by index, and what cannot be tested last."""
+    """The positions of the features, best first. Ties go by position, and untestable ones last."""
     return stable_argsort(rank_key(scores, by), KEY_TIE)
 
 
 def rank_key(scores: Scores, by: str) -> Array:
+    """A number for each feature that is lowest for the best, and infinite if it is untestable."""
     xp = namespace(scores.score)
     key = scores.log_tail if by == "tail" else -scores.score
     return xp.where(scores.testable, key * KEY_UNITS[by], xp.inf)
-
-
-def best_of(keys: np.ndarray, positions: np.ndarray, count: int) -> np.ndarray:
-    """Which of some features rank first, given their keys and their positions in X."""
-    by_position = positions.argsort(kind="stable")
-    return by_position[stable_argsort(keys[by_position], KEY_TIE)[:count]]
 
 
 def tested_pvalues(found: Findings) -> Array:
@@ -93,7 +87,7 @@ def _steepest_drop(falling: Array, rows: int) -> int:
 
 
 class _Sifted(NamedTuple):
-    """On the host."""
+    """What is kept of one block, on the host."""
 
     best: np.ndarray  # positions in the block
     fields: list[np.ndarray]  # of the best: the key, the p-value and then the scores
@@ -113,27 +107,24 @@ def _sift(top: int, rank_by: str, scores: Scores, pvalue: Array | None = None) -
 
 
 class BestScores:
-    """Stands in for `AllScores`. Workers call `sift`, and the caller adds what that returns."""
+    """Keeps the scores of the best features, and of the others only the p-values."""
 
     def __init__(self, width: int, device: Device, top: int, rank_by: str) -> None:
-        self.device, self.top = device, top
-        self.sift = partial(_sift, top, rank_by)
-        self._pieces: list[list[np.ndarray]] = []  # positions, and then `_Sifted.fields`
+        self.device = device
+        self.sift: Callable[..., Any] = partial(_sift, top, rank_by)
+        self._best = TopK(top, KEY_TIE)  # of the key, position, p-value and scores
         self._pvalues = np.empty(width)
-        self._held, self._tests, self._counts = 0, 0, np.zeros(2, np.int64)
+        self._tests, self._counts = 0, np.zeros(2, np.int64)
 
     def add(self, positions: np.ndarray, sifted: _Sifted) -> None:
         self._pvalues[self._tests :][: len(sifted.pvalues)] = sifted.pvalues
         self._tests += len(sifted.pvalues)
         self._counts += sifted.counts
-        self._pieces.append([positions[sifted.best], *sifted.fields])
-        self._held += len(sifted.best)
-        if self._held >= 2 * self.top:
-            self._merge()
+        self._best.add(sifted.fields[0], positions[sifted.best], *sifted.fields[1:])
 
     def finish(self) -> Scores:
         """The scores of the best features, best first."""
-        return Scores(*map(self.device.put, self._merge()[3:]))
+        return Scores(*map(self.device.put, self._best.best()[3:]))
 
     def narrow(self, found: Findings) -> Findings:
         """The best of findings that cover every feature."""
@@ -141,12 +132,12 @@ class BestScores:
         self.add(np.arange(width), self.sift(found.scores, tested_pvalues(found)))
         scores, shuffled = self.finish(), found.shuffled
         if shuffled is not None:
-            best = self.device.put(self._merge()[0])
+            best = self.device.put(self._best.best()[1])
             shuffled = PermutationTests(*(xp.take(one, best) for one in shuffled))
         return found._replace(scores=scores, shuffled=shuffled)
 
     def kept(self, alpha: float) -> Kept:
-        positions, _, own = self._merge()[:3]
+        _, positions, own = self._best.best()[:3]
         family = self._pvalues[: self._tests]
         family.sort()
         places, adjusted, passing = np.searchsorted(family, own), {}, {}  # NaN is past the end
@@ -158,9 +149,3 @@ class BestScores:
                 passing[method] += int(np.count_nonzero(run <= alpha))
             adjusted[method] = self.device.put(values)
         return Kept(positions, adjusted, passing, *self._counts.tolist())
-
-    def _merge(self) -> list[np.ndarray]:
-        fields = [np.concatenate(field) for field in zip(*self._pieces, strict=True)]
-        order = best_of(fields[1], fields[0], self.top)
-        self._pieces, self._held = [[field[order] for field in fields]], len(order)
-        return self._pieces[0]

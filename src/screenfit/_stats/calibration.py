@@ -21,12 +21,12 @@ STRATA_LEVEL = 0.02
 SELDOM_FILLED, SKEWED_SHARE, MAX_STRATUM_DF = 0.5, 0.34, 9
 
 
-class GTest(NamedTuple):
+class TableTest(NamedTuple):
     """One entry for each feature. Where df is 0 the tails mean nothing."""
 
-    g: Array
+    statistic: Array
     df: Array
-    scale: Array  # what G is divided by before its tail is taken
+    scale: Array  # what the statistic is divided by before its tail is taken
     log_tail: Array  # which ranks the features
     log_pvalue: Array
 
@@ -45,7 +45,7 @@ class Calibration:
     def __reduce__(self) -> tuple[type, tuple[int, Device, bool]]:
         return Calibration, self._arguments  # another process starts its own memos and locks
 
-    def test(self, tables: Tables, pvalues: bool = True) -> GTest:
+    def test(self, tables: Tables, pvalues: bool = True) -> TableTest:
         """Statistics, df and null means add up over the strata.
 
         Without `pvalues`, the tail that ranks the features stands in for them, which costs less.
@@ -57,7 +57,7 @@ class Calibration:
         mean = tables.total(null_mean_g(tables)) if self.calibrate else tail_df
         scale = xp.maximum(mean / tail_df, 1.0)
         log_tail = chi2_log_tail(g / scale, tail_df)
-        test = GTest(g, df, scale, log_tail, log_tail)
+        test = TableTest(g, df, scale, log_tail, log_tail)
         if not self.calibrate:
             return test
         log_pvalue = log_tail
@@ -67,12 +67,14 @@ class Calibration:
             log_pvalue = self._sharpen(tables, test, mean, log_probability)
         if (pooled := pooled_log_tail(tables)) is not None:
             log_tail, log_pvalue = (_either(one, *pooled) for one in (log_tail, log_pvalue))
-        return GTest(g, df, scale, log_tail, xp.minimum(log_pvalue, 0.0))
+        return TableTest(g, df, scale, log_tail, xp.minimum(log_pvalue, 0.0))
 
-    def _sharpen(self, tables: Tables, test: GTest, mean: Array, log_probability: Array) -> Array:
+    def _sharpen(
+        self, tables: Tables, test: TableTest, mean: Array, log_probability: Array
+    ) -> Array:
         """The log p-values, with those of thin tables taken from the null of their margins."""
-        device = device_of(test.g)
-        xp, excess = device.xp, test.g - mean
+        device = device_of(test.statistic)
+        xp, excess = device.xp, test.statistic - mean
         wanted = excess > MIN_EXCESS
         if tables.strata > 1:  # the sum's null costs more, so it is kept for where it counts
             small = (tables.total(tables.n_obs) <= SMALL_TABLE) & (test.df <= MAX_DF)
@@ -93,7 +95,7 @@ class Calibration:
         )
         g, mean, smooth, floor = (
             to_host(xp.take(one, features))
-            for one in (test.g, mean, test.log_pvalue, log_probability)
+            for one in (test.statistic, mean, test.log_pvalue, log_probability)
         )
         with self.turn:
             if tables.strata == 1:
@@ -137,18 +139,18 @@ def _needs_own_null(levels: Array, classes: Array, excess: Array, df: Array) -> 
     the cell's expected count. Near the mean, where p-values are large, it is left alone.
     """
     xp = namespace(excess)
-    level, klass = (
+    level, in_class = (
         xp.astype(xp.min(xp.where(totals > 0, totals, xp.max(totals)), axis=0), xp.float64)
         for totals in (levels, classes)
     )
     n = xp.astype(xp.sum(classes, axis=0), xp.float64)
-    least_expected = level * (klass / n)
+    least_expected = level * (in_class / n)
     reached = (excess[:, None] > 2 * least_expected - MIN_EXCESS) | (n <= SMALL_TABLE)
     thin = xp.any((least_expected < THICK_COUNT) & reached, axis=1)
     own_df = (xp.count_nonzero(levels, axis=0) - 1) * (xp.count_nonzero(classes, axis=0) - 1)
     if levels.shape[2] == 1:  # on 1 df, G moves in long steps, and its exact tail costs little
         return thin | ((own_df == 1) & (least_expected < THICK_COUNT))[:, 0]
     # Over many strata, it fails only where a rare level meets a rare class in narrow tables.
-    skewed = xp.maximum(level, klass) < SKEWED_SHARE * n
+    skewed = xp.maximum(level, in_class) < SKEWED_SHARE * n
     seldom = xp.any((least_expected < SELDOM_FILLED) & skewed & (own_df > 0), axis=1)
     return xp.where(df <= MAX_DF, thin, seldom & (xp.max(own_df, axis=1) <= MAX_STRATUM_DF))

@@ -108,19 +108,6 @@ class Tables:
         xp = namespace(values)
         return xp.sum(xp.reshape(values, (*values.shape[:-1], self.strata, -1)), axis=-2)
 
-    def without_last_stratum(self) -> "Tables":
-        strata = self.strata - 1
-        run = (..., slice(0, strata * (self.width // self.strata)))
-        shared = None if self.stratum_totals is None else self.stratum_totals[:, :strata]
-        return Tables(
-            self.cells[run],
-            self.level_totals[run],
-            self.class_totals[run] if shared is None or strata > 1 else shared,
-            None if self.keys is None else self.keys[run],
-            strata,
-            shared,
-        )
-
     @cached_property
     def n_obs(self) -> Array:
         """Rows in each table; like `class_totals`, one entry may stand for all."""

@@ -44,7 +44,7 @@ def make_result(rounds: Rounds, first: First, verdicts: list[Verdict]) -> Screen
 
 def _first_screen(rounds: Rounds, first: First, verdict: Verdict) -> ScreenResult:
     screener, (found, ranking, _), split = rounds.screener, first.screened, first.choice.split
-    features, method, rows = screener.features, screener.options.method, len(split.screening)
+    features, method, rows = screener.features, screener.method.name, len(split.screening)
     notes = (*found.notes, f"{plural(len(split.fitting), 'row')} held out")
     return ScreenResult.assemble(
         features.home,
@@ -65,7 +65,7 @@ def _header(rounds: Rounds, first: First, count: int) -> tuple[str, ...]:
     if screener.study.clusters is not None:
         rows += f" in {first.choice.units.count:,} clusters"
     return (
-        f"{METHODS[screener.options.method].title} on {len(split.screening):,} rows, least "
+        f"{METHODS[screener.method.name].title} on {len(split.screening):,} rows, least "
         f"squares on {rows}, {plural(count, 'split')}, {rounds.fitter.cov} errors, on "
         f"{screener.scheduler.device.name}",
         "; ".join(filter(None, (*first.screened.found.notes, screener.study.note))),

@@ -11,13 +11,12 @@ from .._backend import Array, Device, to_host
 from .._blocks import Scheduler
 from .._linear import ByDesign, ByResponse, each
 from .._ols import OLSResult
-from .._screen import METHODS, Findings, candidates, rank
+from .._screen import Findings, candidates, rank
 from .aggregate import Verdict
 from .choice import Choice, Chooser, most_features
 from .excerpt import Excerpt
-from .shortlists import RULE_BYTES, Shortlists, Wanted
 from .split_fits import Fitter, SplitTests
-from .split_screens import TABLE_METHODS, SplitScreener
+from .split_screens import SplitScreener
 from .splits import Split
 from .terms import Kinds
 
@@ -69,8 +68,8 @@ class Rounds:
         return first, verdicts
 
     def _rounds(self, count: int, seed: int) -> Iterator[list[Split]]:
-        study, width = self.screener.study, self.screener.features.shape[1]
-        needed = ROW_BYTES * len(study.y) + RULE_BYTES * width * isinstance(self.keep, str)
+        study = self.screener.study
+        needed = ROW_BYTES * len(study.y)
         room = self.screener.scheduler.device.work_bytes() // (2 * needed)
         size = min(ROUND_SPLITS, max(room, 1))
         for first in range(0, count, size):
@@ -80,15 +79,13 @@ class Rounds:
         self, split: Split, others: list[Split], depth: int
     ) -> tuple[Screened, list[np.ndarray]]:
         """One split in full, and the features that each of the others admits, up to `depth`."""
-        screener, rank_by = self.screener, METHODS[self.screener.options.method].rank_by
-        lists = Shortlists(
-            Wanted(self.keep, depth, rank_by), len(others), screener.features.shape[1]
-        )
-        found = screener.screen(split, others, lists)
-        ranking = rank(found.scores, rank_by)
-        rows = [max(len(one.screening), 2) for one in (split, *others)]
-        admitted = candidates(found, ranking, self.keep, rows[0], self.alpha)[0]
-        shortlists = [lists.admitted(at, one, self.alpha) for at, one in enumerate(rows[1:])]
+        by_rule = isinstance(self.keep, str)  # which needs all the scores of each split
+        found, shortlists = self.screener.screen(split, [] if by_rule else others, depth)
+        if by_rule:
+            shortlists = [self._screen(one, [], depth)[0].admitted for one in others]
+        ranking = rank(found.scores, self.screener.method.rank_by)
+        rows = max(len(split.screening), 2)
+        admitted = candidates(found, ranking, self.keep, rows, self.alpha)[0]
         return Screened(found, ranking, to_host(admitted)), shortlists
 
     def _chooser(self, found: Findings) -> Chooser:
@@ -97,7 +94,7 @@ class Rounds:
         for part in features.parts:
             is_text[part.positions()] = part.labels is not None
         is_number = ~is_text
-        if self.screener.options.method in TABLE_METHODS:
+        if not self.screener.method.needs_numbers:
             is_number = to_host(found.scores.binned)
         kinds, n_levels = Kinds(features, is_number, is_text), to_host(found.scores.n_levels)
         return Chooser(self.screener.study, kinds, n_levels, self.keep, self.prune)
@@ -132,7 +129,7 @@ class Rounds:
         alone = scheduler.alone()
         fitter = replace(self.fitter, scheduler=alone, n_jobs=1)
 
-        def work(run: slice, _: Any) -> list[Verdict]:
+        def work(run: slice) -> list[Verdict]:
             choices = [
                 self._choose(chooser, split, best, depth, pool, alone)
                 for split, best in zip(splits[run], lists[run], strict=True)
@@ -146,7 +143,7 @@ class Rounds:
             scheduler.device, min(scheduler.workers, max(room, 1)), scheduler.progress
         )
         runs = side_by_side.split(len(splits), 4 * cells, 16 << 20)
-        return [verdict for some in side_by_side.run(work, runs, id) for verdict in some]
+        return [verdict for some in side_by_side.run(work, runs) for verdict in some]
 
     def _first_fit(self, choice: Choice) -> tuple[OLSResult, SplitTests]:
         features, study = self.screener.features, self.screener.study

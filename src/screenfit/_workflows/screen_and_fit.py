@@ -18,7 +18,7 @@ from .._linear import COVARIANCES
 from .._screen import (
     METHODS,
     RESULT_BYTES,
-    ScreenOptions,
+    ScreenJob,
     check_feature_room,
     check_keep,
     make_reading,
@@ -28,7 +28,7 @@ from .findings import make_result
 from .result import ScreenFitResult
 from .rounds import Rounds
 from .split_fits import Fitter
-from .split_screens import TABLE_METHODS, SplitScreener
+from .split_screens import SplitScreener
 from .splits import read_study
 
 MAX_SPLITS = 10_000
@@ -100,12 +100,10 @@ def screen_and_fit(
     if (splits := check_count("splits", splits, 1)) > MAX_SPLITS:
         raise ValueError(f"splits must be at most {MAX_SPLITS:,}; got {splits:,}. 50 is plenty.")
     categorical_y = None if categorical_y is None else check_flag("categorical_y", categorical_y)
-    options = ScreenOptions(
-        method, True, check_count("min_count", min_count, 1), categorical_y, 0, seed
-    )
+    min_count = check_count("min_count", min_count, 1)
 
     response = read_y(y, categorical_y)
-    numeric = method not in TABLE_METHODS
+    numeric = METHODS[method].needs_numbers
     features = in_days(read_predictors(X, missing_value, names, categorical, numeric))
     given = None if covariates is None else read_features(covariates, "covariates")
     groups = None if clusters is None else read_vector(clusters, "clusters")
@@ -116,7 +114,9 @@ def screen_and_fit(
     reading = make_reading(features, bins, categorical, "omit")
     with scheduler.device.activate():
         study = read_study(response, given, groups, reading.bins, categorical_y)
-        screener = SplitScreener(features, study, reading, options, scheduler)
+        job = ScreenJob(features, reading, scheduler, min_count=min_count, seed=seed)
+        METHODS[method].check_source(job)
+        screener = SplitScreener(job, study, METHODS[method])
         rounds = Rounds(screener, Fitter(study.y, cov, scheduler, n_jobs), keep, prune, alpha)
         return make_result(rounds, *rounds.run(splits, seed))
 

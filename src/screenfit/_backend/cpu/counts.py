@@ -47,8 +47,8 @@ def _count_by_rows(
     for left in range(0, width, TILE):
         size = min(TILE, width - left)
         stop = 0
-        for klass in range(len(totals)):
-            start, stop = stop, stop + totals[klass]
+        for class_code in range(len(totals)):
+            start, stop = stop, stop + totals[class_code]
             for batch in range(start, stop, 255):
                 for row in order[batch : min(batch + 255, stop)]:
                     cells = flat[row * stride + left : row * stride + left + size]
@@ -61,7 +61,7 @@ def _count_by_rows(
                             for j in range(size):
                                 counter[j] += np.uint8(cells[j] != cells[j])
                 for slot in range(len(values)):
-                    total, counter = counts[slot, klass, first + left :], partial[slot]
+                    total, counter = counts[slot, class_code, first + left :], partial[slot]
                     for j in range(size):
                         total[j] += counter[j]
                         counter[j] = 0
@@ -82,8 +82,8 @@ def _count_by_masks(
             )
             for slot in range(len(values)):
                 value = values[slot]
-                for klass in range(counts.shape[1]):
-                    label, total = np.int8(klass), np.uint16(0)
+                for class_code in range(counts.shape[1]):
+                    label, total = np.int8(class_code), np.uint16(0)
                     if value == value:
                         for i in range(size):
                             total = np.uint16(total + ((cells[i] == value) & (labels[i] == label)))
@@ -92,7 +92,7 @@ def _count_by_masks(
                             total = np.uint16(
                                 total + ((cells[i] != cells[i]) & (labels[i] == label))
                             )
-                    counts[slot, klass, first + j] += total
+                    counts[slot, class_code, first + j] += total
 
 
 @kernel
@@ -108,8 +108,8 @@ def _count_by_cells(
         for i in range(rows):
             table[np.uint32(codes[i] + 1), np.uint32(slots[i] + 1)] += 1
         for slot in range(len(values)):
-            for klass in range(counts.shape[1]):
-                counts[slot, klass, first + j] = table[klass + 1, slot + 1]
+            for class_code in range(counts.shape[1]):
+                counts[slot, class_code, first + j] = table[class_code + 1, slot + 1]
 
 
 def find_values(cells: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -141,9 +141,9 @@ def count_entries(
 @kernel
 def _count_entries(codes: Any, rows: Any, columns: Any, classes: Any, counts: Any) -> None:
     for at in range(len(codes)):
-        klass = classes[np.uintp(rows[at])]
-        if klass >= 0 and codes[at] >= 0:
-            counts[np.uintp(codes[at]), np.uintp(klass), np.uintp(columns[at])] += 1
+        class_code = classes[np.uintp(rows[at])]
+        if class_code >= 0 and codes[at] >= 0:
+            counts[np.uintp(codes[at]), np.uintp(class_code), np.uintp(columns[at])] += 1
 
 
 def lookup_sum(counts: np.ndarray, table: np.ndarray) -> np.ndarray:
@@ -174,9 +174,9 @@ def level_row(grid: np.ndarray, level: np.ndarray) -> np.ndarray:
 
 @kernel
 def _level_row(grid: Any, level: Any, lowest: int, row: Any) -> None:
-    for klass in range(grid.shape[1]):
+    for class_code in range(grid.shape[1]):
         for at in range(lowest, grid.shape[0] - 1):
-            cells, found = grid[at, klass], row[klass]
+            cells, found = grid[at, class_code], row[class_code]
             for j in range(len(level)):
                 found[j] = cells[j] if level[j] == at else found[j]
 

@@ -130,7 +130,7 @@ def sum_table_terms(
     inner: np.ndarray,
     slot_totals: np.ndarray,
     class_totals: np.ndarray,
-    gaps: int,
+    missing_slots: int,
     table: np.ndarray,
     offset: np.ndarray,
     factor: float,
@@ -140,7 +140,9 @@ def sum_table_terms(
     repeats = min(max(LEAST_RUN // width, 1), permutations)  # so that loops are long
     slot_totals, offset = np.tile(slot_totals, repeats), np.tile(offset, repeats)
     flat = np.ascontiguousarray(inner).reshape(slots, classes, -1)
-    _sum_table_terms(flat, slot_totals, class_totals, gaps, table, offset, factor, out.reshape(-1))
+    _sum_table_terms(
+        flat, slot_totals, class_totals, missing_slots, table, offset, factor, out.reshape(-1)
+    )
     return out
 
 
@@ -149,7 +151,7 @@ def _sum_table_terms(
     inner: Any,
     slot_totals: Any,
     class_totals: Any,
-    gaps: int,
+    missing_slots: int,
     table: Any,
     offset: Any,
     factor: float,
@@ -165,22 +167,26 @@ def _sum_table_terms(
         for slot in range(slots):
             for j in range(width):
                 left_in_slot[slot, j] = slot_totals[slot, j]
-        for klass in range(classes + 1):
-            left_in_class[:] = class_totals[klass]
+        for class_code in range(classes + 1):
+            left_in_class[:] = class_totals[class_code]
             for slot in range(slots + 1):
-                if slot == gaps:
+                if slot == missing_slots:
                     for j in range(width):
                         sums[j] -= table[np.uint32(left_in_class[j])]
                 if slot == slots:
                     cells = left_in_class
                 else:
-                    cells = inner[slot, klass, first:] if klass < classes else left_in_slot[slot]
+                    cells = (
+                        inner[slot, class_code, first:]
+                        if class_code < classes
+                        else left_in_slot[slot]
+                    )
                     for j in range(width):
                         left_in_class[j] -= cells[j]
-                    if klass < classes:
+                    if class_code < classes:
                         for j in range(width):
                             left_in_slot[slot, j] -= cells[j]
-                if slot >= gaps:
+                if slot >= missing_slots:
                     for j in range(width):
                         sums[j] += table[np.uint32(cells[j])]
         for j in range(width):

@@ -77,11 +77,11 @@ def _copy_spans(
             to += np.uintp(1)
 
 
-def count_stored(class_codes: np.ndarray, guess: Any, classes: Any) -> Any:
-    matrix, columns = guess.block.part.data, guess.block.columns
+def count_stored(class_codes: np.ndarray, block: Any, values: np.ndarray, classes: Any) -> Any:
+    matrix, columns = block.part.data, block.columns
     if matrix.dtype.char == "g":
         return NotImplemented
-    width, values = columns.stop - columns.start, guess.values.astype(matrix.dtype)
+    width, values = columns.stop - columns.start, values.astype(matrix.dtype)
     counts = np.zeros((len(values), classes.count, width), np.int32)
     strays = np.zeros(width, np.int32)
     by_row, spans = matrix.format == "csr", _spans(matrix, columns)
@@ -111,14 +111,14 @@ def _count_spans(
         _fetch_span(indices, ahead)
         _fetch_span(data, ahead)
         for at in range(np.uintp(spans[step, 0]), np.uintp(spans[step, 1])):
-            klass = classes[np.uintp(line if by_row else indices[at])]
+            class_code = classes[np.uintp(line if by_row else indices[at])]
             column = np.uintp(indices[at] - start if by_row else line)
             cell, slot = data[at], -1
             for one in range(len(values)):
                 if cell == values[one] or (cell != cell and values[one] != values[one]):
                     slot = one
-            if klass >= 0 and slot >= 0:
-                counts[np.uintp(slot), np.uintp(klass), column] += 1
+            if class_code >= 0 and slot >= 0:
+                counts[np.uintp(slot), np.uintp(class_code), column] += 1
             elif slot < 0:
                 strays[column] += 1
 
@@ -126,12 +126,12 @@ def _count_spans(
 @kernel
 def _add_zeros(counts: Any, zero_slot: int, totals: Any) -> None:
     """Every row that is in no other slot holds a zero."""
-    for klass in range(len(totals)):
-        zeros = counts[zero_slot, klass]
-        zeros[:] = totals[klass]
+    for class_code in range(len(totals)):
+        zeros = counts[zero_slot, class_code]
+        zeros[:] = totals[class_code]
         for slot in range(len(counts)):
             if slot != zero_slot:
-                others = counts[slot, klass]
+                others = counts[slot, class_code]
                 for j in range(len(zeros)):
                     zeros[j] -= others[j]
 
@@ -196,7 +196,9 @@ def _fill_columns(
 def count_cut(class_codes: np.ndarray, cut: Any, classes: Any) -> np.ndarray:
     bounds = np.ascontiguousarray(cut.levels.highest[:-1])
     counts = np.empty((cut.slots, classes.count, bounds.shape[1]), np.int32)
-    _count_cut(*cut.stored, bounds, cut.gaps, cut.zero_slot, class_codes, classes.totals, counts)
+    _count_cut(
+        *cut.stored, bounds, cut.missing_slots, cut.zero_slot, class_codes, classes.totals, counts
+    )
     return counts
 
 
@@ -207,7 +209,7 @@ def _count_cut(
     start: Any,
     size: Any,
     bounds: Any,
-    gaps: int,
+    missing_slots: int,
     zero_slot: Any,
     classes: Any,
     totals: Any,
@@ -218,8 +220,8 @@ def _count_cut(
     for left in range(0, len(size), TILE):
         zero_slots = zero_slot[left : left + TILE]
         for slot in range(counts.shape[0]):
-            for klass in range(counts.shape[1]):
-                some, total = counts[slot, klass, left:], totals[klass]
+            for class_code in range(counts.shape[1]):
+                some, total = counts[slot, class_code, left:], totals[class_code]
                 for j in range(len(zero_slots)):
                     some[j] = total if zero_slots[j] == slot else 0
         for j in range(left, left + len(zero_slots)):
@@ -227,7 +229,7 @@ def _count_cut(
             for first in range(start[j], start[j] + size[j], TILE):
                 cells = values[first : min(first + TILE, start[j] + size[j])]
                 for i in range(len(cells)):
-                    slots[i] = gaps if cells[i] == cells[i] else 0
+                    slots[i] = missing_slots if cells[i] == cells[i] else 0
                 for level in range(len(bounds)):
                     bound = bounds[level, j]
                     for i in range(len(cells)):

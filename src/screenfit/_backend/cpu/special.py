@@ -129,8 +129,8 @@ def _expected_gains(
         sizes = rows[first : first + TILE]
         for level in range(len(levels)):
             totals, found = levels[level, first:], sums[level * width + first :]
-            for klass in range(len(classes)):
-                others, weights, thin = classes[klass, first:], repeats[klass, first:], 0
+            for class_code in range(len(classes)):
+                others, weights, thin = classes[class_code, first:], repeats[class_code, first:], 0
                 for j in range(len(sizes)):
                     a, b, n = float(totals[j]), float(others[j]), float(sizes[j])
                     varies = (a > 0) & (a < n) & (b > 0) & (b < n) & (weights[j] > 0)

@@ -145,19 +145,20 @@ def count_values(block: Array, values: np.ndarray, classes: Any) -> Array:
 def _segments(totals: np.ndarray) -> np.ndarray:
     """The start, stop and class of short runs of the rows in class order."""
     stops, runs = np.cumsum(totals), -(-totals // SEGMENT_ROWS)
-    klass = np.repeat(np.arange(len(totals)), runs)
-    within = np.arange(len(klass)) - (np.cumsum(runs) - runs)[klass]
-    start = (stops - totals)[klass] + within * SEGMENT_ROWS
-    stop = np.minimum(start + SEGMENT_ROWS, stops[klass])
-    return np.column_stack([start, stop, klass]).astype(np.int32)
+    class_code = np.repeat(np.arange(len(totals)), runs)
+    within = np.arange(len(class_code)) - (np.cumsum(runs) - runs)[class_code]
+    start = (stops - totals)[class_code] + within * SEGMENT_ROWS
+    stop = np.minimum(start + SEGMENT_ROWS, stops[class_code])
+    return np.column_stack([start, stop, class_code]).astype(np.int32)
 
 
 _count_entries = cupy.ElementwiseKernel(
     "S slot, R row, C column, raw int32 classes, int64 count, int64 width",
     "raw int32 counts",
     """
-    int klass = classes[row];
-    if (slot >= 0 && klass >= 0) atomicAdd(&counts[(slot * count + klass) * width + column], 1);
+    int class_code = classes[row];
+    if (slot >= 0 && class_code >= 0)
+        atomicAdd(&counts[(slot * count + class_code) * width + column], 1);
     """,
     "count_entries",
 )

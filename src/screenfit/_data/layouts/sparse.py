@@ -1,0 +1,307 @@
+"""Blocks of a CSR or CSC matrix.
+
+Only the stored entries are visited. The counts of the zeros are what those leave of the totals.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from ..._backend import (
+    Array,
+    Columns,
+    Entries,
+    argsort_rows,
+    as_slice,
+    device_of,
+    fusable,
+    in_c_order,
+    is_large,
+    item_bytes,
+    namespace,
+    sort_rows,
+    sparse,
+    sum_by,
+    to_host,
+)
+from ..levels import Levels, OrderedColumns, entry_codes, guess_values
+from ..response import Classes, Labelings
+from .block import Block, Codes, Sortable, SortedRows, exact_dtype, with_nan
+from .dense import DenseSortable, matches, sparse_class_onehot
+
+ENTRY_BYTES = 16  # of an entry's row and column
+SORTED_ENTRY_BYTES = 80
+SAMPLED_ENTRIES = 64  # for each block, to find edges that give the blocks equally many
+
+
+@dataclass(frozen=True)
+class SparseBlock(Block):
+    @property
+    def stored_cells(self) -> int:
+        return int(self.part.data.nnz)
+
+    @property
+    def loaded_cell_bytes(self) -> int:
+        return ENTRY_BYTES + item_bytes(self.part.data.data)
+
+    visited_cell_bytes = loaded_cell_bytes
+
+    @cached_property
+    def entries(self) -> Entries:
+        """A copy of the entries on the device. The CPU's counting kernels do without it."""
+        return self.part.read_entries(self.columns, self.device)
+
+    def load(self) -> Entries:
+        return self.entries
+
+    def cut_columns(
+        self, slices: list[slice], column_bytes: float, cell_bytes: float
+    ) -> list[Block]:
+        if len(slices) > 1:
+            sample = sparse.sample_entry_columns(self.part.data, SAMPLED_ENTRIES * len(slices))
+            sample = np.concatenate([[0], sample, [self.part.width]])
+            stored = np.linspace(0, cell_bytes * self.stored_cells, len(sample))
+            used = column_bytes * sample + stored
+            edges = np.interp(np.linspace(0, used[-1], len(slices) + 1), used, sample)
+            slices = [
+                slice(*pair) for pair in pairwise(np.unique(edges.round().astype(int)).tolist())
+            ]
+        return super().cut_columns(slices, column_bytes, cell_bytes)
+
+    def cut_rows(self, slices: Sequence[slice]) -> list[Block]:
+        by_row = replace(self.part, data=self.part.data.tocsr())
+        return Block.cut_rows(replace(self, part=by_row), slices)
+
+    def common_values(self, most: int, whole: bool, classes: int) -> np.ndarray:
+        part = self.part
+        values = guess_values(part.data.data, most - 1, whole, part.missing_value)
+        if not len(values):
+            return values
+        values = values.astype(np.int8) if part.is_boolean else values  # as its entries are
+        values = np.union1d(values, np.zeros(1, values.dtype))
+        # Slots that stay empty in most columns can cost more than a sort.
+        too_many = (len(values) - 2) * classes > 30 + 3 * self.stored_cells / part.width
+        return values[:0] if too_many else values
+
+    def counts(self, values: np.ndarray, classes: Classes) -> tuple[Array, Array]:
+        return count_stored(classes.codes, self, values, classes)
+
+    def coded(self, values: np.ndarray) -> "SparseCodes":
+        entries = self.entries._replace(values=find_values(self.entries.values, values))
+        return SparseCodes(entries, len(values), self.shape[1], int(np.flatnonzero(values == 0)[0]))
+
+    def sorted(self, columns: np.ndarray, classes: Classes) -> "SparseSortable":
+        stored = group_stored(classes.codes, self, columns)
+        return SparseSortable(stored, classes, self.part.missing_value)
+
+
+@dataclass(frozen=True)
+class SparseCodes(Codes):
+    """Entries whose values are slots, and the slot of the zeros that are not stored."""
+
+    entries: Entries
+    slots: int
+    width: int
+    zero_slot: Array | int  # one for each column, or one for all
+
+    @classmethod
+    def of_dense(cls, slots: Array, count: int) -> "SparseCodes":
+        """From each cell's slot. With many slots, the one-hot matrix of dense cells is sparse."""
+        device, (height, width) = device_of(slots), slots.shape
+        place = device.arange(height * width)
+        entries = Entries(place // width, place % width, device.xp.reshape(slots, (-1,)))
+        return cls(entries, count, width, 0)
+
+    def count(self, classes: Classes) -> Array:
+        rows, columns, slots = self.entries
+        counts = count_entries(slots, rows, columns, (self.slots, self.width), classes)
+        return self._with_zeros(counts, classes.totals[:, None])
+
+    def count_labelings(self, labelings: Labelings) -> Array:
+        counts = count_permuted_entries(self.entries.values, self, labelings)
+        return self._with_zeros(counts, labelings.totals[:-1, None, None])[:-1, ...]
+
+    def _with_zeros(self, counts: Array, totals: Array) -> Array:
+        xp = namespace(counts)
+        zeros = totals - xp.sum(counts, axis=0, dtype=counts.dtype)
+        if isinstance(self.zero_slot, int):
+            counts[self.zero_slot, ...] += zeros
+            return counts
+        for slot in range(int(xp.min(self.zero_slot)), int(xp.max(self.zero_slot)) + 1):
+            counts[slot, ...] += xp.where(self.zero_slot == slot, zeros, 0)
+        return counts
+
+    def take(self, columns: Array | slice) -> "SparseCodes":
+        if isinstance(columns, slice):
+            if columns == slice(0, self.width):
+                return self
+            columns = device_of(self.entries.values).arange(columns.start, columns.stop)
+        zero_slot = self.zero_slot
+        if not isinstance(zero_slot, int):
+            zero_slot = namespace(columns).take(zero_slot, columns)
+        entries = self.entries.take("columns", columns, self.width)
+        return SparseCodes(entries, self.slots, columns.shape[0], zero_slot)
+
+    def take_rows(self, rows: Array, height: int) -> "SparseCodes":
+        return replace(self, entries=self.entries.take("rows", rows, height))
+
+
+class SparseSortable(Sortable):
+    """Stored entries, column by column. The rows keep their numbers."""
+
+    def __init__(self, stored: Columns, classes: Classes, missing_value: float | None) -> None:
+        self._stored, self.classes, self._missing_value = stored, classes, missing_value
+
+    @cached_property
+    def stored(self) -> Columns:
+        if self._missing_value is None:
+            return self._stored
+        (rows, _, values), size = self._stored.entries(), self._stored.size
+        start = namespace(rows).cumulative_sum(size) - size
+        return Columns(rows, with_nan(values, self._missing_value), start, size)
+
+    def work_bytes(self, dense_cell_bytes: int) -> np.ndarray:
+        return SORTED_ENTRY_BYTES * to_host(self._stored.size)
+
+    def take(self, columns: np.ndarray) -> "SparseSortable":
+        return SparseSortable(
+            self._stored.take(as_slice(columns)), self.classes, self._missing_value
+        )
+
+    def dense(self) -> DenseSortable:
+        shape = len(self.classes.on_host), self.stored.size.shape[0]
+        return DenseSortable(
+            self.stored.entries().to_dense(shape), np.arange(shape[1]), self.classes, None
+        )
+
+    def ordered(self) -> OrderedColumns:
+        return OrderedColumns.of_stored(self.stored, self.classes.rows)
+
+    def sorted_rows(self) -> SortedRows:
+        stored, classes = self.stored, self.classes
+        device = device_of(stored.size)
+        xp, width = device.xp, stored.size.shape[0]
+        (lacking,) = xp.nonzero(stored.size < classes.rows)
+        rows, columns, values = (
+            xp.concat([one, xp.astype(mark, one.dtype)])
+            for one, mark in zip(
+                stored.entries(), (lacking * 0 - 1, lacking, lacking * 0), strict=True
+            )
+        )
+        present = values == values
+        by_value = argsort_rows(xp.where(present, values, 0)[None, :])[0, :]
+        group = xp.take(2 * columns + xp.astype(~present, columns.dtype), by_value)
+        keys = sort_rows((group << 32 | device.arange(group.shape[0]))[None, :])[0, :]
+        order = xp.take(by_value, keys & 0xFFFFFFFF)
+        rows, values, group = xp.take(rows, order), xp.take(values, order), keys >> 32
+        differs = (values[1:] != values[:-1]) | (group[1:] != group[:-1])
+        ends = xp.concat([differs, device.full(1, True, xp.bool)]) & (values == values)
+        bounds = xp.searchsorted(group, device.arange(2 * width + 1))
+        return SortedRows(rows, ends, in_c_order(bounds[::2]), in_c_order(bounds[1::2]), classes)
+
+    def count(self, levels: Levels, missing_slots: int) -> tuple[Callable[[], Codes], Array | None]:
+        cut = SparseCut(self.stored, levels, missing_slots)
+        return cut.codes, count_cut(self.classes.codes, cut, self.classes)
+
+
+@dataclass(frozen=True)
+class SparseCut:
+    """Sparse columns and their levels. A first slot may take the missing values."""
+
+    stored: Columns
+    levels: Levels
+    missing_slots: int
+
+    @property
+    def slots(self) -> int:
+        return int(self.levels.highest.shape[0]) + self.missing_slots
+
+    @cached_property
+    def zero_slot(self) -> Array:
+        bounds = self.levels.highest[:-1, :]
+        return namespace(bounds).count_nonzero(bounds < 0, axis=0) + self.missing_slots
+
+    def codes(self) -> SparseCodes:
+        entries = self.stored.entries()
+        slots = entry_codes(entries.values, entries.columns, self.levels) + self.missing_slots
+        width = self.stored.size.shape[0]
+        return SparseCodes(entries._replace(values=slots), self.slots, width, self.zero_slot)
+
+
+@fusable("sparse", when=lambda _, block, *__: is_large(block.stored_cells))
+def count_stored(
+    class_codes: Array, block: SparseBlock, values: np.ndarray, classes: Classes
+) -> tuple[Array, Array]:
+    """The same as `SparseBlock.counts`. The class codes come first, as they say where to count."""
+    codes = block.coded(values)
+    _, columns, slots = codes.entries
+    return codes.count(classes), sum_by(columns[slots < 0], codes.width)
+
+
+@fusable("sparse", when=lambda _, block, wanted: is_large(block.stored_cells, 1 << 18))
+def group_stored(class_codes: Array, block: SparseBlock, wanted: np.ndarray) -> Columns:
+    """The entries that some of a block's columns have in the rows that are counted."""
+    xp, entries = namespace(class_codes), block.entries
+    width = block.shape[1]
+    if len(wanted) < width:
+        entries = entries.take("columns", block.device.put(wanted), width)
+    counted = xp.take(class_codes, entries.rows) >= 0
+    return Columns.of_entries(Entries(*(array[counted] for array in entries)), len(wanted))
+
+
+@fusable("sparse", when=lambda _, cut, classes: is_large(cut.stored.values.size, 1 << 18))
+def count_cut(class_codes: Array, cut: SparseCut, classes: Classes) -> Array:
+    """Counts by slot, for entries whose rows all have a class."""
+    return cut.codes().count(classes)
+
+
+@fusable("counts", when=lambda codes, *_: is_large(codes.size, 1 << 18))
+def count_entries(
+    codes: Array, rows: Array, columns: Array, shape: tuple[int, int], classes: Classes
+) -> Array:
+    """Count stored entries: int32 (slots, classes, columns), for `shape` (slots, columns).
+
+    Entries whose code is negative are left out.
+    """
+    device = device_of(codes)
+    xp, (slots, width) = device.xp, shape
+    kept = codes >= 0
+    cell = xp.astype(codes[kept], xp.int64) * width + xp.astype(columns[kept], xp.int64)
+    dtype = exact_dtype(xp, classes.rows)
+    ones = xp.ones_like(cell, dtype=dtype)
+    by_level = sparse.from_entries(
+        sparse.Entries(rows[kept], cell, ones), (classes.codes.shape[0], slots * width)
+    )
+    by_class = sparse_class_onehot(classes.codes, classes.count, dtype)
+    counts = xp.astype(sparse.product(by_class, by_level, device), xp.int32)
+    return in_c_order(xp.permute_dims(xp.reshape(counts, (classes.count, slots, width)), (1, 0, 2)))
+
+
+@fusable("counts", when=lambda cells, values: is_large(cells.size))
+def find_values(cells: Array, values: np.ndarray) -> Array:
+    """The position in `values` of each of the 1-D cells, as int8, and -1 if it is not there."""
+    xp = device_of(cells).xp
+    codes = xp.full_like(cells, -1, dtype=xp.int8)
+    for at, value in enumerate(values):
+        codes = xp.where(matches(cells, value), at, codes)
+    return codes
+
+
+@fusable(
+    "permutations",
+    when=lambda slots, _, labels: is_large(slots.size * labels.codes.shape[0], 1 << 22),
+)
+def count_permuted_entries(slots: Array, codes: SparseCodes, labels: Labelings) -> Array:
+    """The stored entries' counts: int32 (slots, classes - 1, labelings, columns)."""
+    device = device_of(slots)
+    xp, (count, height) = device.xp, labels.codes.shape
+    dtype = exact_dtype(xp, height)
+    cell = xp.astype(slots, xp.int64) * codes.width + xp.astype(codes.entries.columns, xp.int64)
+    entries = sparse.Entries(cell, codes.entries.rows, xp.ones_like(cell, dtype=dtype))
+    by_level = sparse.from_entries(entries, (codes.slots * codes.width, height))
+    product = xp.astype(sparse.product(by_level, labels.by_row(dtype), device), xp.int32)
+    product = xp.reshape(product, (codes.slots, codes.width, labels.count - 1, count))
+    return in_c_order(xp.permute_dims(product, (0, 2, 3, 1)))

@@ -1,0 +1,149 @@
+"""LR-SIS, PC-SIS and IG-SIS: three scores of the same contingency tables."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ..._backend import Array, chi2_log_tail, device_of, fusable, namespace
+from ..._data import Labelings
+from ..._stats import Calibration, Tables, TableTest, lookup_sum, most_enriched, pearson
+from ..labelings import LabeledValues, Product, complete_counts, under_labelings
+from ..scores import Scores
+from ..select import rank_key
+from ..tabulate import CountedColumns
+from .method import ClassMethod, Counting, Group
+
+
+class TableMethod(ClassMethod):
+    """A statistic of a contingency table that is chi-square under independence.
+
+    A subclass needs only a name, a title and `statistic`. It then has strata, permutations,
+    repeated splits and p-values that hold on thin tables.
+    """
+
+    rank_by = "tail"
+
+    def test(self, tables: Tables, calibration: Calibration, pvalues: bool = True) -> TableTest:
+        """The chi-square tail. A calibrated p-value is at least that of G, whose null is known."""
+        xp = namespace(tables.cells)
+        statistic, df = tables.total(self.statistic(tables, calibration)), tables.total(tables.df)
+        log_tail = log_pvalue = chi2_log_tail(statistic, xp.astype(xp.maximum(df, 1), xp.float64))
+        if pvalues and calibration.calibrate:  # a tiny expected count inflates X2 far more than G
+            log_pvalue = xp.maximum(log_tail, calibration.test(tables).log_pvalue)
+        return TableTest(statistic, df, xp.ones_like(statistic), log_tail, log_pvalue)
+
+    def score(self, statistic: Array, n_obs: Array, n_levels: Array) -> Array:
+        """The size of the association, from float64 arrays."""
+        return statistic / n_obs
+
+    def scores(self, group: Group, counting: Counting) -> Scores:
+        assert isinstance(group, CountedColumns)
+        tables = group.tables(counting.tabulator.strata)
+        scores = self._of_tables(tables, counting, pvalues=True)
+        enriched = most_enriched(tables, highest_level(tables.total(tables.level_totals)))
+        return scores._replace(binned=group.levels.binned, enriched=enriched)
+
+    def keys(self, tables: Tables, counting: Counting) -> Array:
+        return rank_key(self._of_tables(tables, counting, pvalues=False), self.rank_by)
+
+    def _of_tables(self, tables: Tables, counting: Counting, pvalues: bool) -> Scores:
+        """All but `binned` and `enriched`."""
+        xp, test = namespace(tables.cells), self.test(tables, counting.calibration, pvalues)
+        level_totals, n_obs = tables.total(tables.level_totals), tables.total(tables.n_obs)
+        n_levels = xp.count_nonzero(level_totals, axis=0)
+        minor_count = n_obs - xp.max(level_totals, axis=0)
+        return Scores(
+            score=self.score(
+                test.statistic, xp.astype(n_obs, xp.float64), xp.astype(n_levels, xp.float64)
+            ),
+            statistic=test.statistic,
+            df=test.df,
+            log_pvalue=test.log_pvalue,
+            log_tail=test.log_tail,
+            scale=test.scale,
+            n_obs=n_obs,
+            n_levels=n_levels,
+            binned=None,
+            enriched=None,
+            testable=(test.df > 0) & (minor_count >= counting.tabulator.job.min_count),
+        )
+
+
+class Pearson(TableMethod):
+    """Pearson's X2, divided by n."""
+
+    name, title = "chi2", "PC-SIS"
+
+    def statistic(self, tables: Tables, calibration: Calibration) -> Array:
+        return pearson(tables)
+
+
+class LikelihoodRatio(TableMethod):
+    """The likelihood-ratio statistic G, divided by n."""
+
+    name, title = "lr", "LR-SIS"
+
+    def statistic(self, tables: Tables, calibration: Calibration) -> Array:
+        return calibration.terms.likelihood(tables).g
+
+    def test(self, tables: Tables, calibration: Calibration, pvalues: bool = True) -> TableTest:
+        return calibration.test(tables, pvalues)
+
+    def relabeled(
+        self, group: Group, labelings: Labelings, counting: Counting
+    ) -> Iterator[LabeledValues]:
+        """G is a sum over cells, so a permutation's needs no table to be built."""
+        assert isinstance(group, CountedColumns)
+        terms = counting.calibration.terms
+        merges_slots = group.missing_is_level and group.missing_slots > 1
+        if labelings.holds_out_last or merges_slots or not terms.tabulated:
+            return super().relabeled(group, labelings, counting)
+        skipped = 0 if group.missing_is_level else group.missing_slots
+
+        def of_product(product: Product) -> Array:
+            xp, level_totals = namespace(product.inner), product.slot_totals[skipped:, :]
+            rows = xp.sum(level_totals, axis=0, keepdims=True, dtype=xp.int32)
+            offset = (terms.sum(rows, 1) - terms.sum(level_totals, 1))[0, :]
+            return sum_table_terms(*product, skipped, terms.table[0, :], offset, 2 * terms.unit)
+
+        of_tables = partial(self.statistic, calibration=counting.calibration)
+        return under_labelings(counting.tabulator, group, labelings, of_tables, of_product)
+
+
+class InformationGain(LikelihoodRatio):
+    """The mutual information G / 2n, divided by the log of the number of levels."""
+
+    name, title, rank_by = "ig", "IG-SIS", "score"
+
+    def score(self, statistic: Array, n_obs: Array, n_levels: Array) -> Array:
+        return statistic / n_obs / (2 * namespace(statistic).log(n_levels))
+
+
+def highest_level(level_totals: Array) -> Array:
+    device = device_of(level_totals)
+    levels = device.arange(level_totals.shape[0], dtype=level_totals.dtype)[:, None]
+    return device.xp.max(device.xp.minimum(level_totals, 1) * levels, axis=0)
+
+
+@fusable("permutations", when=lambda inner, *_: inner.size > 1 << 15)
+def sum_table_terms(
+    inner: Array,
+    slot_totals: Array,
+    class_totals: Array,
+    missing_slots: int,
+    table: Array,
+    offset: Array,
+    factor: float,
+) -> Array:
+    """factor * (sum of table[cell] - sum of table[class total] + offset), for each table.
+
+    The first `missing_slots` are left out of the tables. The result is (permutations, columns).
+    """
+    xp = namespace(inner)
+    tables = Tables.of_grid(
+        complete_counts(inner, slot_totals, class_totals)[missing_slots:, ...],
+        None if missing_slots else class_totals,
+    )
+    sums = lookup_sum(tables.cells, table[None, :]) - lookup_sum(
+        tables.class_totals, table[None, :]
+    )
+    return xp.astype(xp.reshape(sums, inner.shape[2:]) + offset, xp.float64) * factor
