@@ -16,6 +16,7 @@ from .dispatch import LARGE_CELLS, elementwise, fusable, is_large, within_job
 from .gram import (
     FULL_LEVERAGE,
     cluster_products,
+    cluster_sums,
     cluster_weights,
     column_squares,
     cross_products,

@@ -174,6 +174,12 @@ def cluster_products(
     return _sum_in_clusters(design, residuals, clusters, count).mT, totals
 
 
+def cluster_sums(values: Array, weights: Array | None, clusters: Array, count: int) -> Array:
+    """The weighted sum (stack, count, columns) of the rows of `values` in each cluster."""
+    weights = namespace(values).ones_like(values[:, :, 0]) if weights is None else weights
+    return _sum_in_clusters(weights[:, :, None], values, clusters, count)[:, :, 0, :]
+
+
 def _sum_in_clusters(narrow: Array, wide: Array, clusters: Array, count: int) -> Array:
     """The sum of each row's outer product in each cluster: (stack, count, narrow, wide)."""
     device = device_of(wide)

@@ -1,5 +1,6 @@
 """Least squares for stacks of problems, and the standard errors of their coefficients."""
 
+from .absorb import FixedEffect
 from .covariance import COVARIANCES, LEVERAGE_POWER, MIN_ROWS_OFF_MODE, VANISHED, outer_factor
 from .fit import (
     NEARLY_DEPENDENT,
@@ -11,6 +12,7 @@ from .fit import (
     fit_problem,
     frozen,
 )
+from .linear_fit import LinearFit
 from .moments import fingerprint
 from .plan import Tile, is_small, plan_tiles, whole_tile
 from .problem import ONE_RESPONSE, FitOptions, Model, Problem
