@@ -11,7 +11,7 @@ from screenfit._backend.cpu import kernel
 
 PROBE = """
 from ..limit import LIMIT
-from tests import kernel
+from . import kernel
 
 @kernel
 def probe():

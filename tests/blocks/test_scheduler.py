@@ -78,7 +78,7 @@ def test_n_jobs_caps_threads_and_blas_is_restored():
 def test_calls_from_several_threads_agree(backend, limit_work_space):
     X, y = mixed_columns()
     expected = sf.screen(X, y, device="cpu")
-    limit_work_space(200_000)
+    limit_work_space(20_000)
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(lambda _: sf.screen(backend(X), y), range(4)):
             assert_same_screen(found, expected)

@@ -183,7 +183,7 @@ def test_files(backend, limit_work_space, tmp_path, kind):
 @pytest.mark.parametrize("work_bytes", [9000, 10**8])
 def test_a_bed_file_brings_its_names_and_missing_calls(limit_work_space, tmp_path, work_bytes):
     bed_reader = pytest.importorskip("bed_reader")
-    limit_work_space(work_bytes)
+    limit_work_space(work_bytes, divides=work_bytes < 10**8)
     rng = np.random.default_rng(0)
     X = rng.choice([0, 1, 2, np.nan], (401, 24), p=[0.5, 0.3, 0.19, 0.01])
     y, names = np.nan_to_num(X[:, 7]) + rng.normal(size=401), [f"rs{at}" for at in range(24)]

@@ -131,7 +131,7 @@ def test_robust_covariances_of_many_responses_come_on_demand(
 
 @pytest.mark.parametrize("work_space", [1 << 28, 12_000])
 def test_responses_with_the_same_gaps_share_a_factor(backend, limit_work_space, work_space):
-    limit_work_space(work_space)
+    limit_work_space(work_space, divides=work_space < 10**8)
     X, y, _ = sample(responses=(24,))
     y[3, 12:] = np.nan
     y[5:9, [1, 3]] = y[20, 7] = np.nan
@@ -263,7 +263,7 @@ def test_guarded_takes_the_larger_error_and_p_value(backend, kernels):
 
 @pytest.mark.parametrize("work_space", [1 << 28, 8_000])
 def test_guarded_gives_no_p_value_to_a_rare_term(backend, limit_work_space, work_space):
-    limit_work_space(work_space)
+    limit_work_space(work_space, divides=work_space < 10**8)
     X, y, _ = sample(batch=(3,), rows=120, columns=4)
     X[1:, :, :3] = 2.0
     X[1:, 7, 0] = X[1:, :4, 1] = X[1:, 50:55, 2] = 3.0

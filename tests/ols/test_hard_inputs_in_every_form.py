@@ -76,7 +76,7 @@ class Form:
 def form(request, backend, monkeypatch, limit_work_space):
     monkeypatch.setattr(dispatch, "FORCED", request.param == "kernels" or None)
     if request.param == "blocks":
-        limit_work_space(8_000)
+        limit_work_space(8_000, divides=False)  # some of the inputs have only a few rows
     return Form(request.param, backend)
 
 

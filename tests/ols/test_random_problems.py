@@ -82,7 +82,7 @@ def test_random_fits_equal_statsmodels(backend, limit_work_space, monkeypatch, s
     monkeypatch.setattr("screenfit._linear.fit.CHEAP_MEATS", random.choice([0, 1e7]))
     if random.random() < 0.6:
         room = 1 if backend.device.threaded and backend.device.kernels else 12  # others are slow
-        limit_work_space(int(random.choice([200, 600]) * rows * room))
+        limit_work_space(int(random.choice([200, 600]) * rows * room), divides=False)
     options = each | {"solver": str(random.choice(["auto", "auto", "auto", "qr", "cholesky"]))}
     with warnings.catch_warnings(record=True, action="always") as caught:
         fit, given, by_row, host = call(random, backend, X, y, options)

@@ -335,7 +335,7 @@ def test_aliased_covariates_and_features(run):
 def test_nist_filip_keeps_its_last_term(data_folder, limit_work_space, work_bytes):
     lines = (data_folder / "nist" / "Filip.dat").read_text().splitlines()
     certified, (y, x) = lines[40].split(), np.loadtxt(lines[60:]).T
-    limit_work_space(work_bytes)
+    limit_work_space(work_bytes, divides=work_bytes < 10**8)
     options = {"covariates": x[:, None] ** np.arange(1, 10)}
     for result in (sf.scan(x**10, y, **options), sf.scan_hits(x**10, y, top=1, **options)):
         np.testing.assert_allclose([*result.coef, *result.stderr], np.double(certified[1:]), 1e-6)

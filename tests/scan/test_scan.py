@@ -148,7 +148,7 @@ def test_bands_of_rows_add_up(backend, kernels, limit_work_space, monkeypatch, l
     X[:, 3] = Z[:, 0] + 1e-4 * X[:, 3]
     monkeypatch.setattr("screenfit._scan.plan.BAND_ROWS", 20)
     monkeypatch.setattr("screenfit._scan.blocks.OUTVOTED_ROWS", 20)
-    limit_work_space(work_bytes)
+    limit_work_space(work_bytes, divides=work_bytes < 10**8)
     data = backend.sparse(sp.csr_array(X)) if layout == "sparse" else backend(X.copy(layout))
     result = sf.scan(data, backend(Y), covariates=backend(Z), cov="HC3", device=backend.device)
     assert_equals_loop(result, X, Y, Z, "HC3", rtol=1e-7)

@@ -109,7 +109,7 @@ def test_only_a_pvalue_is_held_for_each_feature(limit_work_space, monkeypatch, m
     monkeypatch.setattr(multiplicity, "RUN", 1 << 14)
     rng, width = np.random.default_rng(0), 300_000
     store, y = Chunked(rng.integers(0, 2, (12, width), np.int8), (12, 5000)), np.arange(12) % 3
-    sf.screen(store[:, :30_000], y, method=method, top=10)  # loads the modules
+    sf.screen(store, y, method=method, top=10)  # loads the modules and kernels
     tracemalloc.start()
     sf.screen(store, y, method=method, top=10)
     peak = tracemalloc.get_traced_memory()[1]

@@ -137,11 +137,11 @@ def screen(
     given = None if covariates is None else read_features(covariates, "covariates")
     check_rows(X=features, y=response, strata=groups, covariates=given)
     scheduler = make_scheduler(features, device, n_jobs, progress)
-    job = ScreenJob(
-        features, make_reading(features, bins, categorical, missing), scheduler, *options
-    )
+    holds_all = permutations > 0
+    _check_size(features, scheduler, top, holds_all)
+    reading = make_reading(features, bins, categorical, missing)
+    job = ScreenJob(features, reading, scheduler, *options)
     holds_all = chosen.needs_all_scores(job)
-    _check_size(job, top, holds_all)
     chosen.check_source(job)
     rank_by = rank_by or chosen.rank_by
 
@@ -210,8 +210,8 @@ def _check_top(top: Any, keep: Any) -> int:
     return top
 
 
-def _check_size(job: ScreenJob, top: int | None, holds_all: bool) -> None:
-    width = job.source.shape[1]
+def _check_size(features: Source, scheduler: Scheduler, top: int | None, holds_all: bool) -> None:
+    width = features.shape[1]
     if top is not None and not holds_all:
         what = f"The p-values of {width:,} features, with the results of the best {top:,},"
         needed = 8 * width + 3 * RESULT_BYTES * min(top, width)
@@ -220,7 +220,7 @@ def _check_size(job: ScreenJob, top: int | None, holds_all: bool) -> None:
     remedy = "Pass top=100_000, say, to keep only the best."
     if holds_all:
         remedy += " That saves memory only without permutations and, for correlations, min_count."
-    check_feature_room(job.source, job.scheduler, RESULT_BYTES, remedy)
+    check_feature_room(features, scheduler, RESULT_BYTES, remedy)
 
 
 def _warn_of_dropped(
