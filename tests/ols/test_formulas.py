@@ -1,6 +1,7 @@
 """Formulas and data frames."""
 
 import pickle
+import re
 
 import formulaic
 import numpy as np
@@ -11,6 +12,8 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import screenfit as sf
+from screenfit._data import DataTable
+from screenfit._data.formula import formula_effects, parse_formula
 
 
 def people(rows=150, seed=0):
@@ -201,7 +204,8 @@ def test_dates_count_in_days():
     [
         ("y ~ a + (", "cannot be parsed"),
         ("a + b", "response ~ terms"),
-        ("y ~ a | g", "response ~ terms"),
+        ("y ~ a | g | h", "response ~ terms"),
+        ("y ~ a | g[b]", "Slopes that vary by group"),
         ("y ~ age", "data has no column 'age'"),
         ("y ~ log(age)", "'log.age.' cannot be evaluated: NameError"),
         ("g ~ a", "levels 'low', 'mid', 'top'"),
@@ -248,3 +252,45 @@ def test_one_new_row_as_plain_values():
     fit = sf.ols("y ~ g + b", frame)
     assert_allclose(fit.predict(frame.iloc[2].to_dict()), fit.fitted[2:3])
     assert np.isnan(fit.predict({"g": None, "b": 1.0})).all()
+
+
+def test_effects_after_a_bar_are_set_apart():
+    frame = people().rename(columns={"h": "a|b^c"})
+    text = "y ~ . + I((a > 1) | (b > 1)) - w | g + k^`a|b^c` + C(k):np.round(w)"
+    _, right = parse_formula(text, list(frame))
+    assert [term[0][0] for term in right.terms[1:]] == ["a", "b", "I((a > 1) | (b > 1))"]
+    effects = formula_effects(right, DataTable(frame, "data"), {})
+    counts = {name: [len(one.groups()[1]) for one in keys] for name, keys in effects.items()}
+    assert counts == {"g": [3], "k:a|b^c": [3, 2], "C(k):np.round(w)": [3, 2]}
+
+
+@pytest.mark.parametrize("left", ["y - a", "(y - a)", "y / w", "-y", "100 * y", "y**2", "y - 1"])
+def test_operators_on_the_left_are_arithmetic(left):
+    frame = people()
+    assert_allclose(sf.ols(f"{left} ~ b", frame).coef, sf.ols(frame.b, frame.eval(left)).coef)
+
+
+@pytest.mark.parametrize(
+    ("formula", "remedy"),
+    [
+        ("y ~ a + a**2", "I(a ** 2)"),
+        ("y ~ g * (b + log(a)^3)", "I(log(a) ** 3)"),
+        ("y ~ . + a**2", "I(a ** 2)"),
+        ("y ~ a + a*a", "I(a * a)"),
+        ("y ~ a + a:a", "I(a * a)"),
+        ("y ~ g + a - b", "I(a - b)"),
+        ("y + a - b ~ g", "I(y + a - b)"),
+        ("y + 1 ~ g", "I(y + 1)"),
+        ("y^2 ~ g", "I(y**2)"),
+    ],
+)
+def test_an_operator_that_was_meant_as_arithmetic_is_refused(formula, remedy):
+    with pytest.raises(ValueError, match=re.escape(remedy)):
+        sf.ols(formula, people())
+
+
+@pytest.mark.parametrize("terms", ["0 + a - 1", "a * b - b:a", "-1 + a", ". ** 2 - a:b", ". - w"])
+def test_operators_on_terms_are_kept(terms):
+    frame = people()[["y", "a", "b", "w"]]
+    expected = formulaic.model_matrix(f"y ~ {terms}", frame).rhs.columns
+    assert sf.ols(f"y ~ {terms}", frame).names == list(expected)

@@ -68,6 +68,8 @@ def formula_problem(
     table, scope = DataTable(data, "data"), caller_names()
     taken = extras.names(table)
     left, right = parse_formula(text, [name for name in table.names if name not in taken])
+    if right.absorbed:
+        raise ValueError(f"The formula {text!r} must read 'response ~ terms', with no '|'.")
     y = Side(*formula_response(left, table, scope))
     x = Side(*formula_design(right, table, scope, used), CPU, table.index)
     problem = _assemble(x, y, y.layout.width > 1, right.intercept, extras, table, options)

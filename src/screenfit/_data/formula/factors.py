@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,23 +17,7 @@ from ..design import Dummies, as_numbers, code_levels
 from ..source import MISSING_CODE, Part
 from ..stacks import ALL, Matrix
 from .expressions import Categorical, evaluate, functions
-
-
-@dataclass(frozen=True)
-class FormulaRecipe:
-    """What a formula learnt from the data that it was fitted on."""
-
-    text: str
-    terms: tuple[tuple[tuple[str, str], ...], ...]  # each factor's code, and how it is evaluated
-    state: dict[str, Any] = field(default_factory=dict)  # knots, means and the like
-    levels: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)  # None for numbers
-    columns: dict[str, bool | None] = field(default_factory=dict)  # whether each held numbers
-    constants: dict[str, Any] = field(default_factory=dict)  # the caller's, as they were then
-    others: set[str] = field(default_factory=set)  # the caller's functions and arrays
-
-    @property
-    def intercept(self) -> bool:
-        return () in self.terms
+from .parse import FormulaRecipe
 
 
 @dataclass(frozen=True)
@@ -104,9 +88,13 @@ class Evaluator:
             if not hasattr(self.recipe.constants.get(code, self.names.get(code)), "__len__"):
                 raise self._no_column(code)
             return self._factor(code, self._look_up(code))
+        value, missing = self._evaluate(code)
+        return self._factor(code, value).without(missing)
+
+    def _evaluate(self, code: str) -> tuple[Any, np.ndarray]:
         state, rows = self.recipe.state.setdefault(code, {}), self.table.rows
         try:
-            value, gaps = evaluate(code, self._look_up, self._is_column, state, rows)
+            return evaluate(code, self._look_up, self._is_column, state, rows)
         except Exception as error:
             text = [name for name, one in self.series.items() if one.dtype.kind == "O"]
             hint = f" The data hold text in {some(text)}." if text else ""
@@ -114,7 +102,16 @@ class Evaluator:
                 f"The formula's term {code!r} cannot be evaluated: {type(error).__name__}: "
                 f"{str(error).rstrip('.')}.{hint}"
             ) from error
-        return self._factor(code, value).without(gaps)
+
+    def labels(self, code: str, method: str) -> Vector:
+        """A factor whose distinct values name groups of rows, whether they are text or numbers."""
+        if method == "lookup" and (self._is_column(code) or code not in self.names):
+            return self.table.vector(code)
+        value = self._look_up(code) if method == "lookup" else self._evaluate(code)[0]
+        value = value.values if isinstance(value, Categorical) else value
+        vector = self.table.vector(value) if isinstance(value, str) else self._own(value, code)
+        self._check_rows(code, vector.part)
+        return vector
 
     def _no_column(self, name: str) -> ValueError:
         return ValueError(

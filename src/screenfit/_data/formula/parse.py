@@ -1,30 +1,43 @@
-"""Formulas. formulaic parses them and picks the coding of each factor.
-
-The columns themselves are built block by block, as for a frame without a formula.
-"""
+"""Parses a formula with formulaic, and refuses operators that were meant as arithmetic."""
 
 import keyword
 import re
 import sys
 from collections import ChainMap
-from collections.abc import Mapping
-from copy import deepcopy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, product
+from itertools import chain, pairwise
 from typing import Any
 
-import numpy as np
-import pandas as pd
 from formulaic import Formula
 from formulaic.errors import FormulaicError
+from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.algos import tokenize
+from formulaic.parser.types import ASTNode
 
-from ..checks import some
-from ..datatable import DataTable
-from ..design import Layout, Term, side_by_side
-from ..stacks import Matrix
-from .factors import Evaluator, FormulaRecipe
+# A term is a product of factors. Each is its code, and how formulaic would evaluate that.
+Terms = tuple[tuple[tuple[str, str], ...], ...]
 
 _MARK = "\N{SECTION SIGN}\N{PILCROW SIGN}"
+
+
+@dataclass(frozen=True)
+class FormulaRecipe:
+    """What a formula learnt from the data that it was fitted on."""
+
+    text: str
+    terms: Terms
+    absorbed: Terms = ()  # the fixed effects after a "|"
+    state: dict[str, Any] = field(default_factory=dict)  # knots, means and the like
+    levels: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)  # None for numbers
+    columns: dict[str, bool | None] = field(default_factory=dict)  # whether each held numbers
+    constants: dict[str, Any] = field(default_factory=dict)  # the caller's, as they were then
+    others: set[str] = field(default_factory=set)  # the caller's functions and arrays
+
+    @property
+    def intercept(self) -> bool:
+        return () in self.terms
 
 
 def caller_names() -> Mapping[str, Any]:
@@ -37,29 +50,95 @@ def caller_names() -> Mapping[str, Any]:
 
 def parse_formula(text: str, columns: list[Any]) -> tuple[FormulaRecipe, FormulaRecipe]:
     """The two sides of a formula. A dot in it stands for those of `columns` that are unused."""
-    # Only a dot depends on the columns, so other formulas share their cache entry.
-    left, right = _parse(text, tuple(map(str, columns)) if "." in text else ())
-    return FormulaRecipe(text, left), FormulaRecipe(text, right)
-
-
-@lru_cache(maxsize=256)
-def _parse(text: str, columns: tuple[str, ...]) -> tuple[Any, Any]:
-    marked = re.sub(r"`([^`]*)`", lambda found: f"`{_marked(found[1])}`", text)
-    context = {"__formulaic_variables_available__": [*map(_marked, columns)]}
     try:
-        formula = Formula(marked, _context=context)
+        # Only a dot depends on the columns, so other formulas share their cache entry.
+        left, right, absorbed = _parse(text, tuple(map(str, columns)) if "." in text else ())
     except (FormulaicError, SyntaxError) as error:
         raise ValueError(
             f"The formula {text!r} cannot be parsed: {str(error).splitlines()[0]} Put names that "
             "are not plain words in backticks, and arithmetic inside I(...)."
         ) from error
-    sides = [getattr(formula, side, None) for side in ("lhs", "rhs")]
-    if any(not hasattr(side, "ordering") for side in sides) or not sides[0]:
+    return FormulaRecipe(text, left), FormulaRecipe(text, right, absorbed)
+
+
+@lru_cache(maxsize=256)
+def _parse(text: str, columns: tuple[str, ...]) -> tuple[Terms, Terms, Terms]:
+    sides = _split(re.sub(r"`([^`]*)`", lambda found: f"`{_marked(found[1])}`", text), "~")
+    if len(sides) != 2 or not sides[0].strip() or len(parts := _split(sides[1], "|")) > 2:
         raise ValueError(
-            f"The formula {text!r} must read 'response ~ terms', with one '~' and no '|'."
+            f"The formula {text!r} must read 'response ~ terms' or 'response ~ terms | effects'."
         )
-    left, right = (tuple(_factors(term) for term in side) for side in sides)  # type: ignore[union-attr]
-    return left, right
+    absorbed = _effects(parts[1]) if len(parts) == 2 else ()
+    taken = {code for effect in absorbed for code, _ in effect}
+    unused = [_marked(name) for name in columns if name not in taken]
+    model = f"{_responses(sides[0])} ~ {parts[0]}"
+    formula: Any = Formula(model, _context={"__formulaic_variables_available__": unused})
+    _refuse_idle_operators(parts[0])
+    return _terms(formula.lhs), _terms(formula.rhs), absorbed
+
+
+def _operators(text: str) -> Iterator[tuple[int, str]]:
+    """The place and character of each operator outside of Python code and backticks."""
+    for token in tokenize(text):
+        if token.kind is token.Kind.OPERATOR:
+            places = range(token.source_start or 0, (token.source_end or 0) + 1)
+            yield from ((at, text[at]) for at in places if not text[at].isspace())
+
+
+def _split(text: str, operator: str) -> list[str]:
+    cuts = [-1, *(at for at, found in _operators(text) if found == operator), len(text)]
+    return [text[start + 1 : stop] for start, stop in pairwise(cuts)]
+
+
+def _responses(side: str) -> str:
+    """On the left, "+" lists several responses, and other operators are arithmetic."""
+    used, side = {found for _, found in _operators(side)}, side.strip()
+    if used and used <= set("-*/"):
+        return f"I({side})"
+    if used - {"+"} or any(token.kind is token.Kind.VALUE for token in tokenize(side)):
+        raise ValueError(
+            f"The formula's left side, {side!r}, is not clear: there '+' lists several responses. "
+            f"For arithmetic write I({side.replace('^', '**')})."
+        )
+    return side
+
+
+def _effects(text: str) -> Terms:
+    """The fixed effects. As in fixest, `firm^year` has an effect for each combination."""
+    terms = _terms(Formula(":".join(_split(text, "^")), _ordering="none"))
+    if not (effects := tuple(filter(None, terms))):
+        raise ValueError("The formula names no fixed effect after its '|'. Leave the '|' out.")
+    for code, _ in chain(*effects):
+        if re.fullmatch(r"\w+\[+\w+\]+", code):
+            raise ValueError(
+                f"Slopes that vary by group, as in {code!r}, cannot be absorbed. Write them before "
+                "the '|' as an interaction, such as C(firm):year."
+            )
+    return effects
+
+
+def _refuse_idle_operators(terms: str) -> None:
+    """An operator that adds or removes no term, as in x**2 or x - z, was meant as arithmetic."""
+    context = {"__formulaic_variables_available__": ["", " "]}  # a dot stands for several terms
+    nodes: list[Any] = [DefaultFormulaParser().parse(terms, target="ast", context=context)]
+    context["__formulaic_variables_used_lhs__"] = []
+    while nodes:
+        if not isinstance(node := nodes.pop(), ASTNode):
+            continue
+        nodes += (operands := list(node.args))
+        if (symbol := node.operator.symbol) == "+" or len(operands) != 2:
+            continue
+        before, other, after = (
+            [str(term).replace(_MARK, "") for term in one.to_terms(context=context)]
+            for one in (*operands, node)
+        )
+        # To remove the intercept twice is harmless, and so is to remove a column from a dot.
+        if before and other and before == after and other != ["1"] and "" not in before:
+            arithmetic = {"^": "**", ":": "*"}.get(symbol, symbol)
+            raise ValueError(
+                f"In a formula {symbol!r} acts on terms, so '{before[-1]} {symbol} {other[0]}' "
+                f"changes nothing. For arithmetic write I({before[-1]} {arithmetic} {other[0]})."
+            )
 
 
 def _marked(name: str) -> str:
@@ -67,82 +146,10 @@ def _marked(name: str) -> str:
     return name + _MARK if name in ("0", "1") or keyword.iskeyword(name) else name
 
 
-def _factors(term: Any) -> tuple[tuple[str, str], ...]:
-    factors = tuple(
-        (factor.expr.replace(_MARK, ""), factor.eval_method.value) for factor in term.factors
+def _terms(formula: Any) -> Terms:
+    """The terms of one side that formulaic parsed. The intercept has no factors."""
+    terms = (
+        tuple((one.expr.replace(_MARK, ""), one.eval_method.value) for one in term.factors)
+        for term in formula
     )
-    return () if factors == (("1", "literal"),) else factors
-
-
-def formula_design(
-    recipe: FormulaRecipe,
-    table: DataTable,
-    names: Mapping[str, Any],
-    used: np.ndarray | None = None,
-    is_response: bool = False,
-) -> tuple[Matrix, Layout]:
-    """The columns of one side of a formula, without its intercept."""
-    recipe = deepcopy(recipe) if recipe.levels else recipe  # new data must not teach it anything
-    evaluate = Evaluator(recipe, table, names, used, is_response)
-    order = {factor: at for at, factor in enumerate(dict.fromkeys(chain(*recipe.terms)))}
-    factors = [evaluate(*factor) for factor in order]
-    outline = tuple(tuple(order[factor] for factor in term) for term in recipe.terms)
-    codings = _codings(outline, tuple(factor.spans_intercept for factor in factors))
-
-    pieces: list[tuple[Matrix, ...]] = []
-    labels: list[str] = []
-    terms = []
-    for members, coding in zip(outline, codings, strict=True):
-        start = len(labels)
-        for piece in coding if members else ():
-            matrices, parts = zip(*(factors[at].columns(less) for at, less in piece), strict=True)
-            pieces.append(matrices)
-            labels += [":".join(one[::-1]) for one in product(*parts[::-1])]
-        if len(labels) > start:
-            own = [factors[at].name for at in members]
-            terms.append(Term(":".join(own), range(start, len(labels)), frozenset(own)))
-    return side_by_side(pieces, table.rows), Layout(
-        len(labels), tuple(labels), tuple(terms), recipe
-    )
-
-
-@lru_cache(maxsize=256)
-def _codings(outline: tuple[tuple[int, ...], ...], spanning: tuple[bool, ...]) -> list[Any]:
-    """For each term, its pieces as (factor, whether a column is left out), for full rank.
-
-    That depends only on which factors are `spanning` the intercept, as dummies do.
-    """
-    codings = {members: [[(at, False) for at in members]] for members in outline}
-    # Only terms with the same other factors can span each other.
-    others = {members: frozenset(at for at in members if not spanning[at]) for members in outline}
-    shared = {others[members] for members in outline if len(others[members]) < len(members)}
-    if asked := [members for members in outline if others[members] in shared]:
-        codings.update(zip(asked, _ask_formulaic(asked, spanning), strict=True))
-    return [codings[members] for members in outline]
-
-
-def _ask_formulaic(outline: list[tuple[int, ...]], spanning: tuple[bool, ...]) -> list[Any]:
-    stand_ins = {f"f{at}": ["a", "b"] if spanning[at] else [0.0, 1.0] for at in chain(*outline)}
-    terms = [":".join(f"f{at}" for at in members) or "1" for members in outline]
-    spec = Formula(terms, _ordering="none").get_model_matrix(pd.DataFrame(stand_ins)).model_spec
-    return [
-        [
-            [(int(one.factor.expr[1:]), one.reduced) for one in piece.factors]
-            for piece in term.scoped_terms
-        ]
-        for term in spec.structure
-    ]
-
-
-def formula_response(
-    recipe: FormulaRecipe, table: DataTable, names: Mapping[str, Any]
-) -> tuple[Matrix, Layout]:
-    """The left side of a formula: one response, or several joined by +."""
-    matrix, layout = formula_design(recipe, table, names, is_response=True)
-    for code, levels in recipe.levels.items():
-        if levels is not None:
-            raise TypeError(
-                f"The response {code!r} must hold numbers or booleans, but it has the levels "
-                f"{some(levels)}. For two classes write I({code} == {levels[-1]!r}) ~ ..."
-            )
-    return matrix, layout
+    return tuple(() if term == (("1", "literal"),) else term for term in terms)
