@@ -26,6 +26,8 @@ class FixedEffect:
 
         The values must be finite, even on rows of weight 0. A level without weight has mean 0.
         """
+        if not values.shape[2]:
+            return values
         xp, totals = namespace(values), self.totals(weights)
         sums = cluster_sums(values, weights, xp.broadcast_to(self.codes, weights.shape), self.count)
         return xp.take(sums / xp.where(totals > 0, totals, 1.0)[:, :, None], self.codes, axis=1)
