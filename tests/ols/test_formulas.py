@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import screenfit as sf
 from screenfit._data import DataTable
-from screenfit._data.formula import formula_effects, parse_formula
+from screenfit._data.formula import formula_effects, parse_formula, term_factors
 
 
 def people(rows=150, seed=0):
@@ -294,3 +294,9 @@ def test_operators_on_terms_are_kept(terms):
     frame = people()[["y", "a", "b", "w"]]
     expected = formulaic.model_matrix(f"y ~ {terms}", frame).rhs.columns
     assert sf.ols(f"y ~ {terms}", frame).names == list(expected)
+
+
+def test_a_term_is_found_however_it_is_spaced():
+    fit = sf.ols("y ~ g:I(a ** 2) + b", people())
+    assert term_factors("I(a**2):g + b") == [set(name.split(":")) for name in ("b", "g:I(a ** 2)")]
+    assert "g[low]:I(a ** 2)" in fit.names

@@ -61,6 +61,15 @@ def parse_formula(text: str, columns: list[Any]) -> tuple[FormulaRecipe, Formula
     return FormulaRecipe(text, left), FormulaRecipe(text, right, absorbed)
 
 
+def term_factors(text: str) -> list[frozenset[str]]:
+    """The names of each term's factors, spelled as a fit spells them, for text such as "a:g"."""
+    return [
+        frozenset(code for code, _ in term)
+        for term in parse_formula(f"y ~ {text}", [])[1].terms
+        if term
+    ]
+
+
 @lru_cache(maxsize=256)
 def _parse(text: str, columns: tuple[str, ...]) -> tuple[Terms, Terms, Terms]:
     sides = _split(re.sub(r"`([^`]*)`", lambda found: f"`{_marked(found[1])}`", text), "~")
