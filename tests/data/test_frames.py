@@ -1,7 +1,6 @@
 """Tables as readers return them give what their clean values give, in every role."""
 
 import datetime as dt
-import gc
 import io
 import tracemalloc
 from decimal import Decimal
@@ -245,7 +244,6 @@ def test_polars_nan_null_and_empty_columns():
     clean = np.column_stack([gappy(AMOUNT), np.full((ROWS, 5), np.nan)])
     for method in ("lr", "kolmogorov", "correlation"):
         assert_same_screen(sf.screen(frame, Y, method=method), sf.screen(clean, Y, method=method))
-    assert gc.isenabled()
 
 
 @pytest.mark.parametrize(
@@ -346,11 +344,11 @@ def test_numpy_matrix():
         ["é", "éß", "ɐ𝒜ɐ"],
     ],
 )
-def test_text_arrays_in_pieces(monkeypatch, dtype, order, labels):
-    monkeypatch.setattr(cells, "PIECE_CELLS", 500)
-    labels = [one.encode() for one in labels] if dtype == "S" else labels
+def test_text_arrays_in_blocks(monkeypatch, dtype, order, labels):
+    monkeypatch.setattr(cells, "BLOCK_CELLS", 500)
+    stored = [one.encode() for one in labels] if dtype == "S" else labels
     codes = np.sort(np.random.default_rng(0).integers(0, 3, (ROWS, 9)), axis=1)
-    text = np.asarray(np.array(labels, dtype)[codes], order=order)
+    text = np.asarray(np.array(stored, dtype)[codes], order=order)
     assert_same_screen(sf.screen(text, Y), sf.screen(codes, Y))
     assert sf.count_tables(text, Y).levels(4).tolist() == labels
 
@@ -363,7 +361,7 @@ def scattered_frame(library, X):
 
 
 @pytest.mark.parametrize("library", ["as given", "Polars", "Arrow"])
-def test_a_frame_read_in_slabs_gives_the_same(monkeypatch, library):
+def test_a_frame_read_in_sections_gives_the_same(monkeypatch, library):
     X, y = mixed_columns()
     frame = scattered_frame(library, X)
 

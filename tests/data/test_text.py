@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import screenfit as sf
-from screenfit._data.text import read_spelled
+from screenfit._data.notation import read_spelled
 from tests.reference import assert_same_screen
 
 pytestmark = pytest.mark.filterwarnings("error::screenfit.ScreenfitWarning")
@@ -36,7 +36,7 @@ def gappy(values):
 
 
 def frame(column):
-    return pd.DataFrame({"word": np.array(["NA", "EU", "-"])[CODE % 3], "x": column})
+    return pd.DataFrame({"word": np.array(["None", "EU", "-"])[CODE % 3], "x": column})
 
 
 def continental(value):
@@ -55,6 +55,10 @@ NUMBERS = {
     "counts and NA": (written("{}", CODE, "NA"), gappy(CODE)),
     "decimal comma": (written(lambda value: f"{value}".replace(".", ","), AMOUNT), AMOUNT),
     "thousands": (written("{:,.2f}", AMOUNT, "-"), gappy(AMOUNT)),
+    "doses": (written("{}", CODE % 3 + 0.5), CODE % 3 + 0.5),
+    "doses with commas": (written("{},5", CODE % 3, "NA"), gappy(CODE % 3 + 0.5)),
+    "dollars": (written("${:,.2f}", AMOUNT), AMOUNT),
+    "percent": (written("{} %", AGE, "#DIV/0!"), gappy(AGE)),
     "millions": (written("{:,}", AGE * 30_001), AGE * 30_001),
     "continental": (written(continental, AMOUNT), AMOUNT),
     "spaced": (written(lambda value: continental(value).replace(".", "\xa0"), AMOUNT), AMOUNT),
@@ -70,8 +74,13 @@ TIMES = {
             "%d.%m.%Y",
             "%b %d, %Y",
             "%d-%b-%Y",
+            "%A, %d %B %Y",
         )
     },
+    "few days": (
+        written("{:02} May 2021", 1 + CODE % 4),
+        pd.Timestamp("2021-05-01") + pd.to_timedelta(CODE % 4, "D"),
+    ),
     "zoned": (written(str, DATES.tz_localize("Europe/Paris")), DATES.tz_localize("Europe/Paris")),
     "clock": ([f"{age // 60}:{age % 60:02}" for age in AGE], pd.to_timedelta(AGE, "min")),
     "durations": (written(str, DATES - DATES.min()), DATES - DATES.min()),
@@ -83,10 +92,12 @@ def test_text_reads_as_what_it_spells(backend, name):
     text, clean = (NUMBERS | TIMES)[name]
     found = sf.screen(frame(text), Y, device=backend.device)
     assert_same_screen(found, sf.screen(frame(clean), Y))
-    assert found.binned[1] and found.n_levels[0] == 3
+    assert found.binned[1] == (name != "few days") and found.n_levels[0] == 3
 
 
-@pytest.mark.parametrize("name", ["plain", "ages and ?", "continental", "%d/%m/%Y"])
+@pytest.mark.parametrize(
+    "name", ["plain", "ages and ?", "doses", "doses with commas", "%d/%m/%Y", "few days"]
+)
 def test_in_every_function_and_role(name):
     text, clean = (NUMBERS | TIMES)[name]
     for method in ("lr", "kolmogorov", "correlation"):
@@ -95,16 +106,20 @@ def test_in_every_function_and_role(name):
         found, expected = (sf.screen(NOISE, one, method=method) for one in (text, clean))
         assert_allclose(found.statistic, expected.statistic)
     assert_array_equal(sf.count_tables(text, Y)[0], sf.count_tables(clean, Y)[0])
-    roles = [lambda one: sf.scan(one, Y), lambda one: sf.scan(NOISE, one)]
-    if name in NUMBERS:  # as a covariate, a date in text names a batch
-        roles.append(lambda one: sf.scan(NOISE, AGE + NOISE[:, 0], covariates=one))
-    for call in roles:
+    for call in (
+        lambda one: sf.scan(one, Y),
+        lambda one: sf.scan(NOISE, one),
+        lambda one: sf.scan(NOISE, AGE + NOISE[:, 0], covariates=one),
+        lambda one: sf.ols(one, Y),
+        lambda one: sf.ols(NOISE, one),
+        lambda one: sf.ols("y ~ x", {"y": Y, "x": one}),
+    ):
         assert_allclose(call(text).coef, call(clean).coef)
     found, expected = (sf.screen_and_fit(frame(one), Y) for one in (text, clean))
     assert_allclose(found.log_pvalue, expected.log_pvalue)
     found, expected = (sf.screen_and_fit(NOISE, one) for one in (text, clean))
     assert_allclose(found.coef, expected.coef)
-    selector = sf.Screener(1).fit(frame(text), Y)
+    selector = sf.Screener(2).fit(frame(text), Y)
     assert selector.transform(frame(text)).x.tolist() == text
 
 
@@ -114,11 +129,9 @@ def test_in_every_function_and_role(name):
         (written("{:,}", AGE * 31), r"'1,\d+' may mean 1\d+ or 1\.\d+.*thousands=','"),
         (written("{}", AMOUNT, "refused"), "'refused' is not a plain number"),
         (written("{}", AGE, "<18"), "'<18' is not a plain number"),
-        (written("${:,.2f}", AMOUNT), r"'\$.*' is not a plain number"),
+        (written(lambda value: f"{'$€'[value > 0]}{value}", AMOUNT), "is not a plain number"),
         (written("{} mg/l", AMOUNT), "mg/l' is not a plain number"),
         (written(lambda value: f"{abs(value)}" + "-" * (value < 500), AMOUNT), "-' is not a plain"),
-        (written("{:03}.1", AGE), "has a leading zero"),
-        (written("{}%", AGE), r"'\d+%' is not a plain number"),
         (
             [f"{1 + at % 12:02}/{1 + at % 7:02}/2020" for at in range(ROWS)],
             "day or the month first",
@@ -140,15 +153,15 @@ def test_unclear_text_is_refused_unless_listed(text, message):
 @pytest.mark.parametrize(
     "text",
     [
-        written("{}", CODE % 3),
-        written("{}", CODE % 4 / 2),
+        written("1:{}", 10 + 10 * (CODE % 4)),
+        written(lambda code: ["1", "2", "3+"][code], CODE % 3),
+        written(lambda code: ["AA", "Aa", "aa"][code], CODE % 3),
         written("{:05}", CODE * 997),
         written("{}", 10**17 + CODE),
         written("{0}_{0}", CODE),
         written("id{}", CODE),
         written("{0}/{0}", CODE),
         written("1.{}.0", CODE),
-        written("2020-01-{:02}", 1 + CODE % 5),
     ],
     ids=lambda text: text[0],
 )
@@ -158,17 +171,26 @@ def test_codes_stay_levels(text):
 
 
 @pytest.mark.parametrize(
-    "text", [written("{}", 90_000 + 37 * CODE), written("{}", CODE), written("{}", CODE + 1, "X")]
+    "text",
+    [
+        written("{}", 90_000 + 37 * CODE),
+        written("{}", CODE),
+        written("{}", CODE + 1, "X"),
+        written("{:03}.1", AGE),
+        written("{}", CODE % 3 + 0.5, "ca. 2"),
+        written("01/{:02}/2020", 2 + CODE % 5),
+        written("{:,}", 900 + CODE % 2 * 300),
+    ],
 )
-def test_whole_numbers_like_codes_stay_levels_and_say_so(text):
-    with pytest.warns(sf.ScreenfitWarning, match="read as levels in these columns of X: 'x'"):
+def test_what_may_be_codes_stay_levels_and_say_so(text):
+    with pytest.warns(sf.ScreenfitWarning, match="'x' of X .*read as levels"):
         assert sf.screen(frame(text), Y).n_levels[1] == len(set(text))
     assert sf.screen(frame(text), Y, categorical=["x"]).n_levels[1] == len(set(text))
 
 
 def test_other_whole_numbers_are_numbers_and_say_so():
     text = frame(written("{}", AGE))
-    with pytest.warns(sf.ScreenfitWarning, match="read as numbers.*'x'.*categorical="):
+    with pytest.warns(sf.ScreenfitWarning, match="'x' of X .*read as numbers.*categorical="):
         assert_same_screen(sf.screen(text, Y), sf.screen(frame(AGE), Y))
     assert_same_screen(sf.screen(text, Y, categorical=False), sf.screen(frame(AGE), Y))
     assert sf.screen(text, Y, categorical=True).n_levels[1] == len(set(AGE))
@@ -176,10 +198,9 @@ def test_other_whole_numbers_are_numbers_and_say_so():
 
 def test_whole_numbers_as_text_ask_for_dummies_in_a_model():
     years = written("{}", 1990 + CODE)
-    found, expected = (
-        sf.scan(NOISE, AMOUNT, covariates=one) for one in (years, pd.Categorical(CODE))
-    )
-    assert_allclose(found.tvalue, expected.tvalue)
+    with pytest.warns(sf.ScreenfitWarning, match="covariates .*read as levels"):
+        found = sf.scan(NOISE, AMOUNT, covariates=years)
+    assert_allclose(found.tvalue, sf.scan(NOISE, AMOUNT, covariates=pd.Categorical(CODE)).tvalue)
 
 
 @pytest.mark.parametrize(("gap", "missing_value"), [("NA", None), ("-9", -9), ("unk", "unk")])
@@ -199,11 +220,11 @@ def test_genotypes_as_text(backend, gap, missing_value):
     )
 
 
-def test_marks_are_gaps_only_among_numbers():
-    text = {"few": written("{}", CODE % 2, "-"), "strand": np.array(["-", "."])[CODE % 2]}
+def test_a_dash_is_missing_only_among_numbers():
+    text = {"few": written("{}", CODE % 2, "-"), "strand": np.array(["+", "-"])[CODE % 2]}
     found, listed = (sf.count_tables(text, Y, categorical=one) for one in (None, ["few"]))
-    assert found.levels("few").tolist() == ["0", "1"]
-    assert found.levels("strand").tolist() == ["-", "."]
+    assert found.levels("few").tolist() == [0, 1]
+    assert found.levels("strand").tolist() == ["+", "-"]
     assert listed.levels("few").tolist() == ["-", "0", "1"]
 
 
@@ -241,5 +262,4 @@ def test_a_csv_file_reads_as_the_table_that_was_saved(reader):
 def test_any_notation_gives_the_number_back(values, marks):
     strings = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in values]
     found = read_spelled(np.array(strings, object))
-    assert found.doubt is None
-    assert_array_equal(found.values, [float(f"{value:.2f}") for value in values])
+    assert_array_equal(found, [float(f"{value:.2f}") for value in values])

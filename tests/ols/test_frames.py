@@ -110,14 +110,10 @@ def test_lists_of_names():
         sf.ols(frame, "y", clusters=["g", "h"])
 
 
-@pytest.mark.parametrize(
-    "text",
-    [(np.arange(150) % 30 + 20).astype(str), [f"2020-01-{10 + at % 15}" for at in range(150)]],
-)
-def test_numbers_and_dates_as_text_are_named(text):
-    frame = people()[["y", "a"]].assign(age=text)
+def test_whole_numbers_as_text_are_named():
+    frame = people()[["y", "a"]].assign(age=(np.arange(150) % 30 + 20).astype(str))
     for given in ((frame, "y"), ("y ~ a + age", frame)):
-        with pytest.warns(sf.ScreenfitWarning, match="stored as text.*'age'"):
+        with pytest.warns(sf.ScreenfitWarning, match="'age'.*stored as text"):
             fit = sf.ols(*given)
     assert_allclose(sf.ols("y ~ a + C(age)", frame).coef, fit.coef)
     assert_allclose(sf.ols(frame.astype({"age": "category"}), "y").coef, fit.coef)

@@ -149,7 +149,7 @@ def test_ids_and_thin_noise_do_not_beat_a_true_feature(backend):
     X = np.column_stack(
         [np.char.add("id", np.arange(5000).astype(str)), rng.permutation(5000) // 5, true]
     )
-    with pytest.warns(sf.ScreenfitWarning, match="stored as text were read as levels.*: 1"):
+    with pytest.warns(sf.ScreenfitWarning, match="1 of X .* read as levels"):
         result = sf.screen(X, y, device=backend.device)
     assert result.ranking[0] == 2
     assert_array_equal(result.n_levels, [5000, 1000, 2])

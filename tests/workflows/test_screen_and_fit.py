@@ -268,7 +268,7 @@ def test_rare_levels_are_pooled(counts, text, groups, names):
     x = np.arange(200) % len(counts)
     rows = sf.screen_and_fit(x, y).fitting_rows
     x[rows] = np.repeat(np.arange(len(counts)), counts)
-    result = sf.screen_and_fit(x.astype(str) if text else x, y)
+    result = sf.screen_and_fit(pd.Categorical(x) if text else x, y)
     assert result.fit.names[1:] == names
     dummies = np.array([np.isin(x[rows], group) for group in groups], float).T
     expected = expected_pvalues(y[rows], [dummies], np.empty((100, 0)))[0] if groups else 1

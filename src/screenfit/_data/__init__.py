@@ -21,7 +21,7 @@ from .containers import (
     read_features,
     read_vector,
 )
-from .datatable import DataTable, any_vector, warn_of_spelled
+from .datatable import DataTable
 from .design import (
     INTERCEPT,
     Dummies,
@@ -49,6 +49,7 @@ from .levels import (
     is_missing,
     read_levels,
 )
+from .outcomes import Outcomes, read_outcomes, read_y
 from .response import Classes, Labelings, Response, interval_labels, read_response
 from .source import MISSING_CODE, Part, Source, as_floats
 from .stacks import (
@@ -66,4 +67,4 @@ from .stacks import (
 )
 from .stores import DaskStore, Key, as_matrix
 from .subset import match_columns, take_columns
-from .variables import as_measurements, parse_terms, read_predictors, read_y
+from .variables import parse_terms, read_numbers, read_predictors

@@ -1,34 +1,31 @@
 """Turns NumPy arrays of anything (numbers, text, dates, objects) into numeric parts."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from decimal import Decimal
-from numbers import Real
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
 from .._backend import Array, is_kind
-from .source import MISSING_CODE, Part
-from .text import PIECE_CELLS, is_gap, is_number
+from .source import EXACT_FLOATS, MISSING_CODE, Part, dates_part, with_missing
+from .text import MARKS
 
 Describe = Callable[[int], str]  # names an input column in a message
 Coded = tuple[np.ndarray, np.ndarray]  # positions (or MISSING_CODE) in distinct labels, and those
 
-EXACT_FLOATS = 2**53
+
+BLOCK_CELLS = 1 << 18  # text is coded a block at a time, as its first codes take 8 bytes each
 
 # What pandas infers for a column of objects, and how it is then read.
 _OBJECT_KINDS = {
     **dict.fromkeys(["floating", "mixed-integer-float", "decimal", "empty"], "number"),
     **dict.fromkeys(["date", "datetime", "datetime64"], "date"),
     **dict.fromkeys(["timedelta", "timedelta64"], "duration"),
-    **{
-        kind: kind
-        for kind in ("boolean", "integer", "string", "bytes", "time", "period", "interval")
-    },
+    **dict.fromkeys(["string", "bytes", "interval"], "text"),
+    **{kind: kind for kind in ("boolean", "integer", "time", "period")},
 }
 
 
@@ -44,35 +41,17 @@ def array_parts(array: np.ndarray, columns: np.ndarray | None, describe: Describ
     """The parts of a 2-D array, whose columns are at `columns` in the input."""
     kind = array.dtype.kind
     if kind in "OUSTMm" and isinstance(array, np.ma.MaskedArray):
-        gap: Any = None if kind in "OUST" else array.dtype.type("NaT")
-        array = np.where(np.ma.getmaskarray(array), gap, array.data)
+        missing: Any = None if kind in "OUST" else np.array("NaT", array.dtype)
+        array = np.where(np.ma.getmaskarray(array), missing, array.data)
         kind = array.dtype.kind
     if kind in "Mm":
-        ticks = np.where(np.isnat(array), np.nan, array.astype(np.int64))
-        return [Part(ticks, columns, dates=array.dtype)]
+        return [dates_part(array, columns)]
     if kind in "UST":
         return [_text_array(array, columns)]
     if kind == "O":
         return _object_parts(array, columns, describe)
     check_real(array, describe(0 if columns is None else columns[0]))
     return [Part(array, columns)]
-
-
-def with_gaps(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
-    """Booleans or whole numbers of which some may be missing: as floats where those are exact."""
-    if not missing.any():
-        return values
-    if values.dtype.kind == "b" or is_past_floats(values):
-        return np.ma.MaskedArray(values, missing)
-    return np.where(missing, np.result_type(values.dtype, np.float32).type(np.nan), values)
-
-
-def is_past_floats(values: np.ndarray) -> bool:
-    """Whether float64 may round some of these whole numbers, or did."""
-    if values.itemsize < 8:
-        return False
-    low, high = (extreme.reduce(values, axis=None) for extreme in (np.fmin, np.fmax))
-    return bool(high >= EXACT_FLOATS or low <= -EXACT_FLOATS)
 
 
 def code_type(labels: Any) -> np.dtype:
@@ -86,38 +65,39 @@ def coded_part(
     return Part(narrow, columns, labels, MISSING_CODE, is_ordered=ordered)
 
 
-def text_part(
-    code: Callable[[slice], Coded], shape: tuple[int, int], columns: np.ndarray | None
-) -> Part:
-    """`code(run)` codes a run of columns, one after another. The part's labels are sorted.
+def text_part(blocks: Iterable[Coded], shape: tuple[int, int], columns: np.ndarray | None) -> Part:
+    """Join blocks of whole columns, each coded by itself, under one list of sorted labels.
 
     Strings lose the spaces around them and take one Unicode form, and a blank one is missing.
     """
     import pandas as pd
 
-    (rows, width), pieces = shape, []
-    step = max(PIECE_CELLS // rows, 1)
-    for start in range(0, width, step):
-        codes, labels = code(slice(start, min(start + step, width)))
-        pieces.append((codes.astype(code_type(labels), copy=False), labels))
-    found = np.concatenate([labels for _, labels in pieces]).tolist()
-    is_text = all(isinstance(label, str) for label in found[:1])
-    if is_text:
-        found = [normalize("NFC", label.strip()) or None for label in found]
+    coded = [(codes.astype(code_type(labels), copy=False), labels) for codes, labels in blocks]
+    found = np.concatenate([labels for _, labels in coded]).tolist()
+    if is_text := all(isinstance(label, str | bytes) for label in found[:1]):
+        found = [normalize("NFC", _decoded(label).strip()) or None for label in found]
     merged, distinct = pd.factorize(np.fromiter(found, object, len(found)))
     listed = distinct.tolist()
     order = np.array(sorted(range(len(listed)), key=listed.__getitem__), np.intp)  # beats argsort
     rank = np.full(len(order) + 1, MISSING_CODE, code_type(order))
     rank[order] = np.arange(len(order))
 
-    cells, start, seen = np.empty(rows * width, rank.dtype), 0, 0
-    while pieces:
-        codes, labels = pieces.pop(0)
+    cells, start, seen = np.empty(shape[::-1], rank.dtype), 0, 0
+    for codes, labels in coded:
         recode = rank[np.append(merged[seen : seen + len(labels)], MISSING_CODE)]
-        recode.take(codes, out=cells[start : start + len(codes)], mode="wrap")
+        recode.take(codes, out=cells.reshape(-1)[start : start + len(codes)], mode="wrap")
         start, seen = start + len(codes), seen + len(labels)
-    part = coded_part(cells.reshape(width, rows).T, distinct[order], columns)
-    return replace(part, is_text=is_text)
+    return replace(coded_part(cells.T, distinct[order], columns), is_text=is_text)
+
+
+def column_blocks(shape: tuple[int, ...]) -> list[slice]:
+    """The columns of text that are coded together."""
+    step = max(BLOCK_CELLS // shape[0], 1)
+    return [slice(start, start + step) for start in range(0, shape[1], step)]
+
+
+def _decoded(label: str | bytes) -> str:
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else label
 
 
 def _text_array(array: np.ndarray, columns: np.ndarray | None) -> Part:
@@ -126,13 +106,13 @@ def _text_array(array: np.ndarray, columns: np.ndarray | None) -> Part:
     by_row = array.shape[1] == 1 or not array.flags.f_contiguous
     lines = array if by_row else array.T
 
-    def code(run: slice) -> Coded:
-        flat = lines[run].ravel()
+    def code(block: slice) -> Coded:
+        flat = lines[block].ravel()
         if flat.dtype.kind in "US" and flat.itemsize:
             return _code_fixed_width(flat)
         return pd.factorize(flat.astype(object, copy=False))
 
-    part = text_part(code, lines.T.shape, columns)
+    part = text_part(map(code, column_blocks(lines.T.shape)), lines.T.shape, columns)
     return replace(part, data=part.data.T) if by_row else part
 
 
@@ -185,22 +165,22 @@ def _object_kind(column: np.ndarray, describe: Describe, position: int) -> str:
     if inferred in _OBJECT_KINDS:
         return _OBJECT_KINDS[inferred]
     # A spreadsheet gives numbers beside "?", and read_csv turns only some of a long column to text.
-    if (odd := next((value for value in column if not _stands_for_number(value)), None)) is None:
-        return "mixed"
-    other = next((value for value in column if type(value) is not type(odd)), None)
-    held = (
-        f"{type(value).__name__} ({value!r:.40})" for value in (other, odd) if value is not None
-    )
+    values = [one for one in column if not _is_mark(one)]
+    if (kind := _OBJECT_KINDS.get(pd.api.types.infer_dtype(values), "text")) != "text":
+        return f"marked {kind}"
+    with suppress(ValueError, TypeError):
+        np.fromiter(map(float, values), float)
+        return "marked number"
+    examples = {type(one).__name__: one for one in values[::-1]}
+    held = " and ".join(f"{name} ({one!r:.40})" for name, one in examples.items())
     raise TypeError(
-        f"{describe(position)} holds {' and '.join(held)}, which is neither all numbers nor all "
-        "text. Convert it to one of the two, with None or NaN for missing values."
+        f"{describe(position)} holds {held}, which is neither all numbers nor all text. Convert it "
+        "to one of the two, with None or NaN for missing values."
     )
 
 
-def _stands_for_number(value: Any) -> bool:
-    if isinstance(value, str):
-        return is_number(value.strip()) or is_gap(value.strip())
-    return isinstance(value, Real | Decimal | np.bool_)
+def _is_mark(value: Any) -> bool:
+    return isinstance(value, str) and value.strip() in MARKS
 
 
 def _unbox(
@@ -208,26 +188,30 @@ def _unbox(
 ) -> list[Part]:
     import pandas as pd
 
-    if kind in ("string", "bytes", "period", "interval"):
+    if kind == "text":
         return [_text_array(cells, columns)]
     flat = cells.ravel()
+    if kind.startswith("marked "):
+        flat = np.fromiter((None if _is_mark(one) else one for one in flat), object)
+        kind = kind.removeprefix("marked ")
     missing = pd.isna(flat)
-    if kind == "mixed":
-        missing |= [isinstance(value, str) and is_gap(value.strip()) for value in flat]
-    if kind == "time":  # of day
+    if kind in ("time", "period"):  # a time of day is a duration, and a period is its first moment
         flat = flat.copy()
-        flat[~missing] = [str(time.replace(tzinfo=None)) for time in flat[~missing]]
+        flat[~missing] = [
+            one.start_time if kind == "period" else str(one.replace(tzinfo=None))
+            for one in flat[~missing]
+        ]
 
-    if kind == "date":
+    if kind in ("date", "period"):
         values = pd.to_datetime(flat, utc=True).tz_localize(None).to_numpy()
     elif kind in ("duration", "time"):
         values = pd.to_timedelta(flat).to_numpy()
     elif kind == "boolean":
-        values = with_gaps(np.where(missing, False, flat).astype(bool), missing)
+        values = with_missing(np.where(missing, False, flat).astype(bool), missing)
     else:
         values = np.where(missing, np.nan, flat).astype(np.float64)
         if kind == "integer" and EXACT_FLOATS <= (size := np.nanmax(np.abs(values))) <= 2**64:
             exact = np.int64 if size < 2**63 or np.nanmin(values) < 0 else np.uint64
             with suppress(OverflowError):
-                values = with_gaps(np.where(missing, 0, flat).astype(exact), missing)
+                values = with_missing(np.where(missing, 0, flat).astype(exact), missing)
     return array_parts(values.reshape(cells.shape), columns, describe)

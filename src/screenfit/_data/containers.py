@@ -2,9 +2,8 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from numbers import Real
 from typing import Any
 
@@ -16,7 +15,9 @@ from .checks import check_room
 from .frames import as_frame, frame_features, frame_of_fields, has_fields, is_frame, is_pandas
 from .source import MISSING_CODE, Part, Source, computable
 from .stores import BedStore, DaskStore, Store, dense
-from .text import spells
+from .text import Role, parse_text
+
+DECLARE = "make the column a categorical"  # the way to keep every string as a level
 
 
 def is_bed(data: Any) -> bool:
@@ -28,11 +29,22 @@ def is_dask(data: Any) -> bool:
     return "dask.array" in sys.modules and isinstance(data, sys.modules["dask.array"].Array)
 
 
+def is_annotated(data: Any) -> bool:
+    """Whether this is an AnnData object, or holds its matrix and names as one does."""
+    return hasattr(type(data), "var_names") and hasattr(type(data), "X")
+
+
+def is_pydata_sparse(data: Any) -> bool:
+    return hasattr(type(data), "asformat") and type(data).__module__.split(".")[0] == "sparse"
+
+
 def is_sliced(data: Any) -> bool:
     """Whether this has a shape, a NumPy dtype and slicing, and is not held in a known way."""
     if isinstance(data, np.ndarray | np.generic) or not hasattr(data, "shape"):
         return False
-    if sparse.is_sparse(data) or device_of(data) is not CPU or is_frame(data):
+    if sparse.is_sparse(data) or is_pydata_sparse(data):
+        return False
+    if device_of(data) is not CPU or is_frame(data):
         return False
     try:
         np.dtype(data.dtype)
@@ -60,7 +72,7 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
 
 
 def _near(part: Part) -> Part:
-    """A store no larger than a slab is read once for all passes."""
+    """A store no larger than a section is read once for all passes."""
     store, (rows, width) = part.data, part.data.shape
     if rows and width and store.is_small(store.shape):
         return replace(part, data=store.read(slice(0, rows), slice(0, width)))
@@ -82,8 +94,8 @@ def read_whole(data: Any, argument: str) -> Any:
         f"{argument} ({type(data).__name__}, shape {tuple(data.shape)}, dtype {dtype})",
         math.prod(data.shape) * dtype.itemsize,
         CPU,
-        "Only an X of numbers with two axes is read in pieces: store text as integer codes, and "
-        "fit a stack or many responses in portions.",
+        "Only an X of numbers with two axes is read a little at a time: store text as integer "
+        "codes, and fit a stack or many responses in portions.",
     )
     if is_bed(data):
         return data.read()
@@ -92,13 +104,13 @@ def read_whole(data: Any, argument: str) -> Any:
 
 
 def read_features(
-    data: Any, argument: str = "X", missing_value: Any = None, in_slabs: bool = False
+    data: Any, argument: str = "X", missing_value: Any = None, lazily: bool = False
 ) -> Source:
     """Read a dense, sparse or stored matrix, a table or nested lists. A vector is one column.
 
-    Text stays text. `in_slabs` is for callers that go by columns: a large frame is then not copied.
+    Text stays text. `lazily` is for callers that go by columns: a large frame is then not copied.
     """
-    features = _read(data, argument, in_slabs)
+    features = _read(data, argument, lazily)
     if not all(features.shape):
         rows, columns = features.shape
         raise ValueError(
@@ -124,6 +136,13 @@ def as_array(data: Any, argument: str) -> Array:
         data = read_whole(data, argument)
     if device_of(data) is not CPU or isinstance(data, np.ma.MaskedArray):
         return data
+    # NumPy would walk through any other object that has a length, which can take hours.
+    protocols = "__array__", "__array_interface__", "__float__"
+    if not (isinstance(data, Sequence) or any(hasattr(data, name) for name in protocols)):
+        raise TypeError(
+            f"{argument} is a {type(data).__name__}, which is not understood. Pass an array, "
+            "sparse matrix, data frame or list."
+        )
     try:
         array = np.asarray(data)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -136,7 +155,14 @@ def as_array(data: Any, argument: str) -> Array:
     return array
 
 
-def _read(data: Any, argument: str, in_slabs: bool) -> Source:
+def _read(data: Any, argument: str, lazily: bool) -> Source:
+    if is_pandas(data) and data.ndim == 1 and isinstance(data.dtype, np.dtype):
+        names = np.fromiter([0 if data.name is None else data.name], object)
+        return replace(_read(data.to_numpy(), argument, lazily), names=names, index=data.index)
+    if is_annotated(data):
+        return with_names(_read(data.X, f"{argument}.X", lazily), data.var_names.tolist())
+    if is_pydata_sparse(data) and data.ndim == 2:
+        data = data.asformat("coo").to_scipy_sparse()
     home = device_of(data)
     if sparse.is_sparse(data):
         matrix = sparse.canonical(data.reshape(-1, 1) if data.ndim == 1 else data)
@@ -145,9 +171,9 @@ def _read(data: Any, argument: str, in_slabs: bool) -> Source:
     if has_fields(data):
         frame = frame_of_fields(data, argument)
         indexed = isinstance(data, Mapping) and any(map(is_pandas, data.values()))
-        return frame_features(frame, argument, frame.index if indexed else None, in_slabs)
+        return frame_features(frame, argument, frame.index if indexed else None, lazily)
     if home is CPU and (frame := as_frame(data)) is not None:
-        return frame_features(frame, argument, data.index if is_pandas(data) else None, in_slabs)
+        return frame_features(frame, argument, data.index if is_pandas(data) else None, lazily)
     if (stored := stored_features(data, argument)) is not None:
         return stored
 
@@ -163,6 +189,7 @@ def _read(data: Any, argument: str, in_slabs: bool) -> Source:
         array = array[:, None]
     if home is not CPU:
         check_real(array, argument)
+    if home is not CPU or not array.size:
         return Source((Part(array),), array.shape, home)
 
     def describe(position: int) -> str:
@@ -175,10 +202,13 @@ def _read(data: Any, argument: str, in_slabs: bool) -> Source:
 def _mark(part: Part, missing_value: Any) -> Part:
     """Make `missing_value` missing, in the parts that can hold it."""
     if part.labels is not None:
-        if not len(match := np.flatnonzero(spells(part.labels, missing_value))):
+        forms = {missing_value, str(missing_value).strip()}
+        if not isinstance(missing_value, str):  # text may spell the number
+            forms |= {f"{float(missing_value)}", f"{float(missing_value)}".removesuffix(".0")}
+        marked = np.array([*map(forms.__contains__, part.labels.tolist()), True])
+        if not marked[:-1].any():
             return part
-        marked = reduce(np.logical_or, (part.data == code for code in match.tolist()))
-        return replace(part, data=np.where(marked, MISSING_CODE, part.data))
+        return replace(part, data=np.where(marked[part.data], MISSING_CODE, part.data))
     if isinstance(missing_value, str) or part.dates or part.is_boolean or np.isnan(missing_value):
         return part
     if part.missing_value not in (None, missing_value):
@@ -216,7 +246,9 @@ class Vector:
             present = ~np.ma.getmaskarray(part.data[:, 0]) & (values == values)
         else:
             values = to_host(part.read(slice(None), CPU))[:, 0]
-            present = values == values if part.labels is None else values != MISSING_CODE
+            present = values == values
+            if part.missing_value is not None:
+                present &= values != part.missing_value
         if present.all():
             distinct, codes = _distinct(values)
         else:
@@ -250,8 +282,13 @@ def label_values(part: Part, values: np.ndarray) -> np.ndarray:
 
 
 def read_vector(data: Any, argument: str) -> Vector:
-    """Read a list, array, series or single column."""
-    return one_column(read_features(data, argument), argument)
+    """Read a list, array, series or single column. Text stays labels, as for strata."""
+    return as_labels(read_features(data, argument), argument)
+
+
+def as_labels(features: Source, argument: str) -> Vector:
+    one_column(features, argument)
+    return one_column(parse_text(features, argument, Role.LABELS, DECLARE), argument)
 
 
 def one_column(features: Source, argument: str) -> Vector:

@@ -153,20 +153,12 @@ def as_numbers(part: Part, columns: slice = ALL) -> Numbers:
         part = replace(part, data=part.data.tocsr())  # it is read by rows
     if columns != ALL and columns != slice(0, part.width):
         part = replace(part, data=part.data[:, columns], columns=None)
-    if part.dates is not None:
-        unit, count = np.datetime_data(part.dates)
-        days = {"Y": 365.2425, "M": 365.2425 / 12}.get(unit)
-        part = Part(part.data * (days or np.array(count, f"m8[{unit}]") / np.timedelta64(1, "D")))
-    return Numbers(part)
+    return Numbers(part.in_days())
 
 
 def in_days(features: Source) -> Source:
     """Dates and durations count in days, as they do in `ols`."""
-    parts = (
-        part if part.dates is None else Part(as_numbers(part).part.data, part.columns)
-        for part in features.parts
-    )
-    return replace(features, parts=tuple(parts))
+    return features.with_parts(part.in_days() for part in features.parts)
 
 
 def code_levels(

@@ -10,9 +10,10 @@ from .._backend import Array, namespace, pick, to_host
 from .checks import check_flag, some
 from .containers import Vector, one_column, read_features
 from .design import in_days
-from .source import MISSING_CODE, Source
+from .source import MISSING_CODE, Part, Source
 from .stacks import ALL, count_axes, settle
-from .text import Want, parse_text
+from .text import Role, parse_text
+from .variables import warn_of_codes
 
 FIRST_ROWS = 100  # which show that most responses have more than two values
 
@@ -110,13 +111,25 @@ class Outcomes:
 
 def read_outcomes(y: Any, categorical_y: bool | None = None, numeric: bool = False) -> Outcomes:
     """Read y, of shape (n,) or (n, m). `numeric` is for a model that uses its values."""
-    want = Want.NUMBERS if numeric else Want.RESPONSE
+    role = Role.NUMBERS if numeric else Role.RESPONSE
     if categorical_y is not None:
         categorical_y = check_flag("categorical_y", categorical_y)
-        want = Want.AS_WRITTEN if categorical_y else Want.NUMBERS
-    source = read_features(y := settle(y, "y"), "y")
-    source = parse_text(source, "y", np.full(source.shape[1], want), "pass categorical_y=True")
-    return Outcomes(source, count_axes(y) == 1, categorical_y, want == Want.NUMBERS)
+        role = Role.DECLARED if categorical_y else Role.NUMBERS
+    remedy = "make y a categorical" if numeric else "pass categorical_y=True"
+    source = parse_text(read_features(y := settle(y, "y"), "y"), "y", role, remedy)
+    if not categorical_y:
+        warn_of_codes(source, "y")
+    return Outcomes(source, count_axes(y) == 1, categorical_y, role == Role.NUMBERS)
+
+
+def read_y(y: Any, categorical_y: bool | None = None, numeric: bool = False) -> Vector:
+    """The only response, with an ordered scale as its numbers if `numeric`."""
+    outcomes = read_outcomes(y, categorical_y, numeric)
+    vector = outcomes.vector()
+    is_scale = outcomes.numeric and vector.part.is_ordered
+    if is_scale and not outcomes.n_classes[0]:
+        return replace(vector, part=Part(outcomes.values))
+    return vector
 
 
 def _extremes(cells: Array) -> tuple[Array, Array]:

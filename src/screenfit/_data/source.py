@@ -1,7 +1,7 @@
 """A matrix of features, held as groups of columns that are stored alike."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, count
 from typing import Any
 
@@ -23,6 +23,7 @@ from .checks import some
 from .stores import Store, dense
 
 MISSING_CODE = -1
+EXACT_FLOATS = 2**53  # float64 holds every whole number up to here
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ class Part:
     columns: np.ndarray | None = None  # positions in the input, rising; None if they are all here
     labels: np.ndarray | None = None
     missing_value: float | None = None
-    dates: np.dtype | None = None  # the dtype of dates or durations, held as float64 ticks
+    dates: np.dtype | None = None  # the dtype of dates or durations, which `data` counts in ticks
     is_text: bool = False  # whether the labels are plain strings, not declared as categories
     is_ordered: bool = False  # whether the labels were declared to be in order
 
     def __post_init__(self) -> None:
-        # Here, because only its slabs show that a store is sparse.
+        # Here, because only its sections show that a store is sparse.
         if self.missing_value == 0 and self.is_sparse:
             raise ValueError(
                 "missing_value=0 cannot be used with sparse X, whose implicit zeros are the value "
@@ -90,6 +91,17 @@ class Part:
         """A dense float64 block on `device`, NaN where missing. Do not write to it."""
         return as_floats(self.read(columns, device, rows), self.missing_value)
 
+    def in_days(self) -> "Part":
+        """Dates as days since 1970 and durations as days, to the same digits in any unit."""
+        if self.dates is None:
+            return self
+        times = self.data.view(self.dates)
+        if np.datetime_data(self.dates) not in [(unit, 1) for unit in ("ms", "us", "ns")]:
+            times = times.astype(f"{self.dates.kind}8[s]")
+        day = np.timedelta64(1, "D") // np.array(1, times.dtype.str.replace("M", "m"))
+        days, rest = np.divmod(times.view(np.int64), day)
+        return Part(np.where(np.isnat(times), np.nan, days + rest / day), self.columns)
+
     def read_entries(self, columns: slice, device: Device) -> sparse.Entries:
         """The stored entries of a block of a sparse part, on `device`."""
         entries = sparse.column_entries(self.data, columns)
@@ -102,6 +114,32 @@ class Part:
         if device_of(self.data) == device and _is_computable(self.data):
             return 0
         return max(item_bytes(self.data), 1 if _is_computable(self.data) else 8)
+
+
+def dates_part(times: np.ndarray, columns: np.ndarray | None) -> Part:
+    """Dates or durations as their whole ticks, so that stamps a nanosecond apart stay apart."""
+    times = times.astype(times.dtype.newbyteorder("="), copy=False)
+    not_a_time = float(np.iinfo(np.int64).min) if np.isnat(times).any() else None
+    return Part(times.view(np.int64), columns, missing_value=not_a_time, dates=times.dtype)
+
+
+def with_missing(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """Values of which some may be missing: NaN or NaT, or masked where floats would lose them."""
+    if not missing.any():
+        return values
+    if values.dtype.kind in "Mm":
+        return np.where(missing, np.array("NaT", values.dtype), values)
+    if values.dtype.kind == "b" or (values.dtype.kind != "f" and is_past_floats(values)):
+        return np.ma.MaskedArray(values, missing)
+    return np.where(missing, np.result_type(values.dtype, np.float32).type(np.nan), values)
+
+
+def is_past_floats(values: np.ndarray) -> bool:
+    """Whether float64 may round some of these whole numbers, or did."""
+    if values.itemsize < 8:
+        return False
+    low, high = (extreme.reduce(values, axis=None) for extreme in (np.fmin, np.fmax))
+    return bool(high >= EXACT_FLOATS or low <= -EXACT_FLOATS)
 
 
 def as_floats(block: Array, missing_value: float | None) -> Array:
@@ -138,6 +176,11 @@ class Source:
     home: Device  # where the input lives, and so where results go
     names: np.ndarray | None = None  # a frame's column names
     index: Any = None  # a pandas frame's row labels
+
+    def with_parts(self, parts: Iterable[Part]) -> "Source":
+        """The same input, with its columns held in other parts."""
+        parts = tuple(parts)
+        return replace(self, parts=(replace(parts[0], columns=None),) if len(parts) == 1 else parts)
 
     def name_of(self, column: int) -> Any:
         return int(column) if self.names is None else self.names[column]

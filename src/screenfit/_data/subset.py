@@ -6,7 +6,15 @@ import numpy as np
 
 from .._backend import CPU, device_of, pick, sparse
 from .checks import some
-from .containers import as_array, is_bed, is_dask, read_features, stored_features
+from .containers import (
+    as_array,
+    is_annotated,
+    is_bed,
+    is_dask,
+    is_pydata_sparse,
+    read_features,
+    stored_features,
+)
 from .frames import as_frame, frame_of_fields, has_fields, is_pandas
 from .source import positions_by_name
 
@@ -46,6 +54,8 @@ def match_columns(
 def _own_names(X: Any) -> list[Any] | None:
     if is_bed(X):
         return X.sid.tolist()
+    if is_annotated(X):
+        return X.var_names.tolist()
     if has_fields(X):
         return frame_of_fields(X, "X").columns.tolist()
     frame = as_frame(X, lazy=True) if device_of(X) is CPU else None
@@ -69,6 +79,8 @@ def _take_fields(X: Any, names: list[Any]) -> Any:
 def take_columns(X: Any, positions: np.ndarray) -> Any:
     if has_fields(X):
         return _take_fields(X, frame_of_fields(X, "X").columns[positions].tolist())
+    if is_annotated(X) or is_pydata_sparse(X):
+        return X[:, positions]
     with device_of(X).activate():
         if sparse.is_sparse(X):
             return sparse.take_columns(X, positions)

@@ -1,360 +1,233 @@
-"""The rule that says which text columns hold measurements, and converts those.
+"""The one rule for a column of text, which looks at that column alone.
 
-A column of at most 10 distinct strings is levels, and so is a categorical. Beyond that, text that
-spells numbers or dates is read as them, unless it looks like codes.
+1. Text that spells numbers, dates, durations or true and false is read as those values. Where the
+   notation is unclear it is refused, unless it has so few distinct strings that they make levels.
+2. Bare whole numbers may also be codes, so the column's `Role` decides what they are.
+3. Anything else is words, and each distinct string is a level.
+
+Marks such as "NA" are missing values throughout. A categorical column is never changed.
 """
 
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from enum import IntEnum
-from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
 from .checks import some, warn
 from .levels import MAX_WHOLE_LEVELS
-from .source import MISSING_CODE, Part, Source
+from .notation import UnclearText, matches, read_spelled
+from .source import MISSING_CODE, Part, Source, dates_part, with_missing
+from .stores import joined
 
-# What stands for a gap among numbers or dates, in lower case. Among words these are words.
-_GAPS = frozenset(
-    {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "missing", "\\n"}
-    | {"?", "-", "--", ".", "..", "\N{EN DASH}", "\N{EM DASH}"}
+MARKS_AMONG_WORDS = frozenset(
+    {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?", "."}
 )
-MOSTLY = 0.8  # the share of a column's strings above which the others count as strays
-SAMPLE = 32
+# These could be levels among words: sodium, a strand, or the mildest of symptoms.
+MARKS = MARKS_AMONG_WORDS | {
+    *("", "na", "Na", "n.a.", "N.A.", "NAN", "NaT", "Null", "None", "NONE", "missing", "Missing"),
+    *("MISSING", "-", "--", "..", "\N{EN DASH}", "\N{EM DASH}", "#DIV/0!", "#VALUE!", "#NUM!"),
+}
 
-_SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
-_MINUS = "\N{MINUS SIGN}"
-_PLAIN = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII | re.IGNORECASE)
-# A number in some notation, perhaps with a currency, a unit or a limit of detection.
-_NUMBER_LIKE = re.compile(
-    rf"[<>≤≥~(]?=? ?[-+{_MINUS}]?[$€£¥]? ?-?[.,]?\d+([.,{_SPACERS}]\d{{3}})*([.,]\d*)?"
-    r"([eE][+-]?\d+)?\s?[-%$€£¥)]?|[-+]?\d+[.,]\d+ ?[^\W\d_]{1,4}(/[^\W\d_]{1,3})?"
-)
-_CLOCK = r"\d{1,2}:\d\d(:\d\d(\.\d+)?)?"
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAY = "|".join(
-    [
-        r"[12]\d{3}([-/.])\d\d?\2\d\d?",
-        r"(1[89]|2[01])\d\d-(0[1-9]|1[0-2])",
-        r"[0-3]?\d[-/][0-3]?\d[-/](\d\d|[12]\d{3})|[0-3]?\d\.[0-3]?\d\.[12]\d{3}",
-        r"[0-3]\d\.[01]\d\.\d\d",
-        rf"\d\d?[- ]{_MONTH}[-, ]+(\d\d|\d{{4}})|{_MONTH} \d\d?,? \d{{4}}",
-    ]
-)
-_DATE = re.compile(rf"({_DAY})((T|,? ){_CLOCK}.{{0,8}})?", re.IGNORECASE)
-_DURATION = re.compile(
-    r"(-?\d+ days?,? \+?)?\d+:[0-5]\d:[0-5]\d(\.\d+)?|-?\d+ days?|[0-2]?\d:[0-5]\d"
-)
+MOST_WARNINGS = 5  # for one argument
 
-PIECE_CELLS = 1 << 18  # text is coded in pieces, as its first codes take 8 bytes
-LABEL_FILL = 0.9
-CODE_DIGITS = 5  # as in a postcode
-EXACT_DIGITS = 15
+_WHOLE = re.compile(r"\d+")
+_CODE = re.compile(r"0\d.*|\d{16,}")  # a number would lose its leading zero or its last digits
+_NAME = re.compile(r"[^\W\d][\w ]*|\d+\+")
+_GENOTYPE = re.compile(r"((\w)[/|]?\2)+")  # in which case tells the alleles apart, as in Aa
 _has_digit = re.compile(r"\d").search
-_is_padded = re.compile(r"0\d").match
 
 
-class Spelled(NamedTuple):
-    values: np.ndarray  # float64, NaN for a string that has no clear value
-    dates: np.dtype | None = None  # the dtype whose ticks the values are
-    doubt: str | None = None  # why the values cannot be relied on, and the remedy
+class Role(IntEnum):
+    """What a column of text is for."""
 
-
-def is_gap(text: str) -> bool:
-    return text.lower() in _GAPS
-
-
-def is_number(text: str) -> bool:
-    return bool(_PLAIN.fullmatch(text))
-
-
-def spells(labels: np.ndarray, value: Any) -> np.ndarray:
-    """Which labels are `value`, or that number written out."""
-    if not isinstance(value, str | Real):
-        return np.zeros(len(labels), bool)
-    forms: set[Any]
-    if isinstance(value, str):
-        forms = {value, value.strip()}
-    else:
-        forms = {value, str(value), f"{float(value)}", f"{float(value)}".removesuffix(".0")}
-    return np.fromiter(map(forms.__contains__, labels.tolist()), bool, len(labels))
-
-
-def read_spelled(strings: np.ndarray) -> Spelled | None:
-    """What distinct strings, none of them a gap, stand for. None if they are mostly words."""
-    if (plain := _plain_numbers(strings)) is not None:
-        return Spelled(plain)
-    sample = strings[:: len(strings) // SAMPLE + 1]
-    for pattern, read in ((_DATE, _dates), (_DURATION, _durations), (_NUMBER_LIKE, _numbers)):
-        if _matches(pattern, sample).mean() > 0.5 and _matches(pattern, strings).mean() > MOSTLY:
-            return read(strings)
-    return None
-
-
-def _matches(pattern: re.Pattern[str], strings: np.ndarray) -> np.ndarray:
-    return np.fromiter(map(bool, map(pattern.fullmatch, strings)), bool, len(strings))
-
-
-def _plain_numbers(strings: np.ndarray) -> np.ndarray | None:
-    try:
-        values = strings.astype(np.float64)
-    except ValueError:
-        return None
-    return None if "_" in "".join(strings) else values  # float("1_2") is 12
-
-
-def _numbers(strings: np.ndarray) -> Spelled:
-    point, comma = (_in_notation(strings, *marks) for marks in (".,", ",."))
-    whole = [values for values in (point, comma) if not np.isnan(values).any()]
-    if len(whole) == 2 and len(differ := np.flatnonzero(point != comma)):
-        at = differ[0]
-        return Spelled(
-            np.where(point == comma, point, np.nan),
-            doubt=f"{strings[at]!r} may mean {point[at]:.15g} or {comma[at]:.15g}. Say which when "
-            "reading the file, as in read_csv(thousands=',') or read_csv(decimal=',')",
-        )
-    if whole:
-        return Spelled(whole[0])
-    best = min(point, comma, key=lambda values: np.isnan(values).sum())
-    stray = strings[np.isnan(best).argmax()]
-    return Spelled(
-        best,
-        doubt=f"{stray!r} is not a plain number like the others. Convert the column to numbers, "
-        "with NaN for missing values",
-    )
-
-
-def _in_notation(strings: np.ndarray, decimal: str, thousands: str) -> np.ndarray:
-    whole = rf"([1-9]\d?\d?([{thousands}{_SPACERS}]\d{{3}})+|\d+)"
-    pattern = rf"[-+{_MINUS}]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?|-?[iI]nf"
-    fits = _matches(re.compile(pattern, re.ASCII), strings)
-    plain = str.maketrans(decimal + _MINUS, ".-", thousands + _SPACERS)
-    values = np.full(len(strings), np.nan)
-    values[fits] = [float(text.translate(plain)) for text in strings[fits]]
-    return values
-
-
-def _dates(strings: np.ndarray) -> Spelled:
-    import pandas as pd
-    from pandas.tseries.api import guess_datetime_format
-
-    first = next(text for text in strings if _DATE.fullmatch(text))
-    forms: Sequence[Any] = ["ISO8601"]
-    if not first[:4].isdigit():
-        with warnings.catch_warnings(action="ignore"):  # pandas warns of the order that it finds
-            forms = [guess_datetime_format(first, dayfirst=order) for order in (False, True)]
-    dtype = np.dtype("M8[us]")
-    readings = [
-        _ticks(pd.to_datetime(strings, format=form, errors="coerce", utc=True), dtype)
-        for form in dict.fromkeys(filter(None, forms))
-    ]
-    whole = [ticks for ticks in readings if not np.isnan(ticks).any()]
-    if len(whole) == 2 and (whole[0] != whole[1]).any():
-        doubt = f"{strings[(whole[0] != whole[1]).argmax()]!r} may have the day or the month first"
-    elif whole:
-        return Spelled(whole[0], dtype)
-    elif readings:
-        best = min(readings, key=lambda ticks: np.isnan(ticks).sum())
-        doubt = f"{strings[np.isnan(best).argmax()]!r} is not a date like the others"
-    else:
-        doubt = f"the order and century of {first!r} are not clear"
-    remedy = "Convert the column, as in pandas.to_datetime(column, format='%d/%m/%Y')"
-    return Spelled(np.full(len(strings), np.nan), dtype, f"{doubt}. {remedy}")
-
-
-def _durations(strings: np.ndarray) -> Spelled:
-    import pandas as pd
-
-    dtype, fits = np.dtype("m8[us]"), _matches(_DURATION, strings)
-    full = [text + ":00" * (text.count(":") == 1) for text in np.where(fits, strings, "NaT")]
-    ticks = _ticks(pd.to_timedelta(full, errors="coerce"), dtype)
-    if not np.isnan(ticks).any():
-        return Spelled(ticks, dtype)
-    doubt = f"{strings[np.isnan(ticks).argmax()]!r} is not a duration like the others"
-    return Spelled(ticks, dtype, f"{doubt}. Convert the column with pandas.to_timedelta")
-
-
-def _ticks(times: Any, dtype: np.dtype) -> np.ndarray:
-    return np.where(times.isna(), np.nan, times.to_numpy(dtype).view(np.int64))
-
-
-class Want(IntEnum):
-    """What the caller asks of a text column."""
-
-    AS_WRITTEN = 0
-    LEVELS = 1  # in which "NA" and the like are missing, if the rest are numbers
-    TERM = 2  # of a model, where text is the usual way to ask for dummies
-    FEATURE = 3
-    RESPONSE = 4
-    NUMBERS = 5
+    DECLARED = 0  # the caller asked for a level for each string, so nothing is changed
+    LABELS = 1  # names of groups, such as strata, which are never converted
+    TERM = 2  # of a model, where whole numbers that repeat ask for dummies, as in R
+    RESPONSE = 3  # where a few whole numbers keep their spelling, as the names of classes
+    FEATURE = 4
+    NUMBERS = 5  # as for weights, where even "007" is a number
 
 
 class _Verdict(NamedTuple):
-    values: np.ndarray | None = None  # for each string, if the column is to hold them
-    dates: np.dtype | None = None
-    drops_gaps: bool = False  # whether it stays text, in which "NA" and the like are missing
-    guess: str | None = None  # what whole numbers were taken for, if they may be the other
+    """What becomes of the distinct strings of a column."""
+
+    missing: np.ndarray  # which of them mark a missing value
+    values: np.ndarray | None = None  # of the others, unless they stay levels
+    note: str | None = None  # a warning's text, which follows the column's name
+
+
+def parse_text(source: Source, argument: str, roles: Role | np.ndarray, remedy: str) -> Source:
+    """Apply the rule to each column of text. `remedy` says how a user keeps every string."""
+    if not any(part.is_text for part in source.parts):
+        return source
+    roles, parts = np.broadcast_to(roles, source.shape[1]), list[Part]()
+    noted = defaultdict(list)
+    for part in source.parts:
+        if part.labels is None or not part.is_text or _are_plain_words(part.labels):
+            parts.append(part)
+            continue
+        verdicts = []
+        for members, used in _columns_alike(part, roles[part.positions()]):
+            columns, strings = part.positions()[members], part.labels[used[used != MISSING_CODE]]
+            role = Role(roles[columns[0]])
+            try:
+                verdict = _judge(strings, role, source.shape[0])
+            except UnclearText as cause:
+                raise ValueError(
+                    f"{source.describe(columns[0], argument)} holds numbers or dates stored as "
+                    f"text, but {cause}."
+                    + f" If each string is a level of its own, {remedy}."
+                    * (role != Role.NUMBERS)
+                ) from None
+            verdicts.append((members, used, verdict))
+            if verdict.note:
+                noted[verdict.note].extend(columns.tolist())
+        parts.extend(_converted(part, verdicts))
+    for note, columns in list(noted.items())[:MOST_WARNINGS]:
+        others = some([source.name_of(at) for at in sorted(columns)[1:]])
+        warn(
+            f"{source.describe(min(columns), argument)} {note} To keep each string as a level, "
+            f"{remedy}." + f" The same goes for {others}." * bool(others)
+        )
+    return source.with_parts(parts)
+
+
+def _judge(strings: np.ndarray, role: Role, rows: int) -> _Verdict:
+    """The rule, for the distinct strings of one column."""
+    if role == Role.DECLARED:
+        return _Verdict(np.zeros(len(strings), bool))
+    missing = np.fromiter(map(MARKS.__contains__, strings), bool, len(strings))
+    rest = strings[~missing]
+    if role == Role.NUMBERS and not len(rest):
+        return _Verdict(missing, np.empty(0))
+    if not len(rest) or (role == Role.LABELS and not missing.any()):
+        return _judge_words(strings)
+    is_few = len(rest) <= MAX_WHOLE_LEVELS
+    try:
+        # A few strings such as "1:20" and "7 days" are more often the names of conditions.
+        values = read_spelled(rest, durations=role == Role.NUMBERS or not is_few)
+    except UnclearText as cause:
+        # Whole numbers may stand beside names, as chromosomes 1 to 22 do beside X and Y.
+        are_names = (matches(_WHOLE, rest) | matches(_NAME, rest)).all()
+        if role == Role.LABELS or (is_few and are_names):
+            return _judge_words(strings)
+        can_be_levels = is_few or (are_names and len(rest) <= rows / 2)
+        if len(rest) > 2 and (role == Role.NUMBERS or not can_be_levels):
+            raise
+        return _Verdict(missing, None, f"was read as levels, because {cause}.")
+    if values is None:
+        return _judge_words(strings)
+    if role == Role.LABELS:
+        return _Verdict(missing)
+    if role == Role.NUMBERS or values.dtype.kind != "f":
+        return _Verdict(missing, values)
+    return _judge_numbers(rest, _Verdict(missing, values), role, rows)
+
+
+def _judge_numbers(strings: np.ndarray, numbers: _Verdict, role: Role, rows: int) -> _Verdict:
+    """Choose between the verdict `numbers` and levels, for strings that may be codes."""
+    levels, are_whole = numbers._replace(values=None), matches(_WHOLE, strings).all()
+    if matches(_CODE, strings).any():
+        note = "was read as levels, because of its leading zeros. Convert measurements to numbers."
+        return levels._replace(note=None if are_whole else note)
+    # A mark explains why a file's reader left numbers as text. Without one, it may be meant.
+    if numbers.missing.any() or not are_whole:
+        return numbers
+    if len(strings) <= MAX_WHOLE_LEVELS:
+        return numbers if role == Role.FEATURE else levels
+    widths = set(map(len, strings))
+    are_postcodes = len(widths) == 1 and min(widths) >= 5
+    are_numbered = max(map(int, strings)) <= len(strings)  # from 0 or 1, as classes are
+    if len(strings) > rows / 2 or not (role == Role.TERM or are_postcodes or are_numbered):
+        return numbers._replace(
+            note="has whole numbers stored as text, which were read as numbers."
+        )
+    note = "has whole numbers stored as text, which were read as levels. Convert measurements."
+    return levels._replace(note=None if role == Role.RESPONSE else note)
+
+
+def _judge_words(strings: np.ndarray) -> _Verdict:
+    missing = np.fromiter(map(MARKS_AMONG_WORDS.__contains__, strings), bool, len(strings))
+    notes = []
+    if missing.any():
+        notes.append(f"holds {some(strings[missing])}, which was read as a missing value.")
+    if twins := _twins(strings[~missing]):
+        notes.append(
+            f"holds both {twins[0]!r} and {twins[1]!r}, which were read as different levels. If "
+            "they mean the same, spell them alike."
+        )
+    return _Verdict(missing, None, " It also ".join(notes) or None)
+
+
+def _twins(strings: np.ndarray) -> tuple[str, str] | None:
+    """Two words that differ only in case, in the width of their letters or by a final stop."""
+    seen: dict[str, str] = {}
+    for text in strings:
+        plain = normalize("NFKC", text).casefold().removesuffix(".")
+        if seen.setdefault(plain, text) is not text and not _GENOTYPE.fullmatch(plain):
+            return seen[plain], text
+    return None
+
+
+def _are_plain_words(labels: np.ndarray) -> bool:
+    """Whether the rule leaves any column of these strings alone, so that none needs a look."""
+    if any(map(_has_digit, labels)) or not MARKS.isdisjoint(labels) or _twins(labels):
+        return False
+    return not any(label.lower() in ("true", "false") for label in labels)
+
+
+def _columns_alike(part: Part, roles: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The columns of a part that have the same role and the same codes, and those codes."""
+    assert part.labels is not None
+    groups, can_count = defaultdict(list), len(part.labels) <= part.data.shape[0]
+    for at, (role, codes) in enumerate(zip(roles.tolist(), part.data.T, strict=True)):
+        used = np.bincount(codes + 1).nonzero()[0] - 1 if can_count else np.unique(codes)
+        groups[role, used.astype(np.intp).tobytes()].append(at)
+    for (_, used_bytes), members in groups.items():
+        yield np.array(members), np.frombuffer(used_bytes, np.intp)
+
+
+def _converted(
+    part: Part, verdicts: list[tuple[np.ndarray, np.ndarray, _Verdict]]
+) -> Iterator[Part]:
+    """The parts that a part of text becomes, given the columns, codes and verdict of each group."""
+    assert part.labels is not None
+    if not any(one.values is not None or one.missing.any() for _, _, one in verdicts):
+        yield part
+        return
+    place, found = np.zeros(len(part.labels) + 1, np.int32), defaultdict(list)
+    for members, used, (is_mark, values, _) in verdicts:
+        missing = np.append(np.ones(len(used) - len(is_mark), bool), is_mark)  # with MISSING_CODE
+        if values is None:
+            table = np.where(missing, MISSING_CODE, used).astype(part.data.dtype)
+        else:
+            table = np.zeros(len(used), _narrowest(values))
+            table[~missing] = values
+            table = with_missing(table, missing)
+        place[used] = np.arange(len(used))
+        found[values is None, table.dtype].append((members, table[place[part.data[:, members]]]))
+    for (is_text, dtype), groups in found.items():
+        members = np.concatenate([members for members, _ in groups])
+        cells, order = joined([cells for _, cells in groups], 1), np.argsort(members)
+        cells, columns = cells[:, order], part.positions()[members[order]]
+        if is_text:
+            yield replace(part, data=cells, columns=columns)
+        else:
+            yield dates_part(cells, columns) if dtype.kind in "Mm" else Part(cells, columns)
+
+
+def _narrowest(values: np.ndarray) -> np.dtype:
+    """Genotypes and other small whole numbers take one byte each."""
+    is_small = values.dtype.kind == "f" and (np.abs(values) < 100).all() and not (values % 1).any()
+    return np.dtype(np.int8) if is_small else values.dtype
 
 
 def look_like_labels(distinct: np.ndarray, rows: int) -> bool:
     """Whether distinct whole numbers may be the numbers of classes."""
     low, count = distinct.min(), len(distinct)
-    return bool(low in (0, 1) and LABEL_FILL * (distinct.max() - low + 1) <= count <= rows / 2)
-
-
-def parse_text(
-    features: Source, argument: str, wants: np.ndarray, remedy: str, missing_value: Any = None
-) -> Source:
-    """`wants` has a Want for each column, and `remedy` says how a user asks for levels."""
-    reader = _Reader(features, argument, wants, remedy, missing_value, defaultdict(list))
-    parts = tuple(new for part in features.parts for new in reader.parts(part))
-    for guess, positions in reader.guessed.items():
-        names = some([features.name_of(at) for at in sorted(positions)])
-        where = argument if features.shape[1] == 1 else f"these columns of {argument}: {names}"
-        other = f"codes, {remedy}" if guess == "numbers" else "measurements, convert it to numbers"
-        warn(
-            f"Whole numbers stored as text were read as {guess} in {where}. If a column holds "
-            f"{other}."
-        )
-    return replace(features, parts=parts)
-
-
-@dataclass(frozen=True)
-class _Reader:
-    features: Source
-    argument: str
-    wants: np.ndarray
-    remedy: str
-    missing_value: Any
-    guessed: dict[str, list[int]]
-
-    def parts(self, part: Part) -> Iterator[Part]:
-        labels, positions = part.labels, part.positions()
-        if labels is None or not part.is_text or not any(map(_has_digit, labels)):
-            yield part
-            return
-        gaps = np.fromiter(map(is_gap, labels), bool, len(labels))
-        gaps |= spells(labels, self.missing_value)
-        wants = self.wants[positions]
-        if len(labels) <= MAX_WHOLE_LEVELS and not gaps.any() and wants.max() < Want.NUMBERS:
-            yield part
-            return
-
-        changed: dict[Any, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = defaultdict(list)
-        drops_gaps = np.zeros(part.width, bool)
-        for members, used in _alike(part, wants):
-            marks, used = int(gaps[used].sum()), used[~gaps[used]]
-            verdict = self._judge(labels[used], marks, positions[members[0]])
-            drops_gaps[members] = verdict.drops_gaps and marks
-            if verdict.values is not None:
-                changed[verdict.dates].append((members, used, verdict.values))
-            if verdict.guess is not None:
-                self.guessed[verdict.guess] += positions[members].tolist()
-
-        stays = np.ones(part.width, bool)
-        for dates, found in changed.items():
-            members, values = _look_up(part, found)
-            stays[members] = False
-            yield _holding(Part(values, dates=dates), positions[members], self.features)
-        if stays.any():
-            codes = part.data if stays.all() else part.data[:, stays]
-            if drops_gaps.any():
-                dropped = np.append(gaps, True)[codes] & drops_gaps[stays]
-                codes = np.where(dropped, MISSING_CODE, codes)
-            yield _holding(replace(part, data=codes), positions[stays], self.features)
-
-    def _judge(self, strings: np.ndarray, marks: int, position: int) -> _Verdict:
-        """A column that holds `strings`, and `marks` others that may stand for gaps."""
-        want = Want(self.wants[position])
-        if want == Want.AS_WRITTEN or (marks > 1 and not len(strings)):
-            return _Verdict()
-        if not len(strings):
-            return _Verdict(np.empty(0)) if want == Want.NUMBERS else _Verdict(drops_gaps=True)
-        stays = want == Want.LEVELS or (want < Want.NUMBERS and len(strings) <= MAX_WHOLE_LEVELS)
-        if (stays and not marks) or (spelled := read_spelled(strings)) is None:
-            return _Verdict()
-        values, dates, doubt = spelled
-        if stays or (dates is not None and want == Want.TERM):
-            return _Verdict(drops_gaps=doubt is None)
-        if dates is None and want < Want.NUMBERS:
-            if verdict := _judge_whole(strings, values, marks, want, self.features.shape[0]):
-                return verdict
-            if doubt is None and (padded := next(filter(_is_padded, strings), None)):
-                doubt = f"{padded!r} has a leading zero, as a code may. Convert it to numbers"
-        if doubt is not None:
-            raise ValueError(
-                f"{self.features.describe(position, self.argument)} holds "
-                f"{'numbers' if dates is None else 'dates or times'} stored as text, but {doubt}."
-                + f" If each string is a level of its own, {self.remedy}."
-                * int(want < Want.NUMBERS)
-            )
-        return _Verdict(values, dates)
-
-
-def _judge_whole(
-    strings: np.ndarray, values: np.ndarray, marks: int, want: Want, rows: int
-) -> _Verdict | None:
-    """Many whole numbers may be codes or measurements. None if nothing suggests codes."""
-    known = ~np.isnan(values)
-    digits, clean = strings[known], bool(known.all())
-    if not (len(digits) and all(text.removesuffix(".0").isdigit() for text in digits)):
-        return None
-    bare, widths = all(map(str.isdigit, digits)), set(map(len, digits))
-    repeated, is_term = len(strings) <= rows / 2, want == Want.TERM
-    if bare and (max(widths) > EXACT_DIGITS or any(map(_is_padded, digits))):
-        return _Verdict(drops_gaps=clean)
-    if bare and repeated and len(widths) == 1 and max(widths) >= CODE_DIGITS:
-        return _Verdict(drops_gaps=clean, guess=None if is_term else "levels")
-    # A mark such as "?" explains why numbers were left as text. Without one, it may be meant.
-    explained = clean and marks > 0
-    if look_like_labels(values[known], rows) and (is_term or not explained):
-        return _Verdict(drops_gaps=clean, guess="levels" if want == Want.FEATURE else None)
-    if explained or not clean:
-        return None
-    if is_term:
-        return _Verdict() if repeated else _Verdict(values)
-    return _Verdict(values, guess="numbers" if bare else None)
-
-
-def _alike(part: Part, wants: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Columns that hold the same labels and are wanted alike, and those labels' codes."""
-    assert part.labels is not None
-    count, (rows, width) = len(part.labels), part.data.shape
-    if count > 59 or width == 1:
-        for at, codes in enumerate(part.data.T):
-            codes = codes[codes != MISSING_CODE]
-            used = np.unique(codes) if count > rows else np.flatnonzero(np.bincount(codes))
-            yield np.array([at]), used
-        return
-    bits, step = np.append(8 << np.arange(count), 0), max(PIECE_CELLS // rows, 1)
-    keys = wants.astype(np.int64)
-    for start in range(0, width, step):
-        run = slice(start, start + step)
-        keys[run] |= np.bitwise_or.reduce(bits[part.data[:, run]], axis=0)
-    order = np.argsort(keys, kind="stable")
-    for members in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
-        yield members, np.flatnonzero(keys[members[0]] & bits)
-
-
-def _look_up(
-    part: Part, found: list[tuple[np.ndarray, np.ndarray, np.ndarray]]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The columns in `found`, rising, and their values."""
-    assert part.labels is not None
-    columns = np.sort(np.concatenate([members for members, _, _ in found]))
-    cells = np.empty((part.data.shape[0], len(columns)), order="F")
-    table = np.full(len(part.labels) + 1, np.nan)
-    for members, used, values in found:
-        table[used] = values  # "1,500" may mean one thing here and another in the next column
-        cells[:, np.searchsorted(columns, members)] = table[part.data[:, members]]
-        table[used] = np.nan
-    return columns, cells
-
-
-def _holding(part: Part, positions: np.ndarray, features: Source) -> Part:
-    return replace(part, columns=None if len(positions) == features.shape[1] else positions)
+    return bool(low in (0, 1) and 0.9 * (distinct.max() - low + 1) <= count <= rows / 2)

@@ -1,19 +1,22 @@
-"""Reads X, y and a model's terms, each with its text parsed as suits it."""
+"""Reads X, a model's terms and plain numbers, and points out what may be a mistake in them."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .cells import is_past_floats
-from .checks import check_flag, warn
-from .containers import Vector, mark_missing, one_column, read_features, with_names
-from .source import MISSING_CODE, Part, Source
-from .text import Want, parse_text
+from .._backend import to_host
+from .checks import some, warn
+from .containers import DECLARE, mark_missing, read_features, with_names
+from .source import MISSING_CODE, Part, Source, computable, is_past_floats
+from .text import Role, parse_text
 
 # What pandas, Polars and Arrow call the column of row numbers that pandas writes to a file.
-_INDEX_NAMES = ("Unnamed: 0", "", "__index_level_0__")
-_DECLARE = "make the column a categorical"
+INDEX_NAMES = ("Unnamed: 0", "", "__index_level_0__")
+# What PLINK, its readers and survey files write for a missing number.
+MISSING_CODES = np.array([-9, -99, -127, -128, -999, -9999, 99, 999, 9999])
+SEARCHED_CELLS = 1 << 17  # the search for those looks at the first rows and columns alone
+SEARCHED_COLUMNS = 256
 
 
 def read_predictors(
@@ -23,85 +26,111 @@ def read_predictors(
     categorical: Any = None,
     numeric: bool = False,
 ) -> Source:
-    """The X of a screen or scan. `numeric` is for methods that use values, not levels."""
-    features = with_names(read_features(X, "X", in_slabs=True), names)
+    """The X of a screen or scan. With `numeric` all columns are numbers, or else it is refused.
+
+    Two levels then count as 0 and 1, and more ordered categories as 0, 1, 2 and so on.
+    """
+    features = with_names(read_features(X, "X", missing_value, lazily=True), names)
     _check_exact(features)
     _warn_of_index(features)
-    if numeric:
-        return as_measurements(mark_missing(features, missing_value), "X")
-    if has_text(features):
-        wants = np.full(features.shape[1], Want.FEATURE)
+    if any(part.is_text for part in features.parts):
+        roles = np.full(features.shape[1], Role.NUMBERS if numeric else Role.FEATURE)
         if isinstance(categorical, bool | np.bool_):
-            wants[:] = Want.AS_WRITTEN if categorical else Want.NUMBERS
+            roles[:] = Role.DECLARED if categorical else Role.NUMBERS
         elif categorical is not None:
-            wants[features.find("categorical", categorical)] = Want.AS_WRITTEN
-        features = parse_text(features, "X", wants, "list it in categorical=", missing_value)
-    return mark_missing(features, missing_value)
-
-
-def read_y(y: Any, categorical_y: bool | None = None, numeric: bool = False) -> Vector:
-    """The y of a screen, as classes or numbers. `numeric` is as for X."""
-    features, want = read_features(y, "y"), Want.RESPONSE
-    if categorical_y is not None:
-        want = Want.AS_WRITTEN if check_flag("categorical_y", categorical_y) else Want.NUMBERS
-    vector = one_column(features, "y")
-    if vector.part.labels is None:
-        return vector
-    if want == Want.NUMBERS or (numeric and want == Want.RESPONSE):
-        vector = one_column(as_measurements(features, "y", want != Want.NUMBERS), "y")
-        if vector.part.labels is None and vector.part.missing_value is not None:
-            return replace(vector, part=Part(vector.floats()[:, None]))
-        return vector
-    return one_column(parse_text(features, "y", np.array([want]), "pass categorical_y=True"), "y")
+            roles[features.find("categorical", categorical)] = Role.DECLARED
+        remedy = DECLARE if numeric else "list the column in categorical="
+        features = mark_missing(parse_text(features, "X", roles, remedy), missing_value)
+    if missing_value is None:
+        warn_of_codes(features, "X", "pass missing_value={}")
+    if numeric:
+        return features.with_parts(_levels_as_numbers(part, features) for part in features.parts)
+    return features
 
 
 def parse_terms(features: Source, argument: str, numbers: np.ndarray | None = None) -> Source:
-    """For covariates and designs, where text means dummies unless it is plainly a measurement.
+    """Covariates or a design, in which the text that is left will become dummies.
 
     To repeat an earlier design, `numbers` marks the columns that were numbers in it.
     """
-    if not has_text(features):
-        return features
-    wants = np.full(features.shape[1], Want.TERM)
-    if numbers is not None:
-        wants = np.where(numbers, Want.NUMBERS, Want.LEVELS)
-    return parse_text(features, argument, wants, _DECLARE)
+    roles = Role.TERM if numbers is None else np.where(numbers, Role.NUMBERS, Role.LABELS)
+    features = parse_text(features, argument, roles, DECLARE)
+    if numbers is None:
+        warn_of_codes(features, argument)
+    return features
 
 
-def as_measurements(features: Source, argument: str, two_levels: bool = True) -> Source:
-    """For what needs numbers: ordered categories count 0, 1, 2, and text the numbers it spells.
-
-    Other labels are left for the caller to refuse. With `two_levels` the caller reads two levels as
-    0 and 1, so nothing changes unless a column has more.
-    """
-    coded = [part for part in features.parts if part.labels is not None]
-    if not coded or (two_levels and not any(map(_has_three_levels, coded))):
-        return features
-    features = parse_text(features, argument, np.full(features.shape[1], Want.NUMBERS), _DECLARE)
-    return replace(features, parts=tuple(map(_ranks, features.parts)))
-
-
-def has_text(features: Source) -> bool:
-    return any(part.is_text for part in features.parts)
-
-
-def _has_three_levels(part: Part) -> bool:
-    if part.labels is None or len(part.labels) < 3:
-        return False
-    for codes in (part.data[:, :64], part.data):
-        high = codes.max(axis=0)
-        low = codes.view(f"u{codes.itemsize}").min(axis=0)  # in which MISSING_CODE is the largest
-        if ((codes > low.view(codes.dtype)) & (codes < high)).any():
-            return True
-    return False
+def read_numbers(data: Any, argument: str) -> Source:
+    """Read what must hold numbers, booleans, dates or text that spells them, such as weights."""
+    features = parse_text(read_features(data, argument), argument, Role.NUMBERS, DECLARE)
+    for part in features.parts:
+        if part.labels is not None:
+            codes = np.unique(part.data[:, 0])
+            levels = part.labels[codes[codes != MISSING_CODE]]
+            raise TypeError(
+                f"{features.describe(part.positions()[0], argument)} must hold numbers or "
+                f"booleans, but it holds text or categories such as {some(levels)}. Convert it, "
+                "keeping missing values as NaN. For two classes, map them to 0 and 1."
+            )
+    warn_of_codes(features, argument)
+    return features
 
 
-def _ranks(part: Part) -> Part:
-    return Part(part.data, part.columns, missing_value=MISSING_CODE) if part.is_ordered else part
+def _levels_as_numbers(part: Part, features: Source) -> Part:
+    if part.labels is None:
+        return part
+    codes, high = part.data, part.data.max(axis=0)
+    # Without its sign, MISSING_CODE is the largest code.
+    low = codes.view(f"u{codes.itemsize}").min(axis=0).view(codes.dtype)
+    has_more = ((codes > low) & (codes < high)).any(axis=0)
+    if has_more.any() and not part.is_ordered:
+        raise ValueError(
+            f"Column {features.name_of(part.positions()[has_more.argmax()])!r} of X is text or "
+            "categorical with more than two levels, which have no slope. Make it dummies or an "
+            "ordered categorical, or use screen(X, y) with method='lr'."
+        )
+    values = np.where(has_more, codes - low, codes > low) if has_more.any() else codes > low
+    values = values.astype(codes.dtype if has_more.any() else np.int8)
+    np.copyto(values, MISSING_CODE, where=codes == MISSING_CODE)
+    return Part(values, part.columns, missing_value=MISSING_CODE)
+
+
+def warn_of_codes(features: Source, argument: str, remedy: str = "replace {} with NaN") -> None:
+    """Point out a value such as -9 that lies far from all others in its column."""
+    for part in features.parts:
+        for column, code in _missing_codes(part):
+            subject = argument if part.is_sparse else features.describe(column, argument)
+            warn(
+                f"{subject} holds {code}, far from its other values, and it was read as a number. "
+                f"If it marks a missing value, {remedy.format(code)}."
+            )
+            return
+
+
+def _missing_codes(part: Part) -> Iterator[tuple[int, int]]:
+    if part.is_stored or part.dates or part.missing_value is not None or part.is_boolean:
+        return
+    if part.is_sparse:  # its entries and a zero, as one column
+        cells = np.append(to_host(part.data.data[:SEARCHED_CELLS]), 0)[:, None]
+    else:
+        width = min(part.width, SEARCHED_COLUMNS)
+        rows = min(part.data.shape[0], SEARCHED_CELLS // width)
+        cells = np.asarray(to_host(computable(part.data[:rows, :width])))
+    low, high = np.fmin.reduce(cells, axis=None), np.fmax.reduce(cells, axis=None)
+    for code in MISSING_CODES[(low <= MISSING_CODES) & (high >= MISSING_CODES)].tolist():
+        found = cells == code
+        for column in np.flatnonzero(found.any(axis=0)) if found.any() else ():
+            others = cells[~found[:, column], column].astype(float)
+            least, most = (ends.reduce(others, initial=np.nan) for ends in (np.fmin, np.fmax))
+            # Skewed data have lone large values, so a positive code must lie farther out.
+            if (least > code / 2 if code < 0 else least < most < code / 4) and (
+                found[:, column].sum() > 1 or least >= 0 > code
+            ):
+                yield part.positions()[column], code
 
 
 def _check_exact(features: Source) -> None:
-    """Whole numbers with gaps are counted as floats, which must keep them apart."""
+    """Whole numbers with missing values are counted as floats, which must keep them apart."""
     for part in features.parts:
         cells = part.data
         if not (
@@ -122,7 +151,7 @@ def _warn_of_index(features: Source) -> None:
     if features.names is None or features.shape[1] == 1:
         return
     for name in (features.names[0], features.names[-1]):
-        if isinstance(name, str) and name in _INDEX_NAMES:
+        if isinstance(name, str) and name in INDEX_NAMES:
             warn(
                 f"X has a column named {name!r}, which looks like the row index of the file that "
                 "it was read from, and was tested as a feature. Drop it, or read the file with "

@@ -15,11 +15,9 @@ from .._data import (
     Matrix,
     Numbers,
     Part,
-    Source,
     StoredStack,
     Vector,
     any_stack,
-    any_vector,
     as_numbers,
     check_indexes,
     count_axes,
@@ -31,13 +29,14 @@ from .._data import (
     parse_terms,
     read_features,
     read_groups,
+    read_numbers,
     read_stack,
+    read_vector,
     settle,
     some,
     stacked_clusters,
-    warn_of_spelled,
 )
-from .._linear import ONE_RESPONSE, FitOptions, Model, Problem
+from .._linear import FitOptions, Model, Problem
 
 
 class Side(NamedTuple):
@@ -120,7 +119,7 @@ def _assemble(
             clusters = stacked_clusters(given)
             inputs["clusters"] = clusters.codes, None
         else:
-            vector = any_vector(given, "clusters")
+            vector = read_vector(given, "clusters")
             inputs["clusters"] = vector.part.data, vector.index
     keys = read_keys(extras.by, table)
     batch = common_batch(inputs, keys)
@@ -165,18 +164,9 @@ def read_design(
     if count_axes(X) > 2:
         stack, home = any_stack(X, argument)
         return Side(stack, Layout(stack.shape[-1]), home)
-    if is_plain(X) and X.ndim == 2 and not (known and known.levels):
-        return Side(Numbers(Part(X)), Layout(X.shape[1]))
     features = read_features(X, argument)
     numbers = known and ~np.isin(np.arange(features.shape[1]), list(known.levels))
     features = parse_terms(features, argument, numbers)
-    if known is None and used is None:
-        texts = (part for part in features.parts if part.is_text)
-        warn_of_spelled(
-            (features.name_of(column), part, at)
-            for part in texts
-            for at, column in enumerate(part.positions())
-        )
     return Side(*matrix_design(features, intercept, known, used), features.home, features.index)
 
 
@@ -186,25 +176,11 @@ def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
     if axes > 2 or (axes == 2 and not many):
         stack, _ = any_stack(y, "y", add_axis=not many)
         return Side(stack, Layout(stack.shape[-1])), many
-    if is_plain(y) and axes == 1:
-        return Side(Numbers(Part(y[:, None])), ONE_RESPONSE), many
-    features = _as_numbers(read_features(y, "y"), "y")
-    for part in features.parts:
-        if part.labels is not None:
-            raise TypeError(
-                f"y must hold numbers or booleans, but it holds text or categories such as "
-                f"{some(part.labels[:1])}. "
-                "Convert it; for two classes, compare it with one of them, as in y == 'case'."
-            )
+    features = read_numbers(y, "y")
     matrix, layout = matrix_design(features, True)
     if not isinstance(matrix, Numbers) or matrix.part.is_stored:  # blocks are cut from one array
         matrix = Numbers(Part(matrix.read(ALL, ALL, ALL, CPU)[0]))
     return Side(matrix, layout, features.home, features.index), many
-
-
-def _as_numbers(features: Source, argument: str) -> Source:
-    """Text as the numbers that it spells. Categories have none, even if they are ordered."""
-    return parse_terms(features, argument, np.ones(features.shape[1], bool))
 
 
 def look_up(argument: str, value: Any, table: DataTable | None) -> Any:
@@ -257,7 +233,7 @@ def read_keys(by: Any, table: DataTable | None) -> list[Vector]:
     if count_axes(by) == 2 and is_frame(by):
         table = DataTable(by, "by")
         return [table.vector(name) for name in table.names]
-    return [any_vector(by, "by")]
+    return [read_vector(by, "by")]
 
 
 def _is_stack(values: Any, rows: int) -> bool:
@@ -270,13 +246,7 @@ def read_weights(weights: Any, rows: int) -> tuple[Numbers, Any]:
         numbers, index = read_stack(weights, "weights", add_axis=True), None
         values = numbers.part.data[..., 0]
     else:
-        vector = any_vector(weights, "weights")
-        if vector.part.is_text:
-            vector = one_column(
-                _as_numbers(read_features(weights, "weights"), "weights"), "weights"
-            )
-        if vector.part.labels is not None:
-            raise TypeError(f"weights must be numbers; got text such as {vector.part.labels[0]!r}.")
+        vector = one_column(read_numbers(weights, "weights"), "weights")
         numbers, index = as_numbers(vector.part), vector.index
         values = vector.part.data[:, 0] if is_plain(vector.part.data) else vector.floats()
     home = device_of(values)

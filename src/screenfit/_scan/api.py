@@ -15,7 +15,6 @@ from .._data import (
     Part,
     Source,
     as_floats,
-    as_measurements,
     check_choice,
     check_count,
     check_flag,
@@ -27,6 +26,7 @@ from .._data import (
     matrix_design,
     parse_terms,
     read_features,
+    read_outcomes,
     read_predictors,
     settle,
     some,
@@ -191,7 +191,10 @@ def _read(
     check_choice("cov", cov, [None, "classical", *LEVERAGE_POWER])
     y = settle(y, "y")
     features = in_days(read_predictors(X, missing_value, names, numeric=True))
-    responses = in_days(as_measurements(read_features(y, "y"), "y"))
+    outcomes = read_outcomes(y, numeric=True)
+    responses = in_days(outcomes.source)
+    if all(part.is_ordered for part in responses.parts):
+        responses = responses.with_parts([Part(outcomes.values)])
     none = covariates is None or getattr(covariates, "shape", ())[1:] == (0,)
     given = None if none else read_features(covariates, "covariates")
     check_rows(X=features, y=responses, covariates=given)

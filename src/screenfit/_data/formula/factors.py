@@ -11,8 +11,8 @@ from formulaic.transforms.contrasts import Contrasts, CustomContrasts
 from ..._backend import CPU
 from ..cells import array_parts
 from ..checks import some
-from ..containers import Vector
-from ..datatable import DataTable, any_vector, warn_of_spelled
+from ..containers import Vector, read_vector
+from ..datatable import DataTable
 from ..design import Dummies, as_numbers, code_levels
 from ..source import MISSING_CODE, Part
 from ..stacks import ALL, Matrix
@@ -81,10 +81,7 @@ class Evaluator:
     def __call__(self, code: str, method: str) -> Factor:
         if method == "lookup":
             if self._is_column(code):
-                is_new, vector = code not in self.recipe.levels, self._vector(code)
-                if is_new:
-                    warn_of_spelled([(code, vector.part, 0)])
-                return self._read(code, vector)
+                return self._read(code, self._vector(code))
             if not hasattr(self.recipe.constants.get(code, self.names.get(code)), "__len__"):
                 raise self._no_column(code)
             return self._factor(code, self._look_up(code))
@@ -165,7 +162,7 @@ class Evaluator:
         metadata = getattr(value, "__formulaic_metadata__", None)
         value = getattr(value, "__wrapped__", value)
         if metadata is not None and metadata.kind.value == "categorical":
-            return self._read(code, any_vector(value, code), Categorical(value))
+            return self._read(code, read_vector(value, code), Categorical(value))
         fields = getattr(metadata, "column_names", None) or getattr(value, "columns", None)
         if isinstance(value, dict):
             fields = [key for key in value if not str(key).startswith("__")]
@@ -181,7 +178,7 @@ class Evaluator:
 
     def _own(self, values: Any, code: str) -> Vector:
         self.table.check_index(values, code)
-        return any_vector(values, code)
+        return read_vector(values, code)
 
     def _read(self, code: str, vector: Vector, marked: Categorical | None = None) -> Factor:
         part, known = vector.part, self.recipe.levels.get(code)

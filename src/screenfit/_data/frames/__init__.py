@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ..._backend import CPU, sparse
 from ..checks import check_indexes
 from ..source import Source
-from .gathered import as_parts
+from .gathered import gathered
 
 
 def as_frame(data: Any, lazy: bool = False) -> Any:
@@ -76,27 +77,24 @@ def frame_of_fields(data: Any, argument: str) -> Any:
         ) from error
 
 
-def frame_features(frame: Any, argument: str, index: Any, in_slabs: bool) -> Source:
-    """Read what `as_frame` gave."""
+def frame_features(frame: Any, argument: str, index: Any, lazily: bool) -> Source:
+    """Read what `as_frame` gave. With `lazily`, many columns of numbers are not copied."""
     listed = frame.columns.tolist() if is_pandas(frame) else frame.columns
     names = np.fromiter(listed, object, frame.shape[1])
-    empty = Source((), frame.shape, CPU, names, index)
-
-    def describe(position: int) -> str:
-        return empty.describe(position, argument)
-
+    source = Source((), frame.shape, CPU, names, index)
     if not all(frame.shape):
-        return empty
-    if is_pandas(frame) or frame.implementation.is_pandas_like():  # Arrow would add their index
-        from .from_pandas import pandas_parts
-
-        found = pandas_parts(frame if is_pandas(frame) else frame.to_pandas(), describe)
-    elif frame.implementation.is_polars():
+        return source
+    describe = partial(source.describe, argument=argument)
+    if not is_pandas(frame) and frame.implementation.is_polars():
         from .from_polars import polars_parts
 
-        found = polars_parts(frame.to_native(), names, describe)
-    else:
-        from .from_pandas import arrow_parts
+        return source.with_parts(gathered(polars_parts(frame.to_native(), names, describe), lazily))
+    import pandas as pd
 
-        found = arrow_parts(frame.to_arrow(), describe)
-    return Source(as_parts(found, in_slabs), frame.shape, CPU, names, index)
+    from .from_pandas import pandas_parts
+
+    if not is_pandas(frame) and frame.implementation.is_pandas_like():
+        frame = frame.to_pandas()
+    elif not is_pandas(frame):  # pandas wraps Arrow's columns without a copy
+        frame = frame.to_arrow().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    return source.with_parts(gathered(pandas_parts(frame, np.arange(len(names)), describe), lazily))

@@ -1,66 +1,56 @@
-"""Reads pandas frames, and Arrow tables as the arrays that pandas wraps them in."""
+"""Reads pandas frames, through their public interface alone.
 
-from collections.abc import Hashable
+To pick columns costs pandas some microseconds for each, which on a wide frame is longer than a
+screen takes. So columns of one dtype are converted together, and picked as seldom as possible.
+"""
+
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..._backend import sparse
-from ..cells import Coded, Describe, array_parts, coded_part, text_part, with_gaps
-from ..source import Part, computable
+from ..._backend import CPU, as_slice, sparse
+from ..cells import Coded, Describe, array_parts, coded_part, column_blocks, text_part
+from ..source import Part, is_past_floats, with_missing
 from ..stores import Key
-from .gathered import Found, Scattered, group_positions, nested_type
+from .gathered import FrameColumns, group_positions
+
+SHORT_ROWS = 1000  # up to here, picking a column takes longer than converting its cells
+ALL = slice(None)
+
+_ARROW_NUMBERS = ("bool", "int", "uint", "float", "double")
 
 
-def pandas_parts(frame: Any, describe: Describe) -> Found:
-    # The public ways to columns take 5 to 15 microseconds each, many times as long as a screen.
-    manager, rows = frame._mgr, frame.shape[0]
-    blocks = [block.values for block in manager.blocks]
-    owners, places = manager.blknos, manager.blklocs
-    for at in group_positions(_number_dtypes([block.dtype for block in blocks])[owners]):
-        columns, first = None if len(at) == frame.shape[1] else at, blocks[owners[at[0]]]
-        if isinstance(first, np.ndarray):
-            yield from _plain_parts(blocks, owners[at], places[at], columns, describe)
-        elif first.ndim == 1:
-            arrays = [blocks[owner] for owner in owners[at].tolist()]
-            yield from _extension_parts(arrays, rows, columns, describe)
-        elif isinstance(first.dtype, pd.PeriodDtype):
-            yield from array_parts(frame.iloc[:, at].to_numpy(), columns, describe)
-        else:  # dates, in UTC if they have a zone, or durations
-            used, dtype = np.unique(owners[at]).tolist(), f"{first.dtype.kind}8[{first.unit}]"
-            plain = {owner: np.asarray(blocks[owner], dtype) for owner in used}
-            yield from _plain_parts(plain, owners[at], places[at], columns, describe)
+def pandas_parts(frame: pd.DataFrame, positions: np.ndarray, describe: Describe) -> Iterator[Part]:
+    """The parts of a frame whose columns are at `positions` in the input."""
+    dtypes = frame.dtypes.tolist()
+    groups, merged = group_positions(_keys(dtypes)), None
+    is_short = len(frame) < SHORT_ROWS and 8 * frame.size <= CPU.work_bytes()
+    if len(groups) > 1 and is_short and all(_is_plain(dtypes[at[0]], "iuf") for at in groups):
+        merged = frame.to_numpy().T
+    for at in groups:
+        dtype = dtypes[at[0]]
+        cells = None if merged is None else merged[at].T
+        if cells is not None and (dtype.kind == "f" or not is_past_floats(cells)):
+            yield Part(cells.astype(dtype, copy=False), positions[at])
+        else:
+            yield from _parts(frame, at, dtype, positions[at], describe)
 
 
-def arrow_parts(table: Any, describe: Describe) -> Found:
-    types = table.schema.types
-    for at in group_positions(_number_dtypes(types)):
-        columns = None if len(at) == len(types) else at
-        arrays = list(map(table.column, at.tolist()))
-        yield from _extension_parts(arrays, len(table), columns, describe)
+def _is_plain(dtype: Any, kinds: str) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in kinds
 
 
-def _join(arrays: list[Any]) -> Any:
-    """pandas extension arrays or Arrow columns, end to end in one extension array."""
-    first = arrays[0]
-    if isinstance(first, pd.api.extensions.ExtensionArray):
-        return first if len(arrays) == 1 else first._concat_same_type(arrays)
-    import pyarrow as pa
-
-    chunks = [chunk for array in arrays for chunk in array.iterchunks()]
-    return pd.arrays.ArrowExtensionArray(pa.chunked_array(chunks, first.type))
-
-
-def _number_dtypes(dtypes: list[Any]) -> np.ndarray:
-    """A number for each dtype, which is the same for those that can be read together."""
-    numbers: dict[Hashable, int] = {}
+def _keys(dtypes: list[Any]) -> list[Hashable]:
+    """For each dtype, a key that is the same for those that can be read together."""
+    if all(issubclass(kind, np.dtype) for kind in set(map(type, dtypes))):
+        return dtypes
     # Extension dtypes are slow to hash, and many columns share one object.
-    known = {
-        identity: numbers.setdefault(_key(dtype), len(numbers))
-        for identity, dtype in dict(zip(map(id, dtypes), dtypes, strict=True)).items()
-    }
-    return np.fromiter(map(known.__getitem__, map(id, dtypes)), np.intp, len(dtypes))
+    numbers: dict[Hashable, int] = {}
+    distinct = {id(dtype): dtype for dtype in dtypes}
+    known = {one: numbers.setdefault(_key(dtype), len(numbers)) for one, dtype in distinct.items()}
+    return [known[id(dtype)] for dtype in dtypes]
 
 
 def _key(dtype: Any) -> tuple[Any, ...]:
@@ -72,94 +62,77 @@ def _key(dtype: Any) -> tuple[Any, ...]:
     return type(dtype), getattr(dtype, "pyarrow_dtype", dtype)
 
 
-def _fills_with_zero(dtype: Any) -> bool:
-    return dtype.kind in "biuf" and dtype.fill_value is not pd.NA and dtype.fill_value == 0
+def _fills_with_zero(dtype: pd.SparseDtype) -> bool:
+    takes_scipy = dtype.kind in "biuf" and dtype.subtype != np.float16
+    return takes_scipy and dtype.fill_value is not pd.NA and dtype.fill_value == 0
 
 
-def _plain_parts(
-    blocks: Any, owners: np.ndarray, places: np.ndarray, columns: Any, describe: Describe
-) -> Found:
-    """Column j is row `places[j]` of the NumPy array `blocks[owners[j]]`."""
+def _parts(
+    frame: pd.DataFrame, at: np.ndarray, dtype: Any, positions: np.ndarray, describe: Describe
+) -> Iterator[Part]:
+    """The parts of the columns `at`, which have one dtype."""
+    shape, arrow = (len(frame), len(at)), getattr(dtype, "pyarrow_dtype", None)
 
-    def gather(key: Key) -> np.ndarray:
-        block, row = owners[key], places[key]
-        starts = np.flatnonzero((block[1:] != block[:-1]) | (row[1:] != row[:-1] + 1)) + 1
-        firsts, lasts = np.append(0, starts), np.append(starts, len(row)) - 1
-        edges = block[firsts].tolist(), row[firsts].tolist(), (row[lasts] + 1).tolist()
-        runs = [blocks[owner][start:stop] for owner, start, stop in zip(*edges, strict=True)]
-        return (runs[0] if len(runs) == 1 else np.concatenate(runs)).T
-
-    first = blocks[owners[0]]
-    if (owners == owners[0]).all() and (places[1:] == places[:-1] + 1).all():
-        yield from array_parts(first[places[0] : places[-1] + 1].T, columns, describe)
-    elif first.dtype.kind in "biuf":
-        yield Scattered(gather, (first.shape[1], len(owners)), first.dtype, columns)
-    else:
-        yield from array_parts(gather(slice(None)), columns, describe)
-
-
-def _extension_parts(arrays: list[Any], rows: int, columns: Any, describe: Describe) -> Found:
-    dtype, shape = _join(arrays[:1]).dtype, (rows, len(arrays))
-    arrow = getattr(dtype, "pyarrow_dtype", None)
-
-    def flat(key: Key) -> Any:
-        return _join(arrays[key] if isinstance(key, slice) else [arrays[at] for at in key.tolist()])
-
-    def gather(key: Key) -> np.ndarray:
-        return _numbers(flat(key)).reshape(-1, rows).T
-
-    def code(run: slice) -> Coded:
-        codes, labels = flat(run).factorize()
-        return codes, labels.to_numpy(object)
+    def pick(rows: slice = ALL, columns: Key = ALL) -> pd.DataFrame:
+        is_all = rows == ALL and len(at[columns]) == frame.shape[1]
+        return frame if is_all else frame.iloc[rows, as_slice(at[columns])]
 
     if isinstance(dtype, pd.CategoricalDtype):
-        codes = np.concatenate([array.codes for array in arrays]).reshape(-1, rows).T
+        codes = np.array([column.array.codes for _, column in pick().items()]).T
         labels = np.fromiter(dtype.categories, object, len(dtype.categories))
-        yield coded_part(codes, labels, columns, bool(dtype.ordered))
-    elif hasattr(arrow, "index_type"):  # a dictionary
-        yield from _dictionary_parts(arrays, rows, columns, describe)
+        yield coded_part(codes, labels, positions, bool(dtype.ordered))
     elif isinstance(dtype, pd.SparseDtype) and _fills_with_zero(dtype):
-        yield Part(_sparse_matrix(arrays, rows), columns)
-    elif str(arrow) == "string_view":  # which pandas holds, but cannot work on
-        arrays = [_join([array]).__arrow_array__().cast("large_string") for array in arrays]
-        yield from _extension_parts(arrays, rows, columns, describe)
-    elif dtype.kind in "biuf":
-        held = dtype.subtype if isinstance(dtype, pd.SparseDtype) else dtype.numpy_dtype
-        held = held if held.kind == "b" else np.result_type(held, np.float32)
-        yield Scattered(gather, shape, held, columns)
-    elif dtype.type is str:
-        yield text_part(code, shape, columns)
-    elif getattr(arrow, "num_fields", 0):
-        raise nested_type(describe(0 if columns is None else columns[0]), arrow)
+        yield Part(sparse.canonical(pick().sparse.to_coo().tocsc()), positions)
+    elif isinstance(dtype, pd.StringDtype) or str(arrow) in ("string", "large_string"):
+        is_short = len(frame) < SHORT_ROWS
+        blocks = column_blocks(shape) if is_short else [slice(j, j + 1) for j in range(len(at))]
+        yield text_part((_code_text(pick(ALL, block)) for block in blocks), shape, positions)
+    elif arrow is not None and not str(arrow).startswith(_ARROW_NUMBERS):
+        yield from pandas_parts(_without_arrow(pick()), positions, describe)
+    elif isinstance(dtype, pd.DatetimeTZDtype):
+        yield from array_parts(pick().to_numpy(f"M8[{dtype.unit}]"), positions, describe)  # in UTC
+    elif dtype.kind not in "biuf" or (isinstance(dtype, np.dtype) and _is_one_array(frame, at)):
+        yield from array_parts(pick().to_numpy(), positions, describe)
     else:
-        whole = flat(slice(None))
-        cells = np.asarray(whole if arrow is None else whole.__arrow_array__())
-        yield from array_parts(cells.reshape(-1, rows).T, columns, describe)
+        held = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+        if hasattr(dtype, "numpy_dtype") and held.kind != "b":  # it may have missing values
+            held = np.result_type(held, np.float32)
+        yield Part(FrameColumns(lambda *key: _numbers(pick(*key), dtype), shape, held), positions)
 
 
-def _sparse_matrix(arrays: list[Any], rows: int) -> sparse.Sparse:
-    indices = [array.sp_index.indices for array in arrays]
-    columns = np.repeat(np.arange(len(arrays), dtype=np.int32), list(map(len, indices)))
-    values = np.concatenate([array.sp_values for array in arrays])
-    values = values if values.dtype == bool else computable(values)
-    flipped = sparse.Entries(columns, np.concatenate(indices), values)
-    return sparse.from_entries(flipped, (len(arrays), rows)).T
+def _is_one_array(frame: pd.DataFrame, at: np.ndarray) -> bool:
+    """Whether adjacent columns lie in one array, so that `to_numpy` will not copy them."""
+    if frame.size < 1 << 16 or not isinstance(as_slice(at), slice):
+        return False
+    ends = frame.iloc[:1, at[0] : at[-1] + 1 : max(len(at) - 1, 1)]
+    return np.may_share_memory(ends.to_numpy(), ends.to_numpy())
 
 
-def _numbers(array: Any) -> np.ndarray:
-    if isinstance(array.dtype, pd.SparseDtype):
-        return np.asarray(array)
-    dtype = array.dtype.numpy_dtype
-    if dtype.kind == "f":
-        return array.to_numpy(dtype, na_value=np.nan)
-    return with_gaps(array.to_numpy(dtype, na_value=dtype.type(0).item()), array.isna())
+def _numbers(frame: pd.DataFrame, dtype: Any) -> np.ndarray:
+    if not hasattr(dtype, "numpy_dtype"):  # NumPy's own, or sparse
+        return frame.to_numpy(getattr(dtype, "subtype", dtype))
+    plain = dtype.numpy_dtype
+    floats = frame.to_numpy(np.result_type(plain, np.float32), na_value=np.nan)
+    if plain.kind == "f":
+        return floats
+    exact = frame.to_numpy(plain, na_value=0) if is_past_floats(floats) else np.nan_to_num(floats)
+    return with_missing(exact.astype(plain), np.isnan(floats))
 
 
-def _dictionary_parts(arrays: list[Any], rows: int, columns: Any, describe: Describe) -> Found:
-    """Arrow's categoricals. One without an order lists its categories as they first came."""
-    categoricals = [_join([array]).__arrow_array__().to_pandas().array for array in arrays]
-    if not categoricals[0].ordered:
-        categoricals = [one.set_categories(one.categories.sort_values()) for one in categoricals]
-    for at in group_positions(_number_dtypes([one.dtype for one in categoricals])):
-        within = columns if len(at) == len(arrays) else at if columns is None else columns[at]
-        yield from _extension_parts([categoricals[one] for one in at], rows, within, describe)
+def _code_text(frame: pd.DataFrame) -> Coded:
+    text = frame.iloc[:, 0].array if frame.shape[1] == 1 else frame.to_numpy(object).ravel("F")
+    codes, labels = pd.factorize(text)
+    return codes, np.asarray(labels, object)
+
+
+def _without_arrow(frame: pd.DataFrame) -> pd.DataFrame:
+    """Arrow's dates, decimals and dictionaries, in the dtypes that pandas has for them."""
+    import pyarrow as pa
+
+    columns = {}
+    for at, (_, column) in enumerate(frame.items()):
+        values = pa.array(column.array).to_pandas(date_as_object=False).array
+        if isinstance(values, pd.Categorical) and not values.ordered:  # listed as they first came
+            values = values.set_categories(values.categories.sort_values())
+        columns[at] = values
+    return pd.DataFrame(columns, copy=False)

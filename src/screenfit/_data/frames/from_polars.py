@@ -1,16 +1,15 @@
 """Reads Polars frames."""
 
-import gc
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ..cells import Coded, Describe, array_parts, coded_part, is_past_floats, text_part, with_gaps
-from ..source import MISSING_CODE
+from ..cells import Coded, Describe, array_parts, coded_part, column_blocks, text_part
+from ..source import MISSING_CODE, Part, is_past_floats, with_missing
 from ..stores import Key
-from .gathered import Found, Scattered, group_positions, nested_type
+from .gathered import FrameColumns, group_positions
 
 _PLAIN = {
     pl.Boolean: np.dtype(bool),
@@ -18,87 +17,74 @@ _PLAIN = {
     **{getattr(pl, f"UInt{bits}"): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{getattr(pl, f"Float{bits}"): np.dtype(f"float{bits}") for bits in (32, 64)},
 }
-_WITH_PARAMETERS = {pl.Enum, pl.Datetime, pl.Duration}
 
 
-def polars_parts(frame: Any, names: np.ndarray, describe: Describe) -> Found:
-    for at in group_positions(_number_dtypes(frame)):
-        if len(at) == len(names):
-            yield from _parts(frame, names, None, describe)
-        else:
-            yield from _parts(frame[names[at].tolist()], names[at], at, describe)
+def polars_parts(frame: pl.DataFrame, names: np.ndarray, describe: Describe) -> Iterator[Part]:
+    first = frame.to_series().dtype
+    # To list the dtypes makes an object for each column, which takes longer than a screen.
+    if type(first) in _PLAIN and not frame.select(pl.exclude(first)).width:
+        groups = [np.arange(frame.width)]
+    else:
+        groups = group_positions([*map(_key, frame.dtypes)])
+    for at in groups:
+        alike = frame if len(groups) == 1 else frame[names[at].tolist()]
+        yield from _parts(alike, names[at], at, describe)
 
 
-def _number_dtypes(frame: Any) -> np.ndarray:
-    """A number for each column, which is the same for columns that can be read together."""
-    # Polars makes an object for each column. That many would set off a collection of the whole
-    # heap, which takes longer than a screen, unless they are gone before the collector looks.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        dtypes = frame.dtypes
-        keys: list[Any] = list(map(type, dtypes))
-        if not _WITH_PARAMETERS.isdisjoint(kinds := set(keys)):
-            kinds = set(keys := list(map(_key, dtypes)))
-        del dtypes
-    finally:
-        if collecting:
-            gc.enable()
-    if len(kinds) == 1:
-        return np.zeros(len(keys), np.intp)
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-    return np.fromiter(map(numbers.__getitem__, keys), np.intp, len(keys))
-
-
-def _key(dtype: Any) -> Any:
-    if type(dtype) is pl.Enum:
+def _key(dtype: pl.DataType) -> Hashable:
+    """A key that is the same for dtypes that can be read together."""
+    if isinstance(dtype, pl.Enum):
         return tuple(dtype.categories.to_list())
-    return repr(dtype) if type(dtype) in _WITH_PARAMETERS else type(dtype)
+    return type(dtype) if type(dtype) in _PLAIN else repr(dtype)
 
 
-def _parts(frame: Any, names: np.ndarray, columns: Any, describe: Describe) -> Found:
+def _parts(
+    frame: pl.DataFrame, names: np.ndarray, positions: np.ndarray, describe: Describe
+) -> Iterator[Part]:
     """The parts of a frame with one dtype."""
     dtype, (rows, width) = frame.to_series().dtype, frame.shape
 
-    def some(key: Key) -> Any:
-        wanted = names[key]
-        return frame if len(wanted) == width else frame[wanted.tolist()]
+    def pick(columns: Key) -> pl.DataFrame:
+        return frame if len(names[columns]) == width else frame[names[columns].tolist()]
 
-    def code(run: slice) -> Coded:
-        series = some(run).get_columns()
-        text = pl.concat([one.cast(pl.String) for one in series] if declared else series)
+    def code(block: slice) -> Coded:
+        text = pl.concat([one.cast(pl.String) if declared else one for one in pick(block)])
         labels = text.unique().drop_nulls()
         return _codes(text.cast(pl.Enum(labels))), labels.to_numpy()
 
     if dtype.is_nested():
-        raise nested_type(describe(0 if columns is None else columns[0]), dtype)
+        raise TypeError(
+            f"{describe(positions[0])} has the nested type {dtype}. Expand it into one column for "
+            "each value, or drop it."
+        )
     if (declared := dtype == pl.Categorical) or dtype == pl.String:
-        yield replace(text_part(code, frame.shape, columns), is_text=not declared)
-    elif dtype == pl.Enum:
+        part = text_part(map(code, column_blocks(frame.shape)), frame.shape, positions)
+        yield replace(part, is_text=not declared)
+    elif isinstance(dtype, pl.Enum):
         codes = _codes(pl.concat(frame.get_columns())).reshape(width, rows).T
-        yield coded_part(codes, dtype.categories.to_numpy(), columns, ordered=True)
-    elif (held := _PLAIN.get(type(dtype))) is not None:
+        yield coded_part(codes, dtype.categories.to_numpy(), positions, ordered=True)
+    elif dtype.is_numeric() or dtype in (pl.Boolean, pl.Null):
+        held = _PLAIN.get(type(dtype), np.dtype(float))
         if held.kind in "iu" and frame.estimated_size() > rows * width * held.itemsize:  # has nulls
             held = np.result_type(held, np.float32)
-        yield Scattered(lambda key: _numbers(some(key), type(dtype)), frame.shape, held, columns)
-    elif dtype.is_numeric() or dtype == pl.Null:  # decimals, and 16-bit or 128-bit numbers
-        yield Scattered(
-            lambda key: some(key).cast(pl.Float64).to_numpy(), frame.shape, np.dtype(float), columns
-        )
+        store = FrameColumns(lambda down, across: _numbers(pick(across)[down]), frame.shape, held)
+        yield Part(store, positions)
     else:
-        yield from array_parts(frame.to_numpy(), columns, describe)
+        yield from array_parts(frame.to_numpy(), positions, describe)
 
 
-def _codes(enum: Any) -> np.ndarray:
+def _codes(enum: pl.Series) -> np.ndarray:
     return enum.to_physical().cast(pl.Int32).fill_null(MISSING_CODE).to_numpy()
 
 
-def _numbers(frame: Any, kind: type) -> np.ndarray:
+def _numbers(frame: pl.DataFrame) -> np.ndarray:
     """With nulls, `to_numpy` rounds whole numbers to floats and makes objects of booleans."""
+    if (kind := type(frame.to_series().dtype)) not in _PLAIN:  # decimals, and 16 or 128 bits
+        return frame.cast(pl.Float64).to_numpy()
     if kind is not pl.Boolean:
         cells = frame.to_numpy()
         if cells.dtype == _PLAIN[kind] or not is_past_floats(cells):
             return cells
     flat = pl.concat(frame.get_columns())
     values = flat.fill_null(strategy="zero").to_numpy()
-    return with_gaps(values, flat.is_null().to_numpy()).reshape(-1, frame.height).T
+    return with_missing(values, flat.is_null().to_numpy()).reshape(-1, frame.height).T

@@ -1,7 +1,8 @@
-"""The columns of a frame that share a dtype, and how they become one part."""
+"""What the readers of pandas and Polars frames share: columns of one dtype become one part."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,71 +11,58 @@ from ..cells import coded_part
 from ..source import MISSING_CODE, Part
 from ..stores import Key, Store, dense
 
-COPY_SHARE = 2 / 3  # of the CPU's work space, which is what a store's slabs take
+COPY_SHARE = 2 / 3  # of the CPU's work space, which is what a store's sections take
 SMALL_CELLS = 1 << 16
-PACKED_LABELS = 127
+PACKED_LABELS = 127  # whose codes fit in one byte
 
 
-class Scattered(NamedTuple):
-    """Columns of numbers that lie apart in memory, so that reading them makes a copy."""
+class FrameColumns(Store):
+    """Columns of numbers that lie apart in memory, so that reading them makes a copy.
 
-    gather: Callable[[Key], np.ndarray]  # some of the columns, side by side
-    shape: tuple[int, int]
-    dtype: np.dtype  # holds whatever `gather` gives
-    columns: np.ndarray | None
+    `gather(rows, columns)` puts some side by side, in a dtype that `dtype` can hold.
+    """
 
-
-Found = Iterator[Part | Scattered]
-
-
-def nested_type(column: str, dtype: Any) -> TypeError:
-    return TypeError(
-        f"{column} has the nested type {dtype}. Expand it into one column for each value, or "
-        "drop it."
-    )
-
-
-class _Columns(Store):
-    def __init__(self, source: Scattered) -> None:
-        super().__init__(source, source.dtype, (source.shape[0], 1))
+    def __init__(
+        self, gather: Callable[[slice, Key], np.ndarray], shape: tuple[int, int], dtype: Any
+    ) -> None:
+        self.gather, self.shape = gather, shape
+        super().__init__(self, dtype, (shape[0], 1))
 
     def _slice(self, rows: slice, columns: Key) -> Any:
-        return self.source.gather(columns)[rows]
+        return self.gather(rows, columns)
 
     def _pick(self, columns: np.ndarray) -> Iterator[np.ndarray]:
-        for run in self.cut(1, slice(0, len(columns))):
-            cells = dense(self.source.gather(columns[run]))
+        for within in self.cut(1, slice(0, len(columns))):
+            cells = dense(self.gather(slice(None), columns[within]))
             yield cells.astype(np.float32 if self.dtype.kind == "b" else self.dtype, copy=False)
 
 
-def as_parts(found: Found, in_slabs: bool) -> tuple[Part, ...]:
-    """With `in_slabs`, numbers too many to copy stay in the frame, and are read as a store."""
-    parts: list[Part] = []
-    room = COPY_SHARE * CPU.work_bytes()
-    for one in found:
-        if isinstance(one, Part):
-            parts.append(one)
-            continue
-        size = one.shape[0] * one.shape[1] * one.dtype.itemsize
-        if in_slabs and size > room and one.shape[1] > 1:
-            parts.append(Part(_Columns(one), one.columns))
-        else:
-            parts.append(Part(one.gather(slice(None)), one.columns))
-            room -= size
+def gathered(found: Iterable[Part], lazily: bool) -> list[Part]:
+    """Copy numbers out of the frame. With `lazily`, those too many to copy stay there."""
+    parts, room = [], COPY_SHARE * CPU.work_bytes()
+    for part in found:
+        if part.is_stored:
+            size = part.data.bytes_of(part.data.shape[0] * part.width)
+            if not lazily or size <= room or part.width == 1:
+                part = replace(part, data=part.data.gather(slice(None), slice(None)))
+                room -= size
+        parts.append(part)
     return _packed(parts)
 
 
-def group_positions(keys: np.ndarray) -> list[np.ndarray]:
-    """Where each of the keys 0, 1, ... occurs."""
-    if not keys.any():
+def group_positions(keys: Sequence[Hashable]) -> list[np.ndarray]:
+    """For each distinct key, where it occurs."""
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    if len(numbers) == 1:
         return [np.arange(len(keys))]
-    return np.split(np.argsort(keys, kind="stable"), np.cumsum(np.bincount(keys))[:-1])
+    codes = np.fromiter(map(numbers.__getitem__, keys), np.intp, len(keys))
+    return np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
 
 
-def _packed(parts: list[Part]) -> tuple[Part, ...]:
+def _packed(parts: list[Part]) -> list[Part]:
     """Join small categoricals. Each column may have categories of its own, as from `qcut`."""
     if len(parts) < 32:
-        return tuple(parts)
+        return parts
     kept: list[Part] = []
     batches: dict[bool, list[list[Part]]] = {False: [], True: []}
     spare = dict.fromkeys(batches, -1)
@@ -87,7 +75,7 @@ def _packed(parts: list[Part]) -> tuple[Part, ...]:
             spare[part.is_ordered] = PACKED_LABELS
         batches[part.is_ordered][-1].append(part)
         spare[part.is_ordered] -= len(part.labels)
-    return (*kept, *map(_joined, batches[False] + batches[True]))
+    return [*kept, *map(_joined, batches[False] + batches[True])]
 
 
 def _joined(parts: list[Any]) -> Part:
