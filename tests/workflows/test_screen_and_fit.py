@@ -259,8 +259,8 @@ def test_default_size_and_term_budget():
         ([94, 3, 3], False, [[1, 2]], ["x0[T.1 to 2]"]),
         ([50, 42, 4, 4], False, [[1], [2, 3]], ["x0[T.1]", "x0[T.2 to 3]"]),
         ([97, 3], False, [], []),
-        ([60, 37, 3], True, [[1]], ["x0[T.1]"]),
-        ([4, 50, 42, 4], True, [[1], [2]], ["x0[T.1]", "x0[T.2]"]),
+        ([60, 37, 3], True, [[1]], ["x0[T.b]"]),
+        ([4, 50, 42, 4], True, [[1], [2]], ["x0[T.b]", "x0[T.c]"]),
     ],
 )
 def test_rare_levels_are_pooled(counts, text, groups, names):
@@ -268,7 +268,7 @@ def test_rare_levels_are_pooled(counts, text, groups, names):
     x = np.arange(200) % len(counts)
     rows = sf.screen_and_fit(x, y).fitting_rows
     x[rows] = np.repeat(np.arange(len(counts)), counts)
-    result = sf.screen_and_fit(pd.Categorical(x) if text else x, y)
+    result = sf.screen_and_fit(np.array([*"abcd"])[x] if text else x, y)
     assert result.fit.names[1:] == names
     dummies = np.array([np.isin(x[rows], group) for group in groups], float).T
     expected = expected_pvalues(y[rows], [dummies], np.empty((100, 0)))[0] if groups else 1
