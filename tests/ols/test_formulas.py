@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import warnings
 
 import formulaic
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from scipy.stats import zscore  # noqa: F401, which a formula calls
 
 import screenfit as sf
 from screenfit._data import DataTable
@@ -280,6 +282,8 @@ def test_operators_on_the_left_are_arithmetic(left):
         ("y ~ a + a:a", "I(a * a)"),
         ("y ~ g + a - b", "I(a - b)"),
         ("y + a - b ~ g", "I(y + a - b)"),
+        ("y ~ g + a / w", "I(a / w)"),
+        ("y ~ I(a^2)", "A power is written **"),
         ("y + 1 ~ g", "I(y + 1)"),
         ("y^2 ~ g", "I(y**2)"),
     ],
@@ -300,3 +304,130 @@ def test_a_term_is_found_however_it_is_spaced():
     fit = sf.ols("y ~ g:I(a ** 2) + b", people())
     assert term_factors("I(a**2):g + b") == [set(name.split(":")) for name in ("b", "g:I(a ** 2)")]
     assert "g[low]:I(a ** 2)" in fit.names
+
+
+@pytest.mark.parametrize("terms", ["batch/sample", "batch + batch:sample", "b + b:batch/sample"])
+def test_combinations_that_never_occur_are_not_terms(backend, terms):
+    sample = np.random.default_rng(0).permutation(150) % 50
+    frame = people().assign(sample=[f"s{at:02}" for at in sample], batch=(sample // 5).astype(str))
+    with warnings.catch_warnings(action="error"):
+        fit = sf.ols(f"y ~ {terms}", frame, device=backend.device)
+    same = smf.ols("y ~ b:sample" if terms[1] == " " else "y ~ sample", frame).fit()
+    assert len(fit.names) == len(same.params)
+    assert_allclose(fit.fitted, same.fittedvalues)
+    assert_allclose(fit.predict(frame[:9]), same.fittedvalues[:9])
+    if terms[1] != " ":
+        means = frame.groupby("sample").y.mean()
+        coef = dict(zip(fit.names, fit.coef, strict=True))
+        assert_allclose(coef["batch[0]:sample[T.s02]"], means.s02 - means.s00)
+        assert_allclose(coef["batch[3]:sample[s17 vs s15]"], means.s17 - means.s15)
+    with pytest.warns(sf.ScreenfitWarning, match="1 predictions are NaN.*batch and sample"):
+        assert np.isnan(fit.predict({"batch": "0", "sample": "s49", "b": 1.0})).all()
+
+
+@pytest.mark.filterwarnings("ignore::screenfit.ScreenfitWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_empty_cells_never_change_the_fitted_values(seed):
+    random, frame = np.random.default_rng(seed), people(90, seed)
+    cells = frame.groupby(["g", "h", "k"]).ngroup()
+    frame = frame[cells.isin(random.choice(18, 8))].astype({"k": "category"})
+    terms = ["g * k", "g:k", "0 + g:h:k", "g / h / k", "g * h * k", "b * g:k"][seed % 6]
+    X = np.asarray(formulaic.model_matrix(terms, frame), float)
+    fit = sf.ols(f"y ~ {terms}", frame)
+    assert_allclose(fit.fitted, X @ np.linalg.lstsq(X, frame.y)[0], atol=1e-9)
+    assert fit.df_resid == len(X) - np.linalg.matrix_rank(X)
+
+
+def above_median(values):
+    return values > np.median(values)
+
+
+def filled(values):
+    return values.fillna(values.mean())
+
+
+def clipped(values):
+    return values.clip(upper=values.mean() + 2 * values.std())
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "zscore(a)",
+        "a.rank()",
+        "np.cumsum(a)",
+        "lag(a)",
+        "above_median(a)",
+        "filled(b)",
+        "clipped(a)",
+        "pd.qcut(a, 3, labels=False)",
+        "C(pd.cut(a, 2, labels=False))",
+        "I(a - a.groupby(g).transform('mean'))",
+        "g.map(g.value_counts())",
+        "I(a / len(a))",
+        "I(a - a.iloc[0])",
+    ],
+)
+def test_a_function_of_a_whole_column_predicts_only_that_column(term):
+    frame = people()
+    frame.loc[140, "b"] = None
+    fit = pickle.loads(pickle.dumps(own := sf.ols(f"y ~ {term}", frame)))
+    assert_allclose(fit.predict(frame), own.fitted)
+    for new in (frame[:30], frame[::-1]):
+        with pytest.raises(ValueError, match="depends on the rest of the column"):
+            fit.predict(new)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_predictions_for_the_fits_own_rows_are_its_fitted_values(as_table, seed):
+    random, frame = np.random.default_rng(seed), people(seed=seed)
+    frame["dose"] = (frame.k - 0.5).astype(str)
+    frame["day"] = [f"{1 + at % 28} May 2021" for at in range(150)]
+    factors = [
+        *("a", "g", "C(k)", "dose", "day", "log(a)", "scale(b)", "poly(w, 2)", "bs(a, df=4)"),
+        *("I(b > b.median())", "I(dose == '0.5')", "day.str.len()", "pd.cut(w, [0, 1.5, 2])"),
+        *("I(h == 'x')", "C(h, contr.sum)", "np.where(b > 0, 'up', 'down')", "w.round(1)"),
+    ]
+    first, second, third = random.choice(factors, 3, replace=False)
+    with warnings.catch_warnings(action="ignore"):  # some terms are aliased
+        fit = sf.ols(f"y ~ {first} + {second}:{third}", as_table(frame))
+    for count in (1, 7):
+        rows = random.choice(150, count)
+        assert_allclose(fit.predict(as_table(frame.iloc[rows])), fit.fitted[rows], 1e-6)
+
+
+def test_text_is_compared_as_it_is_written():
+    frame = people().assign(dose=lambda frame: frame.k - 0.5)
+    found = sf.ols("y ~ I((dose == '0.5') * b) + I(dose**2)", frame.astype({"dose": str}))
+    assert_allclose(found.coef, sf.ols("y ~ I((dose == 0.5) * b) + I(dose**2)", frame).coef)
+
+
+def test_the_callers_function_replaces_a_standard_one():
+    from math import log  # noqa: F401, which takes one number and so replaces nothing
+
+    def scale(values):
+        return values / 100
+
+    frame, center = people(), 3
+    fit = sf.ols("y ~ scale(b) + center(w) + I(center * log(a))", frame)
+    X = np.c_[scale(frame.b), frame.w - frame.w.mean(), center * np.log(frame.a)]
+    assert_allclose(fit.coef, sf.ols(X, frame.y).coef)
+    assert_allclose(predict_elsewhere(fit, frame[:3]), fit.fitted[:3])
+    with pytest.raises(ValueError, match="name 'scale' is not defined"):
+        predict_elsewhere(pickle.loads(pickle.dumps(fit)), frame)
+
+
+def predict_elsewhere(fit, new):
+    return fit.predict(new)
+
+
+def test_names_with_dots_work_inside_calls():
+    frame = people()[[*"yabgw"]]
+    dotted = frame.set_axis(["y", "Petal.Length", "x.1", "class.name", "w.max"], axis=1)
+    terms = "np.sqrt({0}) + I({1} - {1}.mean()) + C({2}):{0} + {{{3} ** 2}}"
+    fit = sf.ols("y ~ " + terms.format(*dotted.columns[1:]), dotted)
+    assert_allclose(fit.coef, sf.ols("y ~ " + terms.format(*"abgw"), frame).coef)
+    assert fit.names[1:3] == ["np.sqrt(Petal.Length)", "I(x.1 - x.1.mean())"]
+    assert_allclose(fit.predict(dotted[:4]), fit.fitted[:4])
+    fit = sf.ols("log(Petal.Length) ~ . - x.1 - class.name", dotted)
+    assert fit.names == ["Intercept", "y", "w.max"]

@@ -1,11 +1,15 @@
 """Evaluates the factors of a formula, so that new data are read as the fit's were."""
 
-from collections.abc import Mapping
+import hashlib
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts
 
 from ..._backend import CPU
@@ -16,8 +20,12 @@ from ..datatable import DataTable
 from ..design import Dummies, as_numbers, code_levels
 from ..source import MISSING_CODE, Part
 from ..stacks import ALL, Matrix
-from .expressions import Categorical, evaluate, functions
-from .parse import FormulaRecipe
+from .expressions import Categorical, Evaluation, functions
+from .parse import FormulaRecipe, quote_dotted
+
+SYNTAX = ("C", "I", "Q", "np", "contr")  # names that the caller's own never replace
+UNSUITED = ("math", "patsy")  # modules whose `log` or `bs` would not work here
+TRIAL_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -57,94 +65,75 @@ class Factor:
         names = [pattern.format(name=self.name, field=field) for field in coding.columns]
         return Dummies(self.values, count, coding=coding.to_numpy(np.float64)), names
 
-    def without(self, gaps: np.ndarray) -> "Factor":
-        if not gaps.any():
+    def without(self, missing: np.ndarray) -> "Factor":
+        if not missing.any():
             return self
         if self.categorical:
-            return replace(self, values=np.where(gaps, MISSING_CODE, self.values))
+            return replace(self, values=np.where(missing, MISSING_CODE, self.values))
         floats = as_numbers(self.values).read(ALL, ALL, ALL, CPU)[0]
-        return replace(self, values=Part(np.where(gaps[:, None], np.nan, floats)))
+        return replace(self, values=Part(np.where(missing[:, None], np.nan, floats)))
 
 
 class Evaluator:
+    """Makes each factor from its code. In a fit it writes to `recipe`, and later it obeys it."""
+
     def __init__(
         self,
         recipe: FormulaRecipe,
         table: DataTable,
         names: Mapping[str, Any],
-        used: np.ndarray | None,
-        is_response: bool,
+        used: np.ndarray | None = None,
+        is_response: bool = False,
     ) -> None:
         self.recipe, self.table, self.names, self.used = recipe, table, names, used
-        self.is_response, self.series = is_response, dict[str, Any]()
+        self.is_response = is_response
+        self._series: dict[tuple[str, bool], pd.Series] = {}
+        self._inputs: dict[tuple[str, bool], pd.Series] = {}  # those that the last code read
 
     def __call__(self, code: str, method: str) -> Factor:
         if method == "lookup":
             if self._is_column(code):
-                return self._read(code, self._vector(code))
+                return self._read(code, self._vector(code, self.is_response))
             if not hasattr(self.recipe.constants.get(code, self.names.get(code)), "__len__"):
-                raise self._no_column(code)
-            return self._factor(code, self._look_up(code))
+                self.table.column(code)  # which raises, naming the columns that there are
+            return self._factor(code, self.look_up(code))
         value, missing = self._evaluate(code)
-        return self._factor(code, value).without(missing)
-
-    def _evaluate(self, code: str) -> tuple[Any, np.ndarray]:
-        state, rows = self.recipe.state.setdefault(code, {}), self.table.rows
-        try:
-            return evaluate(code, self._look_up, self._is_column, state, rows)
-        except Exception as error:
-            text = [name for name, one in self.series.items() if one.dtype.kind == "O"]
-            hint = f" The data hold text in {some(text)}." if text else ""
+        if code not in self.recipe.levels and not self.is_response:
+            if self._depends_on_other_rows(code, value):
+                self.recipe.digests[code] = self._digest()
+        elif code in self.recipe.digests and self.recipe.digests[code] != self._digest():
             raise ValueError(
-                f"The formula's term {code!r} cannot be evaluated: {type(error).__name__}: "
-                f"{str(error).rstrip('.')}.{hint}"
-            ) from error
+                f"The formula's term {code!r} cannot be repeated on other rows, because its value "
+                "in a row depends on the rest of the column. Use center, scale or summaries such "
+                "as x.mean(), which keep the fit's values, or make the term a column of the data."
+            )
+        return self._factor(code, value).without(missing)
 
     def labels(self, code: str, method: str) -> Vector:
         """A factor whose distinct values name groups of rows, whether they are text or numbers."""
         if method == "lookup" and (self._is_column(code) or code not in self.names):
             return self.table.vector(code)
-        value = self._look_up(code) if method == "lookup" else self._evaluate(code)[0]
+        value = self.look_up(code) if method == "lookup" else self._evaluate(code)[0]
         value = value.values if isinstance(value, Categorical) else value
         vector = self.table.vector(value) if isinstance(value, str) else self._own(value, code)
         self._check_rows(code, vector.part)
         return vector
 
-    def _no_column(self, name: str) -> ValueError:
-        return ValueError(
-            f"{self.table.argument} has no column {name!r}, which the formula uses. It has "
-            f"{some(self.table.names, 10)}."
-        )
-
-    def _is_column(self, name: str) -> bool:
-        """What was a column in the fit must be one again, and what was a constant is none."""
-        if name not in self.table:
-            if name in self.recipe.columns:
-                raise self._no_column(name)
-            return False
-        if name in self.recipe.constants:
-            return False
-        self.recipe.columns.setdefault(name, None)
-        return True
-
-    def _vector(self, name: str) -> Vector:
-        vector = self.table.term(name, True if self.is_response else self.recipe.columns[name])
-        self.recipe.columns[name] = vector.part.labels is None
-        return vector
-
-    def _look_up(self, name: str) -> Any:
-        if self._is_column(name):
-            if name not in self.series:
-                # A response such as I(y == "1") compares text.
-                kept = self.is_response and self.table.term(name, None).part.labels is not None
-                vector = self.table.term(name, None) if kept else self._vector(name)
-                self.series[name] = self.table.series(name, vector)
-            return self.series[name]
+    def look_up(self, name: str, as_text: bool = False, is_called: bool = False) -> Any:
+        """A column, or else one of the caller's names, or else one of the standard functions."""
+        if not is_called and self._is_column(name):
+            if (key := (name, as_text)) not in self._series:
+                vector = self.table.vector(name) if as_text else self._vector(name)
+                self._series[key] = self.table.series(name, vector)
+            return self._inputs.setdefault(key, self._series[key])
+        if name in functions():
+            own = self.names.get(name)
+            suits = str(getattr(own, "__module__", "")).partition(".")[0] not in UNSUITED
+            replaces = name not in SYNTAX and suits and (callable(own) or not is_called)
+            if not self.recipe.replaced.setdefault((name, is_called), replaces and own is not None):
+                return functions()[name]
         if name in self.recipe.constants:
             return self.recipe.constants[name]
-        # The caller's own `scale` or `np` is more likely a stray variable than a replacement.
-        if name in functions():
-            return functions()[name]
         if name not in self.names:
             raise NameError(f"name {name!r} is not defined")
         value = self.names[name]
@@ -154,19 +143,76 @@ class Evaluator:
             self.recipe.others.add(name)
         return value
 
+    def _is_column(self, name: str) -> bool:
+        """What was a column in the fit must be one again, and what was a constant is none."""
+        if name in self.recipe.columns:
+            if name not in self.table:
+                self.table.column(name)  # which raises
+        elif name in self.table and name not in self.recipe.constants:
+            self.recipe.columns[name] = None
+        return name in self.recipe.columns
+
+    def _vector(self, name: str, needs_numbers: bool = False) -> Vector:
+        vector = self.table.term(name, needs_numbers or self.recipe.columns[name])
+        self.recipe.columns[name] = vector.part.labels is None
+        return vector
+
+    def _evaluate(self, code: str) -> tuple[Any, np.ndarray]:
+        self._inputs = {}
+        try:
+            return self._run(code, ALL)
+        except Exception as error:
+            text = [name for (name, _), one in self._inputs.items() if one.dtype.kind == "O"]
+            hint = f" The data hold text in {some(text)}." * bool(text)
+            raise ValueError(
+                f"The formula's term {code!r} cannot be evaluated: {type(error).__name__}: "
+                f"{str(error).rstrip('.')}.{hint}{' A power is written **.' * ('^' in code)}"
+            ) from error
+
+    def _run(self, code: str, rows: slice) -> tuple[Any, np.ndarray]:
+        """The value on some rows, and where it comes from comparing what is missing."""
+
+        def look_up(name: str, as_text: bool) -> Any:
+            value = self.look_up(name, as_text)
+            return value.iloc[rows] if rows != ALL and name in self.recipe.columns else value
+
+        evaluation = Evaluation(
+            look_up,
+            lambda name: self.look_up(name, is_called=True),
+            self._is_column,
+            self.recipe.state.setdefault(code, {}),
+            np.zeros(len(range(self.table.rows)[rows]), bool),
+        )
+        columns = {*self.table.names, *self.recipe.columns} if "." in code else ()
+        return evaluation.run(quote_dotted(code, columns)), evaluation.missing
+
+    def _depends_on_other_rows(self, code: str, value: Any) -> bool:
+        """Whether the code gives a few rows other values by themselves than in the whole column."""
+        whole: Any = _cells(value)[0] if self._inputs else None
+        if np.shape(whole)[:1] != (self.table.rows,):
+            return False
+        whole = getattr(whole, "iloc", whole)
+        for rows in _trial_rows([*self._inputs.values()], self.table.rows):
+            # Code that fails on these rows will also fail, and say so, in a prediction.
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                alone, _ = _cells(self._run(code, rows)[0])
+                if not _agree(np.asarray(alone), np.asarray(whole[rows])):
+                    return True
+        return False
+
+    def _digest(self) -> bytes:
+        rows = [pd.util.hash_pandas_object(one, index=False) for one in self._inputs.values()]
+        return hashlib.sha256(np.array(rows).tobytes()).digest()
+
     def _factor(self, code: str, value: Any) -> Factor:
         if isinstance(value, Categorical):
             given = value.values
             vector = self.table.vector(given) if isinstance(given, str) else self._own(given, code)
             return self._read(code, vector, value)
         metadata = getattr(value, "__formulaic_metadata__", None)
-        value = getattr(value, "__wrapped__", value)
+        value, fields = _cells(value)
         if metadata is not None and metadata.kind.value == "categorical":
             return self._read(code, read_vector(value, code), Categorical(value))
-        fields = getattr(metadata, "column_names", None) or getattr(value, "columns", None)
-        if isinstance(value, dict):
-            fields = [key for key in value if not str(key).startswith("__")]
-            value = np.array([np.asarray(value[key], np.float64) for key in fields]).T
         if np.ndim(value) != 2:
             column = np.full(self.table.rows, value) if np.ndim(value) == 0 else value
             return self._read(code, self._own(column, code))
@@ -212,3 +258,37 @@ def _is_constant(value: Any, rows: int) -> bool:
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return len(value) != rows and all(_is_constant(one, -1) for one in value)
     return value is None or np.isscalar(value)
+
+
+def _cells(value: Any) -> tuple[Any, Any]:
+    """What a transform gave, without formulaic's wrapping, and the names of its columns if any."""
+    value = value.values if isinstance(value, Categorical) else value
+    fields = getattr(getattr(value, "__formulaic_metadata__", None), "column_names", None)
+    value = getattr(value, "__wrapped__", value)
+    if not isinstance(value, dict):
+        return value, fields or getattr(value, "columns", None)
+    fields = [key for key in value if not str(key).startswith("__")]
+    return np.array([np.asarray(value[key], np.float64) for key in fields]).T, fields
+
+
+def _trial_rows(columns: list[pd.Series], rows: int) -> Iterator[slice]:
+    """Rows that expose ranks, scores, clipping and filling: ordinary ones, and the odd ones."""
+    count = min(rows // 2, TRIAL_ROWS)
+    yield slice(rows // 3, rows // 3 + count)
+    for column in columns[:2]:
+        if column.dtype.kind == "f":
+            largest = int(np.nan_to_num(column.to_numpy()[: 100 * TRIAL_ROWS]).argmax())
+            yield slice(largest, largest + 1)
+        if (missing := column.isna().to_numpy()).any():
+            first = int(missing.argmax())
+            yield slice(max(first - count // 2, 0), first + 1 + count // 2)
+
+
+def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    if found.shape != expected.shape or (pd.isna(found) != (missing := pd.isna(expected))).any():
+        return False
+    found, expected = found[~missing], expected[~missing]
+    if expected.dtype.kind != "f":
+        return bool((found == expected).all())
+    largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
+    return np.allclose(found, expected, rtol=1e-9, atol=1e-12 * largest)

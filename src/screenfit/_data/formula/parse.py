@@ -4,7 +4,7 @@ import keyword
 import re
 import sys
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, pairwise
@@ -19,21 +19,33 @@ from formulaic.parser.types import ASTNode
 # A term is a product of factors. Each is its code, and how formulaic would evaluate that.
 Terms = tuple[tuple[tuple[str, str], ...], ...]
 
+# These marks end a name in backticks while formulaic parses it. After the second, the backticks
+# are ours, and are taken off again.
 _MARK = "\N{SECTION SIGN}\N{PILCROW SIGN}"
+_UNQUOTE = "\N{PILCROW SIGN}\N{SECTION SIGN}"
+_AVAILABLE = "__formulaic_variables_available__"  # the columns that a dot may stand for
+
+STRING = r"""["](?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_DOTTED = re.compile(rf"{STRING}|`[^`]*`|(?<![\w.])([^\W\d]\w*(?:\.\w+\b(?!\())+)")
 
 
 @dataclass(frozen=True)
 class FormulaRecipe:
-    """What a formula learnt from the data that it was fitted on."""
+    """One side of a formula, and what it learnt from the data that it was fitted on."""
 
     text: str
     terms: Terms
     absorbed: Terms = ()  # the fixed effects after a "|"
+    nested: tuple[tuple[str, ...], ...] = ()  # for each "/", the factors on both sides of it
     state: dict[str, Any] = field(default_factory=dict)  # knots, means and the like
     levels: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)  # None for numbers
+    cells: dict[tuple[str, ...], Any] = field(default_factory=dict)  # combinations that occurred
     columns: dict[str, bool | None] = field(default_factory=dict)  # whether each held numbers
     constants: dict[str, Any] = field(default_factory=dict)  # the caller's, as they were then
     others: set[str] = field(default_factory=set)  # the caller's functions and arrays
+    replaced: dict[tuple[str, bool], bool] = field(default_factory=dict)  # see `Evaluator.look_up`
+    # For each factor whose value in a row depends on other rows, a digest of the columns it read.
+    digests: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def intercept(self) -> bool:
@@ -52,13 +64,13 @@ def parse_formula(text: str, columns: list[Any]) -> tuple[FormulaRecipe, Formula
     """The two sides of a formula. A dot in it stands for those of `columns` that are unused."""
     try:
         # Only a dot depends on the columns, so other formulas share their cache entry.
-        left, right, absorbed = _parse(text, tuple(map(str, columns)) if "." in text else ())
+        left, *right = _parse(text, tuple(map(str, columns)) if "." in text else ())
     except (FormulaicError, SyntaxError) as error:
         raise ValueError(
             f"The formula {text!r} cannot be parsed: {str(error).splitlines()[0]} Put names that "
             "are not plain words in backticks, and arithmetic inside I(...)."
         ) from error
-    return FormulaRecipe(text, left), FormulaRecipe(text, right, absorbed)
+    return FormulaRecipe(text, left), FormulaRecipe(text, *right)
 
 
 def term_factors(text: str) -> list[frozenset[str]]:
@@ -70,20 +82,42 @@ def term_factors(text: str) -> list[frozenset[str]]:
     ]
 
 
+def quote_dotted(code: str, columns: Container[str], mark: str = "") -> str:
+    """Put backticks around columns such as Petal.Length, which Python would take for attributes."""
+
+    def quote(found: re.Match[str]) -> str:
+        name = found[1] or ""
+        while "." in name and name not in columns:
+            name = name.rpartition(".")[0]
+        return f"`{name}{mark}`{found[0][len(name) :]}" if "." in name else found[0]
+
+    return _DOTTED.sub(quote, code)
+
+
 @lru_cache(maxsize=256)
-def _parse(text: str, columns: tuple[str, ...]) -> tuple[Terms, Terms, Terms]:
-    sides = _split(re.sub(r"`([^`]*)`", lambda found: f"`{_marked(found[1])}`", text), "~")
+def _parse(text: str, columns: tuple[str, ...]) -> tuple[Any, ...]:
+    """The terms on the left, and then the parsed fields of the recipe for the right."""
+    marked = re.sub(r"`([^`]*)`", lambda found: f"`{_marked(found[1])}`", text)
+    sides = _split(marked, "~")
     if len(sides) != 2 or not sides[0].strip() or len(parts := _split(sides[1], "|")) > 2:
         raise ValueError(
             f"The formula {text!r} must read 'response ~ terms' or 'response ~ terms | effects'."
         )
-    absorbed = _effects(parts[1]) if len(parts) == 2 else ()
+    left, right, *rest = (_quote_in_code(one, columns) for one in (_responses(sides[0]), *parts))
+    absorbed = _effects(rest[0]) if rest else ()
     taken = {code for effect in absorbed for code, _ in effect}
+    taken.update(re.findall(f"`([^`]*){_UNQUOTE}`", left))
     unused = [_marked(name) for name in columns if name not in taken]
-    model = f"{_responses(sides[0])} ~ {parts[0]}"
-    formula: Any = Formula(model, _context={"__formulaic_variables_available__": unused})
-    _refuse_idle_operators(parts[0])
-    return _terms(formula.lhs), _terms(formula.rhs), absorbed
+    formula: Any = Formula(f"{left} ~ {right}", _context={_AVAILABLE: unused})
+    return _terms(formula.lhs), _terms(formula.rhs), absorbed, _check_operators(right)
+
+
+def _quote_in_code(side: str, columns: tuple[str, ...]) -> str:
+    for token in reversed([*tokenize(side)]):
+        if token.kind is token.Kind.PYTHON:
+            start, stop = token.source_start or 0, (token.source_end or 0) + 1
+            side = side[:start] + quote_dotted(side[start:stop], columns, _UNQUOTE) + side[stop:]
+    return side
 
 
 def _operators(text: str) -> Iterator[tuple[int, str]]:
@@ -126,11 +160,11 @@ def _effects(text: str) -> Terms:
     return effects
 
 
-def _refuse_idle_operators(terms: str) -> None:
-    """An operator that adds or removes no term, as in x**2 or x - z, was meant as arithmetic."""
-    context = {"__formulaic_variables_available__": ["", " "]}  # a dot stands for several terms
+def _check_operators(terms: str) -> tuple[tuple[str, ...], ...]:
+    """Refuse an operator that changes no term, as in x**2. Give the factors of each "/"."""
+    context = {_AVAILABLE: ["", " "]}  # a dot stands for several terms
     nodes: list[Any] = [DefaultFormulaParser().parse(terms, target="ast", context=context)]
-    context["__formulaic_variables_used_lhs__"] = []
+    context["__formulaic_variables_used_lhs__"], nested = [], []
     while nodes:
         if not isinstance(node := nodes.pop(), ASTNode):
             continue
@@ -138,16 +172,20 @@ def _refuse_idle_operators(terms: str) -> None:
         if (symbol := node.operator.symbol) == "+" or len(operands) != 2:
             continue
         before, other, after = (
-            [str(term).replace(_MARK, "") for term in one.to_terms(context=context)]
+            [[code for code, _ in term] for term in _terms(one.to_terms(context=context))]
             for one in (*operands, node)
         )
+        if symbol == "/":
+            nested.append(tuple(chain(*before, *other)))
         # To remove the intercept twice is harmless, and so is to remove a column from a dot.
-        if before and other and before == after and other != ["1"] and "" not in before:
+        if before and any(other) and before == after and [""] not in before:
+            first, second = ":".join(before[-1]) or "1", ":".join(other[0])
             arithmetic = {"^": "**", ":": "*"}.get(symbol, symbol)
             raise ValueError(
-                f"In a formula {symbol!r} acts on terms, so '{before[-1]} {symbol} {other[0]}' "
-                f"changes nothing. For arithmetic write I({before[-1]} {arithmetic} {other[0]})."
+                f"In a formula {symbol!r} acts on terms, so '{first} {symbol} {second}' changes "
+                f"nothing. For arithmetic write I({first} {arithmetic} {second})."
             )
+    return tuple(nested)
 
 
 def _marked(name: str) -> str:
@@ -155,10 +193,14 @@ def _marked(name: str) -> str:
     return name + _MARK if name in ("0", "1") or keyword.iskeyword(name) else name
 
 
+def _unmarked(code: str) -> str:
+    return re.sub(f"`([^`]*){_UNQUOTE}`", r"\1", code).replace(_MARK, "")
+
+
 def _terms(formula: Any) -> Terms:
     """The terms of one side that formulaic parsed. The intercept has no factors."""
     terms = (
-        tuple((one.expr.replace(_MARK, ""), one.eval_method.value) for one in term.factors)
+        tuple((_unmarked(one.expr), one.eval_method.value) for one in term.factors)
         for term in formula
     )
     return tuple(() if term == (("1", "literal"),) else term for term in terms)
