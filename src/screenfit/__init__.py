@@ -7,8 +7,9 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {
+    "Coefficients": "_ols.result",
     "compare": "_ols.compare",
-    "FitStatus": "_linear.fit",
+    "FitStatus": "_linear.estimates",
     "FTest": "_ols.hypotheses",
     "ols": "_ols.api",
     "OLSResult": "_ols.result",
@@ -32,11 +33,12 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from ._data.checks import ScreenfitWarning as ScreenfitWarning
-    from ._linear.fit import FitStatus as FitStatus
+    from ._linear.estimates import FitStatus as FitStatus
     from ._ols.api import ols as ols
     from ._ols.compare import compare as compare
     from ._ols.hypotheses import FTest as FTest
     from ._ols.predict import Prediction as Prediction
+    from ._ols.result import Coefficients as Coefficients
     from ._ols.result import OLSResult as OLSResult
     from ._scan.api import scan as scan
     from ._scan.api import scan_hits as scan_hits

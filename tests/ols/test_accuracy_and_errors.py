@@ -145,7 +145,7 @@ def test_a_bad_fit_spoils_no_other(backend, kernels, cov, grouped):
     assert_allclose(coef[4], np.linalg.solve(np.c_[np.ones(4), X[4, :4]], y[4, :4]))
     assert_allclose(coef[5], reference(X[5], y[5]).params, 1e-6)
     assert np.isnan(coef[2:4]).all() and np.isnan(pvalue[2:5]).all()
-    for values in (fit.f_pvalue, fit.f_test([1]).pvalue, fit.sigma, fit.anova().pvalue[:, 0]):
+    for values in (fit.f_pvalue, fit.f_test([1, 3]).pvalue, fit.sigma):
         assert np.isnan(backend.host(values)).tolist() == [
             False,
             False,

@@ -237,28 +237,17 @@ def test_units_and_row_order_change_no_t_value(backend, seed, columns, scales):
     assert_allclose(backend.host(fit.tvalue), reference(X, y).tvalues, 1e-8, 1e-11)
 
 
-def guarded_errors(X, y, **options):
-    return np.max([reference(X, y, **one).bse for one in ({}, {"cov": "HC3"}, options)], axis=0)
-
-
 def test_guarded_takes_the_larger_error_and_p_value(backend, kernels):
-    X, y, settings = sample(batch=(6,), clusters=True)
+    X, y, _ = sample(batch=(6,))
     fit = sf.ols(backend(X), backend(y), cov="guarded")
-    assert_allclose(
-        backend.host(fit.stderr), [guarded_errors(*one) for one in zip(X, y, strict=True)]
-    )
+    errors = [[reference(X[at], y[at], cov=cov).bse for at in range(6)] for cov in (None, "HC3")]
+    assert_allclose(backend.host(fit.stderr), np.maximum(*errors))
     assert_allclose(backend.host(fit.vcov).diagonal(0, 1, 2), backend.host(fit.stderr) ** 2)
     joint = [
         max(reference(X[at], y[at], cov=cov).f_test(np.eye(4)[1:3]).pvalue for cov in (None, "HC3"))
         for at in range(6)
     ]
     assert_allclose(backend.host(fit.f_test([1, 2]).pvalue), joint)
-
-    fit = sf.ols(backend(X), backend(y), cov="guarded", **on(backend, settings))
-    expected = [guarded_errors(X[at], y[at], **cut(settings, at)) for at in range(6)]
-    assert_allclose(backend.host(fit.stderr), expected)
-    counts = [len(set(one)) for one in settings["clusters"]]
-    assert (backend.host(fit.f_test([1]).df_denom) + 1).tolist() == counts
 
 
 @pytest.mark.parametrize("work_space", [1 << 28, 8_000])

@@ -106,8 +106,8 @@ def test_lists_of_names():
     assert_allclose(sf.ols(frame, ["y", "a"]).coef[:, 0], sf.ols(frame.drop(columns="a"), "y").coef)
     with pytest.raises(ValueError, match="no column 'site'"):
         sf.ols(frame, "y", by=["g", "site"])
-    with pytest.raises(ValueError, match="clusters can name one column"):
-        sf.ols(frame, "y", clusters=["g", "h"])
+    with pytest.raises(ValueError, match="weights takes one column"):
+        sf.ols(frame, "y", weights=["a", "b"])
 
 
 def test_whole_numbers_as_text_are_named():

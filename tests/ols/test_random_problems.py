@@ -95,13 +95,14 @@ def test_random_fits_equal_statsmodels(backend, limit_work_space, monkeypatch, s
         -1 if aliased is None else aliased + each["intercept"]
     )
     tested = np.flatnonzero(kept)[-2:]
+    listed = np.union1d(tested, np.flatnonzero(~kept))
     by = None if fit.groups is None else fit._inputs().groups.codes
     band = fit.predict(given, "confidence", by=by)
     residuals, leverage, means, upper = map(
         by_row, (fit.residuals, fit.leverage, band.mean, band.upper)
     )
     coef, stderr, pvalue = map(by_term, (fit.coef, fit.stderr, fit.pvalue))
-    joint, overall, aic = map(by_term, (fit.f_test(tested).statistic, fit.fvalue, fit.aic))
+    joint, overall, aic = map(by_term, (fit.f_test(listed).statistic, fit.fvalue, fit.aic))
     single = by_term(fit.anova().pvalue)
     assert np.isnan(coef[:, ~kept]).all()
     for at, response in {(0, 0), (fits - 1, responses - 1), (fits // 2, responses // 2)}:
@@ -112,9 +113,9 @@ def test_random_fits_equal_statsmodels(backend, limit_work_space, monkeypatch, s
         assert_allclose((coef[terms] - expected.params) / expected.bse, 0, atol=1e-6)
         assert_allclose(stderr[terms], expected.bse, 1e-7)
         assert_allclose(pvalue[terms], expected.pvalues, 1e-5, 1e-30)
-        assert_allclose(
-            single[at, :, response], pvalue[at, each["intercept"] :, response], 1e-7, 1e-300
-        )
+        slopes = pvalue[at, each["intercept"] :, response].copy()
+        slopes[: 0 if aliased is None else 2] = np.nan  # the aliased column can stand in for either
+        assert_allclose(single[at, :, response], slopes, 1e-7, 1e-300)
         assert_allclose(aic[at, 0, response], expected.aic, 1e-8, 1e-6)
         test = expected.f_test(np.eye(kept.sum())[-len(tested) :])
         assert_allclose(joint[at, 0, response], test.fvalue, 1e-6)

@@ -24,7 +24,7 @@ def skipping_zeros(request, monkeypatch):
     monkeypatch.setattr(Device, "work_bytes", lambda self: 400_000)
     for name in (
         "moments.cross_products",
-        "covariance.sandwich_products",
+        "sandwich.sandwich_products",
         "solve.triangularize",
     ):
         monkeypatch.setattr(f"screenfit._linear.{name}", None)

@@ -38,7 +38,7 @@ def members():
     results = [
         *(function(X, y) for function in (sf.screen, sf.count_tables, sf.scan, sf.screen_and_fit)),
         *(function(X, y, top=2) for function in (sf.screen, sf.scan_hits)),
-        *(fit, fit.anova(), fit.predict(X[:, :2], "confidence")),
+        *(fit, fit["x0"], fit.anova(), fit.predict(X[:, :2], "confidence")),
     ]
     fitted = [name for name in vars(selector) if name.endswith("_")]
     own = {name for name in vars(sf.Screener) if not name.startswith("set_")}

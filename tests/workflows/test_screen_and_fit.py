@@ -296,7 +296,7 @@ def test_cluster_errors_equal_their_definitions(backend):
     within, between = np.linalg.solve(moments, [y[rows] @ one @ y[rows] for one in forms])
     moulton = np.diag(inverse @ (within * np.eye(len(rows)) + between * same) @ inverse.T)
     errors = np.max([plain.bse, plain.HC3_se, by_cluster.bse, np.sqrt(moulton)], axis=0)
-    df = np.trace(forms[1]) ** 2 / moments[1][1]
+    df = round(np.trace(forms[1]) ** 2 / moments[1][1])
     expected = 2 * scipy.stats.t.sf(abs(plain.params / errors), df)[1:]
     found = result.to_frame().raw_pvalue[chosen].to_numpy()
     # Only Welch's allowance can raise a p-value further.

@@ -15,6 +15,7 @@ from .devices import (
 from .dispatch import LARGE_CELLS, elementwise, fusable, is_large, within_job
 from .gram import (
     FULL_LEVERAGE,
+    HIGH_LEVERAGE,
     cluster_products,
     cluster_sums,
     cluster_weights,
@@ -24,8 +25,8 @@ from .gram import (
     design_rows,
     error_variances,
     residual_products,
+    rows_of_each_fit,
     sandwich_products,
-    score_products,
     shifted,
     work_cells,
 )
@@ -39,7 +40,6 @@ from .linalg import (
     orthonormalize,
     precise_dots,
     row_dots,
-    times_upper,
     triangularize,
 )
 from .ops import (

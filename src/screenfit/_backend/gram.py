@@ -5,10 +5,10 @@ None, and origins (stack, p) and (stack, r). With s the root of a row's weight, 
 z = s [1, x - x_origin], its response is v = s (y - y_origin), and its residual is e = v - coef z
 for coef (stack, r, 1 + p). A row of weight 0 counts for nothing, whatever it holds.
 
-`design_rows`, `design_and_residuals` and `residual_products` also take x as `SparseRows`.
+The functions that do not multiply z by itself also take x as `SparseRows`, but for
+`cluster_products`.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ import numpy as np
 from . import sparse
 from .devices import Array, Device, device_of, namespace
 from .dispatch import fusable
-from .linalg import count_true, row_dots, times_upper
-from .ops import any_true, sum_by
-from .sparse_rows import SparseRows, sparse_design
+from .linalg import count_true, matmul, row_dots
+from .ops import native, sum_by
+from .sparse_rows import SparseRows, sparse_design, sums_in_groups
 
 KERNEL_CELLS = 1 << 19
 FULL_LEVERAGE = 1 - 1e-9
@@ -42,12 +42,12 @@ def work_cells(device: Device, terms: int, responses: int) -> int:
 
 
 def shifted(values: Array, weights: Array | None, origin: Array) -> Array:
-    """v, for y and its origin."""
+    """The responses v: the values less their origin, times the roots of the weights."""
     return _weigh(values - origin[:, None, :], weights)
 
 
 def design_rows(x: Array, weights: Array | None, origin: Array) -> Array:
-    """z."""
+    """The design z: ones and x less its origin, times the roots of the weights."""
     if isinstance(x, SparseRows):
         return SparseRows(
             sparse_design(x.matrix, None if weights is None else weights[0], origin[0])
@@ -68,7 +68,7 @@ def _weigh(rows: Array, weights: Array | None) -> Array:
 def design_and_residuals(
     x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array, coef: Array
 ) -> tuple[Array, Array]:
-    """z and e."""
+    """The weighted design z and the weighted residuals e."""
     design, residuals = design_rows(x, weights, x_origin), shifted(y, weights, y_origin)
     residuals -= design @ coef.mT
     return design, residuals
@@ -108,51 +108,29 @@ def sandwich_products(
     coef: Array,
     factor: Array,
     power: int,
-    stand_in: Array,
-    outer: Array | None,
+    noise: Array,
 ) -> tuple[Array, Array]:
     """The sum of u q q' (stack, r, 1 + p, 1 + p), and the number of rows with a high h (stack,).
 
-    Here q = factor' z, h = q'q and u = e^2 / (1 - h)^power. With a power, u is `stand_in`
-    (stack, r) where h is 1. Given `outer`, the sum is of u (outer q)^2 (stack, r, 1 + p) instead.
+    Here q = factor' z is a row in the orthonormal basis, h = q'q is its leverage, and u is its
+    `error_variances` for the residual variances `noise` (stack, r).
     """
-    xp = namespace(x)
-    design, spread = design_and_residuals(x, y, weights, x_origin, y_origin, coef)
-    basis = times_upper(design, factor)
-    leverage = row_dots(basis, basis)[:, :, None]
-    spread, high = error_variances(spread, leverage, power, stand_in)
-    if outer is not None:
-        return (((basis @ outer.mT) ** 2).mT @ spread).mT, high
-    scores = basis[:, None, :, :] * xp.sqrt(spread).mT[:, :, :, None]
-    return scores.mT @ scores, high
-
-
-@fusable("gram", when=_is_large)
-def score_products(
-    x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array, coef: Array
-) -> Array:
-    """The sum of e^2 z z' (stack, r, 1 + p, 1 + p), which takes half the work of a sandwich."""
-    device, (height, width, size) = device_of(x), coef.shape
-    if has_kernel(device, size, width):
-        same = device.xp.broadcast_to(device.eye(size), (height, size, size))
-        inputs = x, y, weights, x_origin, y_origin, coef
-        return sandwich_products(*inputs, same, 0, y_origin, None)[0]
     design, residuals = design_and_residuals(x, y, weights, x_origin, y_origin, coef)
-    scores = design[:, None, :, :] * residuals.mT[:, :, :, None]
-    return scores.mT @ scores
+    basis = matmul(design, factor)
+    leverage = row_dots(basis, basis)
+    variances = error_variances(residuals, leverage[:, :, None], power, noise[:, None, :])
+    scores = basis[:, None, :, :] * namespace(x).sqrt(variances).mT[:, :, :, None]
+    return scores.mT @ scores, count_true(leverage > HIGH_LEVERAGE)
 
 
-def error_variances(
-    residuals: Array, leverage: Array, power: int, stand_in: Array
-) -> tuple[Array, Array]:
-    """u, in place of e, and the number of rows with a high h, for h (stack, rows, 1)."""
-    xp = namespace(residuals)
-    residuals *= residuals
-    if power:
-        residuals /= (1 - leverage) ** power
-        if any_true(leverage > FULL_LEVERAGE):
-            residuals = xp.where(leverage > FULL_LEVERAGE, stand_in[:, None, :], residuals)
-    return residuals, count_true(leverage[:, :, 0] > HIGH_LEVERAGE)
+def error_variances(residuals: Array, leverage: Array, power: int, noise: Array) -> Array:
+    """Each residual^2 / (1 - leverage)^power, or `noise` where that would divide by 0."""
+    squares = residuals * residuals
+    if not power:
+        return squares
+    return namespace(squares).where(
+        leverage > FULL_LEVERAGE, noise, squares / (1 - leverage) ** power
+    )
 
 
 @fusable("gram", when=_is_large)
@@ -176,6 +154,9 @@ def cluster_products(
 
 def cluster_sums(values: Array, weights: Array | None, clusters: Array, count: int) -> Array:
     """The weighted sum (stack, count, columns) of the rows of `values` in each cluster."""
+    if isinstance(values, SparseRows):
+        weights = np.ones(values.shape[1]) if weights is None else weights[0]
+        return sums_in_groups(values.matrix, weights, clusters[0], count).toarray()[None]
     weights = namespace(values).ones_like(values[:, :, 0]) if weights is None else weights
     return _sum_in_clusters(weights[:, :, None], values, clusters, count)[:, :, 0, :]
 
@@ -187,14 +168,10 @@ def _sum_in_clusters(narrow: Array, wide: Array, clusters: Array, count: int) ->
     cluster = clusters + count * device.arange(height)[:, None]
     target = cluster[:, :, None] * size + device.arange(size)
     shape = (height, count, size, wide.shape[2])
-    if narrow.size * shape[3] <= 1 << 13:  # too little to pay for making a sparse matrix
-        index = xp.reshape(target[..., None] * shape[3] + device.arange(shape[3]), (-1,))
-        products = xp.reshape(narrow[..., None] * wide[:, :, None, :], (-1,))
-        return xp.reshape(sum_by(index, math.prod(shape), products), shape)
     source = xp.reshape(device.arange(height * rows), (height, rows, 1))
     cells = (xp.reshape(one, (-1,)) for one in xp.broadcast_arrays(target, source, narrow))
-    spread = sparse.from_entries(sparse.Entries(*cells), (height * count * size, height * rows))
-    total = sparse.product(spread, xp.reshape(wide, (height * rows, wide.shape[2])), device)
+    members = sparse.from_entries(sparse.Entries(*cells), (height * count * size, height * rows))
+    total = sparse.product(members, xp.reshape(wide, (height * rows, wide.shape[2])), device)
     return xp.reshape(total, shape)
 
 
@@ -205,3 +182,12 @@ def cluster_weights(weights: Array | None, clusters: Array, count: int) -> Array
     index = xp.reshape(clusters + count * device.arange(height)[:, None], (-1,))
     total = sum_by(index, height * count, None if weights is None else xp.reshape(weights, (-1,)))
     return xp.reshape(xp.astype(total, xp.float64), (height, count))
+
+
+def rows_of_each_fit(values: Array, rows: Array) -> Array:
+    """For each fit of `values` (stack, rows, columns), its own `rows` (stack, count), as dense."""
+    if isinstance(values, SparseRows):
+        return values.matrix[rows[0]].toarray()[None]
+    return native(
+        lambda xp, values, rows: values[xp.arange(len(rows))[:, None], rows], values, rows
+    )

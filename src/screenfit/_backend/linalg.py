@@ -7,7 +7,6 @@ failures and its stacked QR is such a loop, so off the CPU the factorisations ar
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,22 +18,20 @@ from .ops import all_true, native
 # Between these orders factors are built from halves by matmul. SciPy's LAPACK has a thread pool of
 # its own, whose fight with NumPy's would cost more than it saves.
 DIRECT_ORDER, LARGE_ORDER = 48, 832
-WELL_CONDITIONED = 1e4
-PANEL = 128  # columns of a triangular matrix that are multiplied together
-MANY = 1024  # the height of a stack from which one loop beats a BLAS call for each matrix
+MANY = 1024  # the height of a stack from which one loop beats a LAPACK call for each matrix
 
 
-def _is_high(stack: Array, *_: Any) -> bool:
-    return bool(stack.shape[0] >= MANY)
+def _on_gpu_only(*_: Any) -> bool:
+    return False
 
 
-@fusable("gram", when=_is_high)
+@fusable("gram", when=_on_gpu_only)
 def matmul(left: Array, right: Array) -> Array:
     """`left @ right` for two stacks of one height."""
     return left @ right
 
 
-@fusable("gram", when=_is_high)
+@fusable("gram", when=_on_gpu_only)
 def row_dots(left: Array, right: Array) -> Array:
     """The sum of `left * right` over the last axis, for two stacks of one shape."""
     return namespace(left).vecdot(left, right)
@@ -42,8 +39,6 @@ def row_dots(left: Array, right: Array) -> Array:
 
 def dots(left: Array, right: Array) -> Array:
     """`row_dots` for two arrays (stack, columns)."""
-    if type(left) is np.ndarray and not _is_high(left):
-        return np.vecdot(left, right)
     return row_dots(left[:, None, :], right[:, None, :])[:, 0]
 
 
@@ -66,7 +61,7 @@ def _lapack() -> Any:
 
 
 def _has_many(gram: Array, _: Array) -> bool:
-    return _is_high(gram) or bool(gram.shape[0] >= 16 and gram.size >= 1 << 17)
+    return bool(gram.shape[0] >= MANY or (gram.shape[0] >= 16 and gram.size >= 1 << 17))
 
 
 @fusable("gram", when=_has_many)
@@ -78,22 +73,17 @@ def inverse_cholesky(gram: Array, kept: Array) -> Array:
     """
     device = device_of(gram)
     xp, size = device.xp, gram.shape[-1]
-    direct = device is CPU and size <= DIRECT_ORDER
-    half, first = size // 2, None
     if device is CPU and len(gram) == 1 and not DIRECT_ORDER < size < LARGE_ORDER:
-        if direct or (first := _through_dummies(gram[0], kept[0])) is None:
-            return _by_lapack(gram[0], kept[0])[None]
-        if (half := first.shape[1]) == size:
-            return first
+        return _by_lapack(gram[0], kept[0])[None]
     both = kept[:, :, None] & kept[:, None, :]
-    if direct:
+    if device is CPU and size <= DIRECT_ORDER:
         with suppress(np.linalg.LinAlgError):
             upper = np.linalg.cholesky(np.where(both, gram, np.eye(size)), upper=True)
             return np.linalg.inv(upper) * both
     if size == 1:
         return xp.where(both, 1 / xp.sqrt(gram), 0.0)
-    gram = xp.where(both, gram, 0.0)
-    first = inverse_cholesky(gram[:, :half, :half], kept[:, :half]) if first is None else first
+    gram, half = xp.where(both, gram, 0.0), size // 2
+    first = inverse_cholesky(gram[:, :half, :half], kept[:, :half])
     link = first.mT @ gram[:, :half, half:]
     second = inverse_cholesky(gram[:, half:, half:] - link.mT @ link, kept[:, half:])
     factor = xp.zeros_like(gram)
@@ -101,32 +91,6 @@ def inverse_cholesky(gram: Array, kept: Array) -> Array:
     factor[:, :half, half:] = -(first @ link) @ second
     factor[:, half:, half:] = second
     return factor
-
-
-def _through_dummies(gram: np.ndarray, kept: np.ndarray) -> np.ndarray | None:
-    """T of the leading columns, if most of them meet only the first few, as a factor's dummies do.
-
-    Such columns need only the first few columns of T T', so the work is quadratic, not cubic.
-    """
-    size, middle = len(gram), len(gram) // 2
-    few = 1 + int(np.flatnonzero(gram[:middle, middle : middle + PANEL].any(axis=1)).max(initial=0))
-    stop = few
-    while stop < size and not gram[few:stop, stop : stop + PANEL].any():
-        stop = min(stop + PANEL, size)
-    if 8 * few > size or 4 * stop < 3 * size:
-        return None
-    factor, inverse = np.zeros((stop, stop)), np.zeros((stop, few))
-    for start, end in pairwise([0, *range(few, stop, PANEL), stop]):
-        panel = slice(start, end)
-        links = np.where(kept[: min(start, few), None], gram[: min(start, few), panel], 0.0)
-        along = inverse[:start, : len(links)] @ links
-        rest = gram[panel, panel] - links.T @ along[:few]
-        factor[panel, panel] = inverse_cholesky(rest[None], kept[None, panel])[0]
-        factor[:start, panel] = along @ -factor[panel, panel]
-        inverse[:end] += factor[:end, panel] @ factor[:few, panel].T
-        if not start and not inverse.diagonal() @ gram.diagonal()[:few] < WELL_CONDITIONED:
-            return None  # T T' would lose twice the digits that T does
-    return factor[None]
 
 
 def _by_lapack(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:
@@ -142,19 +106,6 @@ def _by_lapack(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:
     if left_out is not None:
         factor[left_out, left_out] = 0.0
     return factor
-
-
-def times_upper(left: Array, upper: Array, transposed: bool = False) -> Array:
-    """`left @ upper`, or `left @ upper.mT`. The zeros of a large triangular matrix are skipped."""
-    size, right = upper.shape[2], upper.mT if transposed else upper
-    if size < 2 * PANEL:
-        return matmul(left, right)
-    out, step = namespace(left).empty_like(left), max(PANEL, size // 8)
-    for start in range(0, size, step):
-        panel = slice(start, min(start + step, size))
-        filled = slice(start, size) if transposed else slice(0, panel.stop)
-        out[:, :, panel] = left[:, :, filled] @ right[:, filled, panel]
-    return out
 
 
 def triangularize(matrix: Array, sides: Array) -> tuple[Array, Array]:
@@ -236,6 +187,6 @@ def precise_dots(left: Array, right: Array) -> Array:
 
 
 def _halves(values: Array) -> tuple[Array, Array]:
-    spread = values * (2.0**27 + 1)
-    high = spread - (spread - values)
+    scaled = values * (2.0**27 + 1)
+    high = scaled - (scaled - values)
     return high, values - high

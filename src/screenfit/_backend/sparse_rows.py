@@ -16,7 +16,7 @@ from .dispatch import fusable
 from .ops import true_cells
 from .sparse import Sparse
 
-DENSE_CELLS = 1 << 19  # in one dense piece of a sparse matrix
+DENSE_CELLS = 1 << 19  # in one dense block of a sparse matrix
 BLAS_SPEED = 40  # dense products in the time of one sparse one
 SPARSE_SHARE = 1 / 6  # of a row's cells, up to which it pays to pass over the zeros
 
@@ -83,8 +83,8 @@ def some_rows(matrix: Sparse, rows: slice | np.ndarray) -> Sparse:
     if not isinstance(rows, slice):
         return matrix[rows]
     starts = matrix.indptr[rows.start : rows.stop + 1]
-    run, shape = slice(starts[0], starts[-1]), (len(starts) - 1, matrix.shape[1])
-    return _csr((matrix.data[run], matrix.indices[run], starts - starts[0]), shape=shape)
+    entries, shape = slice(starts[0], starts[-1]), (len(starts) - 1, matrix.shape[1])
+    return _csr((matrix.data[entries], matrix.indices[entries], starts - starts[0]), shape=shape)
 
 
 def every_cell(block: np.ndarray) -> Sparse:
@@ -153,9 +153,9 @@ def add_gram(matrix: Sparse, weights: np.ndarray | None, gram: np.ndarray) -> No
     if BLAS_SPEED * (counts @ counts) < rows * width**2:
         return add_sparse_gram(matrix, np.ones(rows) if weights is None else weights, gram)
     step = max(DENSE_CELLS // width, width // 2)
-    for piece in (slice(start, start + step) for start in range(0, rows, step)):
-        block = matrix[piece].toarray()
-        block *= 1.0 if weights is None else np.sqrt(weights[piece, None])
+    for some in (slice(start, start + step) for start in range(0, rows, step)):
+        block = matrix[some].toarray()
+        block *= 1.0 if weights is None else np.sqrt(weights[some, None])
         gram += block.T @ block
     return None
 
@@ -168,12 +168,12 @@ def add_sparse_gram(matrix: Sparse, weights: np.ndarray, gram: np.ndarray) -> No
 
 
 def mirror(gram: np.ndarray) -> np.ndarray:
-    """Copy the upper triangle to the lower, in place and in strips that stay in the cache."""
+    """Copy the upper triangle to the lower, in place and a few rows at a time for the cache."""
     for start in range(0, len(gram), 64):
-        strip = slice(start, start + 64)
-        corner = np.triu(gram[strip, strip], 1)
-        gram[strip, strip] = np.triu(gram[strip, strip]) + corner.T
-        gram[strip.stop :, strip] = gram[strip, strip.stop :].T
+        rows = slice(start, start + 64)
+        corner = np.triu(gram[rows, rows], 1)
+        gram[rows, rows] = np.triu(gram[rows, rows]) + corner.T
+        gram[rows.stop :, rows] = gram[rows, rows.stop :].T
     return gram
 
 
@@ -181,8 +181,8 @@ def mirror(gram: np.ndarray) -> np.ndarray:
 def quadratic_forms(matrix: Sparse, metric: np.ndarray) -> np.ndarray:
     """z' metric z for each row z, where the metric is symmetric."""
     step = max(DENSE_CELLS // len(metric), 1)
-    pieces = (matrix[start : start + step] for start in range(0, matrix.shape[0], step))
-    return np.concatenate([piece.multiply(piece @ metric).sum(axis=1) for piece in pieces])
+    blocks = (matrix[start : start + step] for start in range(0, matrix.shape[0], step))
+    return np.concatenate([block.multiply(block @ metric).sum(axis=1) for block in blocks])
 
 
 def sums_in_groups(matrix: Sparse, weights: np.ndarray, groups: np.ndarray, count: int) -> Sparse:

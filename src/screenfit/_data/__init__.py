@@ -34,7 +34,16 @@ from .design import (
     side_by_side,
 )
 from .frames import frame_of_fields, has_fields, is_frame, is_pandas
-from .groups import Clusters, Groups, number_clusters, read_groups, stacked_clusters
+from .groups import (
+    Clusters,
+    Groups,
+    group_codes,
+    number_clusters,
+    number_levels,
+    read_clusters,
+    read_groups,
+    stacked_clusters,
+)
 from .layouts import block_of
 from .layouts.block import Block, Codes, Sortable, SortedRows
 from .layouts.dense import DenseCodes, count_values

@@ -1,5 +1,6 @@
-"""Rows sorted into groups and clusters."""
+"""Labels of rows as codes: of groups to fit apart, of clusters, and of fixed effects."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +24,16 @@ class Groups:
         return np.cumsum(self.sizes) - self.sizes
 
 
-def read_groups(keys: list[Vector]) -> Groups:
-    """The groups of rows that agree in every key. With several keys the labels are tuples."""
+def read_groups(keys: Sequence[Vector]) -> Groups:
+    """The groups of rows that agree in every key."""
+    codes, labels = group_codes(keys)
+    if not len(labels):
+        raise ValueError("by is missing in every row, so there is no group to fit.")
+    return Groups(labels, codes, *sort_rows_by(codes, len(labels)))
+
+
+def group_codes(keys: Sequence[Vector]) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's group, and the groups' sorted labels, which are tuples for several keys."""
     codes, labels = keys[0].groups()
     if len(keys) > 1:
         labels = np.fromiter(((label,) for label in labels.tolist()), object)
@@ -34,9 +43,7 @@ def read_groups(keys: list[Vector]) -> Groups:
         outer, at = divmod(pairs, len(names))
         both = zip(labels[outer], names[at].tolist(), strict=True)
         labels = np.fromiter(((*first, last) for first, last in both), object)
-    if not len(labels):
-        raise ValueError("by is missing in every row, so there is no group to fit.")
-    return Groups(labels, codes, *sort_rows_by(codes, len(labels)))
+    return codes, labels
 
 
 def _pair_codes(outer: np.ndarray, inner: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -49,24 +56,52 @@ def _pair_codes(outer: np.ndarray, inner: np.ndarray, count: int) -> tuple[np.nd
 
 @dataclass(frozen=True)
 class Clusters:
+    """One way to cluster the rows."""
+
     codes: Numbers  # numbered from 0 within each fit, so never above its number of rows
     count: int  # the most in one fit
 
 
-def number_clusters(vector: Vector, fits: np.ndarray | None, shape: tuple[int, ...]) -> Clusters:
-    """Number each fit's clusters. `fits` says which fit a row is in, unless all share them."""
-    codes, labels = vector.groups()
-    if fits is not None and len(labels):
-        codes, pairs = _pair_codes(fits, codes, len(labels))
-        firsts = np.searchsorted(pairs, np.arange(fits.max() + 1) * len(labels))
+def number_clusters(codes: np.ndarray, fits: np.ndarray | None = None) -> Clusters:
+    """Number each fit's clusters afresh, given host `codes` (..., rows) that may be MISSING_CODE.
+
+    Each row of a stack of codes is a fit. Otherwise `fits` may say which fit a row is in.
+    """
+    shape, codes = codes.shape, codes.reshape(-1).astype(np.int64, copy=False)
+    count = max(int(codes.max()) + 1, 1)
+    if len(shape) > 1 or (fits is None and count > len(codes)):
+        fits = np.arange(len(codes)) // shape[-1]
+    if fits is not None:
+        codes, pairs = _pair_codes(fits, codes, count)
+        firsts = np.searchsorted(pairs, np.arange(fits.max() + 1) * count)
         codes = np.where(codes == MISSING_CODE, MISSING_CODE, codes - firsts[fits])
     floats = np.where(codes == MISSING_CODE, np.nan, codes).reshape(*shape, 1)
     return Clusters(Numbers(Part(floats)), max(int(codes.max()) + 1, 1))
+
+
+def read_clusters(keys: Sequence[Vector], fits: np.ndarray | None) -> tuple[Clusters, ...]:
+    """The clusters of each of up to two keys, and after two those of the rows that share both."""
+    codes = [key.groups()[0] for key in keys]
+    if len(keys) == 2:
+        codes.append(_pair_codes(codes[0], codes[1], int(codes[1].max()) + 1)[0])
+    return tuple(number_clusters(one, fits) for one in codes)
 
 
 def stacked_clusters(data: Any) -> Clusters:
     """Clusters that differ from fit to fit, shaped (..., rows)."""
     array = as_array(data, "clusters")
     array = array if isinstance(array, np.ndarray) else to_host(array)
-    fits = np.arange(array.size) // array.shape[-1]
-    return number_clusters(read_vector(array.reshape(-1), "clusters"), fits, array.shape)
+    codes, _ = read_vector(array.reshape(-1), "clusters").groups()
+    return number_clusters(codes.reshape(array.shape))
+
+
+def number_levels(factors: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, ...]:
+    """The codes of some factors (each its codes and labels), numbered on from one to the next.
+
+    A missing label gets the number after the last level of all.
+    """
+    starts = np.cumsum([0, *(len(labels) for _, labels in factors)])
+    return tuple(
+        np.where(codes == MISSING_CODE, starts[-1], codes + start)
+        for (codes, _), start in zip(factors, starts, strict=False)
+    )

@@ -1,20 +1,23 @@
-"""Least squares for stacks of problems, and the standard errors of their coefficients."""
+"""Least squares for stacks of problems, the standard errors of their coefficients, and tests."""
 
 from .absorb import FixedEffect
-from .covariance import COVARIANCES, LEVERAGE_POWER, MIN_ROWS_OFF_MODE, VANISHED, outer_factor
-from .fit import (
-    NEARLY_DEPENDENT,
-    ByDesign,
-    ByResponse,
-    Estimates,
-    FitStatus,
-    each,
-    fit_problem,
-    frozen,
+from .covariance import (
+    CLASSICAL,
+    COVARIANCES,
+    MIN_MINOR_COUNT,
+    VANISHED,
+    Covariance,
+    read_covariance,
 )
+from .estimates import ByDesign, ByResponse, Estimates, FitStatus, each, frozen
+from .fit import NEARLY_DEPENDENT, fit_problem
 from .linear_fit import LinearFit
+from .minor_count import minor_count
 from .moments import fingerprint
-from .plan import Tile, is_small, plan_tiles, whole_tile
-from .problem import ONE_RESPONSE, FitOptions, Model, Problem
-from .rows import FitJob, RowBlock, Rows, read_block
-from .solve import LENGTH_NOISE, SPARSE_QR_LIMIT, SPREAD_NOISE
+from .plan import Stack, plan_stacks
+from .problem import ONE_RESPONSE, FitOptions, Model, Problem, plain_problem
+from .read import RowBlock
+from .rows import FitJob, Rows
+from .solve import LENGTH_NOISE, SPARSE_QR_LIMIT, SPREAD_NOISE, outer_factor
+from .sweep import FittedEffects
+from .wald import WaldTest, wald, wald_constraints

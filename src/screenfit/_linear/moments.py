@@ -15,26 +15,19 @@ from .._backend import (
     add_gram,
     all_true,
     any_true,
-    cluster_weights,
     column_squares,
     count_true,
     cross_products,
-    design_and_residuals,
     design_rows,
-    device_of,
     diagonal,
-    error_variances,
     mirror,
     namespace,
-    quadratic_forms,
+    rows_of_each_fit,
     shifted,
-    sums_in_groups,
-    times_upper,
     work_cells,
 )
-from .rows import RowBlock, Rows, RowSums, add
-
-HEAD_ROWS = 256
+from .read import RowBlock
+from .rows import HEAD_ROWS, Rows, RowSums, add
 
 
 def sum_with_grams(
@@ -61,64 +54,6 @@ def sum_with_grams(
     return grams, *totals[0]
 
 
-def row_meats(
-    rows: Rows, fitted: RowSums, factor: Array, power: int, stand_in: Array, outer: Array | None
-) -> RowSums:
-    """As `sandwich_products`, where `fitted` is the two origins and the coefficients."""
-    inverse = factor[0] @ factor[0].T if power else None
-
-    def variances(block: RowBlock) -> Any:
-        design, residuals = design_and_residuals(*block[:3], *fitted)
-        leverage = np.zeros(1) if inverse is None else quadratic_forms(design.matrix, inverse)
-        spread, high = error_variances(residuals, leverage[None, :, None], power, stand_in)
-        return design, spread, (high,)
-
-    if outer is None:
-        grams, high = sum_with_grams(rows, variances, stand_in.shape[1])
-        return in_basis(grams[None], factor), high
-    influence = factor @ outer.mT
-
-    def diagonals(block: RowBlock) -> RowSums:
-        design, spread, (high,) = variances(block)
-        pull = design @ influence
-        return spread.mT @ np.square(pull, out=pull), high
-
-    return rows.sum(diagonals, factor.shape[1] // 4 + stand_in.shape[1])
-
-
-def cluster_meats(rows: Rows, fitted: RowSums, factor: Array) -> RowSums:
-    """The sum over clusters of the scores' products, and the number of clusters."""
-    clusters, (_, width, size) = rows.job.problem.clusters, fitted[2].shape
-    assert clusters is not None
-    grams, present = np.zeros((width, size, size)), 0
-    entries = min(size, rows.x_cells * -(-rows.job.problem.model.rows // clusters.count))
-    for part, first, count in rows.whole_clusters(width * entries // 4 + 1):
-
-        def tables(block: RowBlock, first: int = first, count: int = count) -> RowSums:
-            design, residuals = design_and_residuals(*block[:3], *fitted)
-            assert block.clusters is not None
-            groups = block.clusters - first
-            scores = (
-                sums_in_groups(design.matrix, one, groups[0], count) for one in residuals[0].T
-            )
-            return cluster_weights(block.weights, groups, count), *scores
-
-        weights, *scores = part.sum(tables, 0)
-        for table, gram in zip(scores, grams, strict=True):
-            add_gram(table, None, gram)
-        present += int(np.count_nonzero(weights))
-    for gram in grams:
-        mirror(gram)
-    return in_basis(grams[None], factor), np.full(1, float(present))
-
-
-def in_basis(grams: Array, factor: Array) -> Array:
-    """T' G T, in place of each response's G (stack, r, 1 + p, 1 + p)."""
-    for at in range(grams.shape[1]):
-        grams[:, at, :, :] = times_upper(times_upper(grams[:, at, :, :], factor).mT, factor)
-    return grams
-
-
 class Moments(NamedTuple):
     """Sums over the rows of z = [1, x - origin] and v = y - y_origin, for a stack of fits."""
 
@@ -129,6 +64,7 @@ class Moments(NamedTuple):
     y_squares: Array  # (stack, r)
     n_obs: Array  # (stack,), as floats
     log_weights: Array = None  # their sum (stack,), if the model has weights
+    noise: Array = None  # the length that a sweep of fixed effects may leave of each column of z
 
 
 class _NotFinite(Exception):
@@ -136,13 +72,14 @@ class _NotFinite(Exception):
 
 
 def measure(rows: Rows) -> Moments:
-    return Moments(*_marking_gaps(rows, _measure))
+    """The moments of a stack. If they show that values are missing, the job learns of it."""
+    return Moments(*_noticing_missing(rows, _measure))
 
 
 def fingerprint(rows: Rows) -> RowSums:
     """The origins, the diagonal of `gram`, `cross` and `y_squares`, at less cost than `measure`."""
-    if rows.x_cells > max(16, 4 * rows.tile.width) and not rows.sparse().is_sparse:
-        return _marking_gaps(rows, _with_roles_swapped)
+    if rows.x_cells > max(16, 4 * rows.stack.width) and not rows.sparse().is_sparse:
+        return _noticing_missing(rows, _with_roles_swapped)
     found = measure(rows)
     return found.origin, found.y_origin, diagonal(found.gram), found.cross, found.y_squares
 
@@ -163,16 +100,16 @@ def _with_roles_swapped(rows: Rows) -> RowSums:
     return origin, y_origin, squares, cross, diagonal(gram)[:, 1:]
 
 
-def _marking_gaps(rows: Rows, sums: Callable[[Rows], RowSums]) -> RowSums:
-    # Another thread may find the gaps first, so this tile may have begun before they were marked.
-    marked = rows.job.has_gaps
+def _noticing_missing(rows: Rows, sums: Callable[[Rows], RowSums]) -> RowSums:
+    # Another thread may notice them first, so this stack may have begun before they were marked.
+    marked = rows.job.has_missing
     try:
         return sums(rows)
     except _NotFinite:
         if marked:
-            raise _out_of_range("large") from None
-    rows.job.has_gaps = True
-    return _marking_gaps(rows, sums)
+            raise out_of_range("large") from None
+    rows.job.has_missing = True
+    return _noticing_missing(rows, sums)
 
 
 def _check_finite(*sums: Array) -> None:
@@ -181,7 +118,7 @@ def _check_finite(*sums: Array) -> None:
             raise _NotFinite
 
 
-def _out_of_range(how: str) -> ValueError:
+def out_of_range(how: str) -> ValueError:
     return ValueError(
         f"X or y holds values too {how} to square in float64, whose range is 1e-308 to 1e308. "
         "Change their units: that changes no t value."
@@ -193,7 +130,7 @@ def check_underflow(moments: Moments) -> None:
     columns = diagonal(moments.gram), moments.gram[:, 0, :]
     for squares, sums in (columns, (moments.y_squares, moments.cross[:, :, 0])):
         if any_true((squares < 1e-290) & (sums != 0)):
-            raise _out_of_range("small")
+            raise out_of_range("small")
 
 
 def _measure(rows: Rows) -> RowSums:
@@ -229,40 +166,36 @@ def _measure(rows: Rows) -> RowSums:
 
 
 def _origins(rows: Rows) -> RowSums:
-    """The first row, or the first of the largest weight. Columns that are mostly 0 stay so."""
-    head, problem, xp = rows.head(HEAD_ROWS), rows.job.problem, rows.device.xp
-    if not problem.model.intercept:
-        return xp.zeros_like(head.x[:, 0, :]), xp.zeros_like(head.y[:, 0, :])
+    """What x and y are taken about, which is 0 without an intercept."""
+    if rows.job.problem.model.intercept:
+        return heaviest_row(rows)
+    return tuple(rows.device.xp.zeros_like(one[:, 0, :]) for one in rows.head(1)[:2])
+
+
+def heaviest_row(rows: Rows) -> RowSums:
+    """The x and y of the first row of the largest weight. Columns that are mostly 0 get 0."""
+    head, problem, xp = rows.head(), rows.job.problem, rows.device.xp
     if head.weights is None:
         # Copies, which are small enough to stay in the cache, and do not change with the input.
         x, y = xp.asarray(head.x[:, 0, :], copy=True), xp.asarray(head.y[:, 0, :], copy=True)
     else:
         found = _heaviest(head)
-        if rows.tile.rows > HEAD_ROWS and (problem.model.weighted or not all_true(found[2] > 0)):
+        if rows.stack.rows > HEAD_ROWS and (problem.model.weighted or not all_true(found[2] > 0)):
             found = rows.sparse().sum(_heaviest, 0, _heavier)
         x, y = (xp.where(found[2] > 0, values, 0.0) for values in found[:2])
     if problem.sparse_entries is not None:
-        used = True if head.weights is None else head.weights[:, :, None] > 0
+        used = head.used()[:, :, None]
         zeros, others = (xp.count_nonzero(one & used, axis=1) for one in (head.x == 0, head.x != 0))
         x = xp.where(zeros > others, 0.0, x)
     return x, y
 
 
 def _heaviest(block: RowBlock) -> RowSums:
-    """A row's x, y and weight."""
-    xp, weights = namespace(block.y), block.weights
-    if weights is None or weights.shape[0] == 1:
-        row = 0 if weights is None else int(xp.argmax(weights))
-        x, y, weights, _ = block.rows(slice(row, row + 1))
-        x = x.dense() if isinstance(x, SparseRows) else x
-        return x[:, 0, :], y[:, 0, :], xp.ones_like(y[:, 0, :1]) if weights is None else weights
-    device = device_of(block.x)
-    fit, row = (
-        device.arange(block.x.shape[0])[:, None],
-        xp.argmax(weights, axis=1)[:, None],
-    )
-    x, y = (one[fit, row, device.arange(one.shape[2])] for one in block[:2])
-    return x, y, weights[fit, row]
+    """The x, y and weight of each fit's heaviest row in the block."""
+    xp = namespace(block.y)
+    weights = xp.ones_like(block.y[:, :1, 0]) if block.weights is None else block.weights
+    row = xp.argmax(weights, axis=1, keepdims=True)
+    return tuple(rows_of_each_fit(one, row)[:, 0, :] for one in (*block[:2], weights[:, :, None]))
 
 
 def _heavier(first: RowSums, second: RowSums) -> RowSums:

@@ -2,26 +2,37 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .._backend import Device, worth_skipping
+from .._backend import Array, Device, choose_device, device_of, worth_skipping
 from .._blocks import Scheduler
-from .._data import INTERCEPT, Clusters, Groups, Layout, Matrix, Numbers, Part, row_entries
+from .._data import (
+    INTERCEPT,
+    Clusters,
+    Groups,
+    Layout,
+    Matrix,
+    Numbers,
+    Part,
+    number_clusters,
+    row_entries,
+)
+from .covariance import CLASSICAL, Covariance
 
 ONE_RESPONSE = Layout(1)
 
 
 @dataclass(frozen=True)
 class FitOptions:
-    cov: str
-    solver: str
-    device: str | Device | None
-    n_jobs: int | None
-    progress: bool
+    covariance: Covariance = CLASSICAL
+    solver: str = "auto"
+    device: str | Device | None = None
+    n_jobs: int | None = None
+    progress: bool = True
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Model:
     clustered: bool = False
     groups: np.ndarray | None = None
     by: tuple[str, ...] = ()  # the names of the columns that made the groups
+    effects: Mapping[str, np.ndarray] = field(default_factory=dict)  # the absorbed factors' labels
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -52,18 +64,25 @@ class Model:
     def fits(self) -> int:
         return math.prod(self.batch)
 
+    @property
+    def levels(self) -> int:
+        """The number of levels of all the absorbed factors."""
+        return sum(map(len, self.effects.values()))
+
 
 @dataclass(frozen=True)
 class Problem:
+    """A model and its data. The results go to `home`, and the work is done on `device`."""
+
     model: Model
     x: Matrix
     y: Matrix | None  # None for new rows to predict
     home: Device
     device: Device
     weights: Numbers | None = None
-    clusters: Clusters | None = None
+    clusters: tuple[Clusters, ...] = ()  # see `read_clusters`
     groups: Groups | None = None
-    index: Any = None  # a pandas frame's row labels
+    levels: tuple[np.ndarray, ...] = ()  # of the absorbed factors: see `number_levels`
     scope: Mapping[str, Any] | None = None  # what a formula could see
 
     @property
@@ -74,9 +93,46 @@ class Problem:
     @cached_property
     def sparse_entries(self) -> int | None:
         """The entries in a row of a large X, if they are so few that passes skip the rest."""
+        if self.levels:  # sweeping them out fills in the zeros
+            return None
         shape = self.model.rows, self.model.layout.width
         return worth_skipping(self.device, shape, lambda: row_entries(self.x))
 
     def scheduler(self) -> Scheduler:
         options = self.model.options
         return Scheduler(self.device, options.n_jobs, options.progress)
+
+
+def plain_problem(
+    x: Array | Matrix,
+    y: Array,
+    options: FitOptions,
+    weights: Array | None = None,
+    clusters: np.ndarray | None = None,
+    layout: Layout | None = None,
+) -> Problem:
+    """The regression of y on an intercept and x, for numbers that need no checks.
+
+    x is (rows, p) or a stack (fits, rows, p). y has one axis fewer, or a last axis of responses.
+    `weights` and the host codes `clusters` are (rows,) or (fits, rows). NaN leaves a row out. The
+    results stay on the device that does the work.
+    """
+    device = choose_device(options.device, device_of(x))
+    x = x if hasattr(x, "read") else Numbers(Part(x))
+    many = y.ndim >= len(x.shape)
+    y = Numbers(Part(y if many else y[..., None]))
+    weights = None if weights is None else Numbers(Part(weights[..., None]))
+    ways = () if clusters is None else (number_clusters(clusters),)
+    inputs = (x, y, weights, *(one.codes for one in ways))
+    model = Model(
+        layout=layout or Layout(x.shape[-1]),
+        intercept=True,
+        batch=max(one.shape[:-2] for one in inputs if one is not None),
+        rows=x.shape[-2],
+        responses=Layout(y.shape[-1]),
+        many=many,
+        options=options,
+        weighted=weights is not None,
+        clustered=bool(ways),
+    )
+    return Problem(model, x, y, device, device, weights, ways)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import (
+    CPU,
     Array,
     all_true,
     any_true,
@@ -27,15 +28,14 @@ from .._backend import (
     residual_products,
     row_dots,
     shifted,
-    times_upper,
     to_host,
     triangularize,
     work_cells,
 )
 from .._data import ALL
 from .moments import Moments, check_underflow
-from .plan import is_small
-from .rows import RowBlock, Rows, RowSums
+from .read import RowBlock
+from .rows import Rows, RowSums
 
 # What rounding can leave of a dependent column, relative to its length and to its spread.
 LENGTH_NOISE = 1e-14
@@ -51,10 +51,11 @@ SPARSE_QR_LIMIT = 1e7  # QR would fill in the zeros
 MAX_AMPLIFICATION = 1e4  # of rounding errors in y'y minus the explained sum of squares
 MAX_ERROR_GROWTH = 1e9  # inflation x amplification x rows; a pass over few rows is cheap anyway
 MAX_POLISHED_CELLS = 1 << 14
+QUICK_QR_BYTES = 3072  # of work space for each cell: a design that small is not worth sparing QR
 
 
 class Factors(NamedTuple):
-    """See `Solution`."""
+    """The first three fields of a `Solution`, and the effects c (stack, r, 1 + p)."""
 
     factor: Array
     dependence: Array | None
@@ -75,17 +76,19 @@ def factor_again(
     rows: Rows, moments: Moments, found: Factors, easy: Array, limit: float
 ) -> tuple[Factors, bool]:
     """The factors with those that are not `easy` replaced, and whether that took QR."""
-    xp, tile = rows.device.xp, rows.tile
+    xp, stack = rows.device.xp, rows.stack
     noise = LENGTH_NOISE * xp.sqrt(lengths(moments)) + SPREAD_NOISE * _spreads(moments.gram)
+    noise = noise if moments.noise is None else noise + moments.noise
     hard = np.flatnonzero(to_host(~easy))
     origins = pick(moments.origin, hard), pick(moments.y_origin, hard)
     factor, kept = pick(found.factor, hard), pick(found.kept, hard)
-    may_skip_qr = limit > 0 and not is_small(tile.height * tile.rows * kept.shape[1])
+    cells = stack.height * stack.rows * kept.shape[1]
+    may_skip_qr = limit > 0 and cells * QUICK_QR_BYTES > CPU.work_bytes()
     if may_skip_qr and all_true(conditioning(moments, found.factor, MENDABLE)[2]):
         parts = _by_second_cholesky(rows.some(hard), *origins, kept, factor)
     elif (
         may_skip_qr
-        and tile.height == 1
+        and stack.height == 1
         and (aliased := _without_dependent(rows, moments, kept, noise, limit))
     ):
         return aliased, False
@@ -103,14 +106,14 @@ def _by_second_cholesky(
 
     def sums(block: RowBlock) -> RowSums:
         design = design_rows(block.x, block.weights, origin)
-        basis = design @ factor if rows.is_sparse else times_upper(design, factor)
+        basis = design @ factor
         return basis.mT @ basis, shifted(block.y, block.weights, y_origin).mT @ basis
 
     rows = rows.sparse()
     gram, cross = rows.sum(sums, 3 * (kept.shape[1] + y_origin.shape[1]))
     mend = inverse_cholesky(gram, kept)
     nothing = namespace(factor).zeros_like(factor)
-    return Factors(times_upper(factor, mend), nothing, kept, matmul(cross, mend))
+    return Factors(matmul(factor, mend), nothing, kept, matmul(cross, mend))
 
 
 def lengths(moments: Moments) -> Array:
@@ -128,7 +131,7 @@ def _spreads(gram: Array) -> Array:
 
 
 def _without_dependent(
-    rows: Rows, moments: Moments, wanted: Array, noise: Array, limit: float
+    rows: Rows, moments: Moments, candidates: Array, noise: Array, limit: float
 ) -> Factors | None:
     """The factors of one fit, if it is easy but for aliased columns.
 
@@ -137,9 +140,9 @@ def _without_dependent(
     """
     device, gram, squares = rows.device, moments.gram, diagonal(moments.gram)
     xp, size = device.xp, squares.shape[1]
-    ridged = inverse_cholesky(gram + device.eye(size) * (RIDGE * squares[:, None, :]), wanted)
-    kept = wanted & (matmul(squares[:, None, :], ridged * ridged)[:, 0, :] < 0.01 / RIDGE)
-    suspects = np.flatnonzero(to_host(wanted & ~kept)[0])
+    ridged = inverse_cholesky(gram + device.eye(size) * (RIDGE * squares[:, None, :]), candidates)
+    kept = candidates & (matmul(squares[:, None, :], ridged * ridged)[:, 0, :] < 0.01 / RIDGE)
+    suspects = np.flatnonzero(to_host(candidates & ~kept)[0])
     factor = inverse_cholesky(gram, kept)
     if not (len(suspects) and all_true(conditioning(moments, factor, limit)[2])):
         return None
@@ -168,7 +171,7 @@ def _without_dependent(
 
 
 def _by_reflections(
-    rows: Rows, origin: Array, y_origin: Array, wanted: Array, noise: Array
+    rows: Rows, origin: Array, y_origin: Array, candidates: Array, noise: Array
 ) -> Factors:
     """Householder's QR, which never squares z."""
     device = device_of(origin)
@@ -181,10 +184,10 @@ def _by_reflections(
     def merge(upper: RowSums, lower: RowSums) -> RowSums:
         return triangularize(*(xp.concat(pair, axis=1) for pair in zip(upper, lower, strict=True)))
 
-    upper, rotated = rows.sum(factorise, 5 * (wanted.shape[1] + y_origin.shape[1]), merge)
+    upper, rotated = rows.sum(factorise, 5 * (candidates.shape[1] + y_origin.shape[1]), merge)
     if first:
         upper = xp.concat([xp.zeros_like(upper[:, :, :1]), upper], axis=2)
-    upper = xp.where(wanted[:, None, :], upper, 0.0)
+    upper = xp.where(candidates[:, None, :], upper, 0.0)
     basis, combinations, kept = orthonormalize(upper, noise)
     factor = xp.where(kept[:, None, :], combinations, 0.0)
     # Dropping a column leaves the rest to Gram-Schmidt, whose basis is less than orthogonal.
@@ -211,6 +214,7 @@ class Solution(NamedTuple):
 
 
 def solve(rows: Rows, moments: Moments) -> Solution:
+    """Solve the normal equations, and read the rows again only where that loses digits."""
     xp, limit = rows.device.xp, QR_LIMITS[rows.job.problem.model.options.solver]
     if limit > 0:
         usual = max(limit, INFLATION_PER_TERM * moments.origin.shape[1])
@@ -246,6 +250,8 @@ def _candidates(rows: Rows, moments: Moments, squares: Array) -> tuple[Array, Ar
     """The columns to fit, and whether each fit has enough rows: None if there is no doubt."""
     xp, intercept = rows.device.xp, rows.job.problem.model.intercept
     kept, enough = squares > 1e-290, None
+    if moments.noise is not None:
+        kept &= squares > moments.noise**2
     if not (all_true(kept) and all_true(moments.n_obs > squares.shape[1])):
         check_underflow(moments)
         # Columns of zeros do not count, so that they can pad a stack of designs of unequal width.
@@ -274,19 +280,32 @@ def polish(rows: Rows, factor: Array, coef: Array, zero: Array) -> Array:
 
     It is slow, so only small problems get it. They then have the digits that the data determine.
     """
-    if rows.tile.streamed or rows.tile.rows * coef.size > MAX_POLISHED_CELLS:
+    if rows.stack.streamed or rows.stack.rows * coef.size > MAX_POLISHED_CELLS:
         return coef
-    xp, (x, y, weights, _) = rows.device.xp, rows.head(rows.tile.rows)
+    xp, (x, y, weights, *_) = rows.device.xp, rows.head(rows.stack.rows)
     design = xp.concat([xp.ones_like(y[:, :, :1]), x], axis=2)
     if weights is not None:
         design, y = (xp.where(weights[:, :, None] > 0, one, 0.0) for one in (design, y))
-    spread = xp.broadcast_to(design[:, None, :, :], (*coef.shape[:2], *design.shape[1:]))
-    terms = xp.concat([spread, y.mT[:, :, :, None]], axis=3)
+    designs = xp.broadcast_to(design[:, None, :, :], (*coef.shape[:2], *design.shape[1:]))
+    terms = xp.concat([designs, y.mT[:, :, :, None]], axis=3)
     signed = xp.concat([-coef, xp.ones_like(coef[:, :, :1])], axis=2)
     residuals = precise_dots(terms, signed[:, :, None, :])
     residuals = residuals if weights is None else residuals * weights[:, None, :]
-    cross = precise_dots(spread.mT, residuals[:, :, None, :])
+    cross = precise_dots(designs.mT, residuals[:, :, None, :])
     cross[:, :, 1:] += cross[:, :, :1] * zero[:, :, 1:]
     step = matmul(matmul(cross, factor), factor.mT)
     step[:, :, :1] = matmul(step, zero.mT)
     return coef + step
+
+
+def zero_row(origin: Array) -> Array:
+    """z = [1, x - origin] at x = 0, as (stack, 1, 1 + p)."""
+    device = device_of(origin)
+    row = device.full((origin.shape[0], 1, origin.shape[1] + 1), 1.0)
+    row[:, 0, 1:] = -origin
+    return row
+
+
+def outer_factor(factor: Array, origin: Array) -> Array:
+    """Columns of coefficients of z, such as those of T, as coefficients of [1, x] itself."""
+    return namespace(factor).concat([matmul(zero_row(origin), factor), factor[:, 1:, :]], axis=1)

@@ -9,11 +9,11 @@ import numpy as np
 
 from .._backend import Device, to_host
 from .._data import check_choice, check_flag
-from .._linear import COVARIANCES, Estimates, FitOptions, FitStatus, Problem, fit_problem
+from .._linear import Estimates, FitOptions, FitStatus, Problem, fit_problem, read_covariance
 from .arguments import Extras, array_problem, formula_problem
+from .messages import check_size, report
 from .result import OLSResult
 from .row_values import for_each_row, weight_used
-from .summary import check_size, report
 
 
 def ols(
@@ -25,6 +25,8 @@ def ols(
     weights: Any = None,
     cov: str | None = None,
     clusters: Any = None,
+    lags: int | None = None,
+    absorb: Any = None,
     by: Any = None,
     solver: str = "auto",
     names: Sequence[str] | None = None,
@@ -54,15 +56,22 @@ def ols(
     weights
         Precision weights (..., rows). A row of weight 0 does not count.
     cov
-        "classical", "HC0" to "HC3", "CR1" or "guarded". The default is "classical", or "CR1" with
-        `clusters`. "guarded" takes the largest of the classical, HC3 and (with `clusters`) CR1
-        errors, and gives no p-value to a term with under 5 rows off its commonest value.
+        "classical", "HC0" to "HC3", "CR1", "HAC" or "guarded". The default is "classical", or
+        "CR1" with `clusters`. "guarded" takes the largest of the classical and the robust errors,
+        and gives no p-value to a term whose minor count is under 5. That is the number of rows, or
+        of clusters, that differ from the term's most common value.
     clusters
-        Labels (..., rows) of rows whose errors may be correlated. Tests then have one degree of
-        freedom fewer than there are clusters.
+        Labels (..., rows) of rows whose errors may be correlated, or a list or frame of two such
+        vectors for two-way clusters. Tests have one degree of freedom fewer than the clusters.
+    lags
+        For "HAC" (Newey and West), the most rows by which correlated errors can lie apart.
+    absorb
+        Labels of fixed effects, or a list or frame of several. Each level gets its own intercept,
+        which is not reported, and a row that is alone in its level is left out. In a formula,
+        write them after a bar: "y ~ x | firm + year".
     by
         Labels of groups to fit apart, which gives results a leading axis, labelled by `groups`.
-        With a frame, `y`, `weights`, `clusters` and `by` may name its columns.
+        With a frame, `y` and these other values for each row may name its columns.
     solver
         "auto" solves the normal equations by Cholesky and moves ill-conditioned fits to QR.
         "qr" always uses Householder's QR, and "cholesky" only where the equations are singular.
@@ -87,6 +96,8 @@ def ols(
     ValueError
         If an input holds infinity, a weight is negative, the inputs' rows or pandas indexes
         differ, or a single fit has more terms than rows.
+    RuntimeError
+        If several fixed effects are so weakly linked that their sweep does not converge.
 
     Warns
     -----
@@ -98,19 +109,18 @@ def ols(
     >>> import screenfit as sf
     >>> sf.ols([1, 2, 3, 4], [1, 3, 2, 4]).coef.round(2).tolist()
     [0.5, 0.8]
+
+    With an intercept for each firm, only the differences within firms decide the slope.
+
+    >>> panel = {"x": [1, 2, 3, 4, 5, 6], "y": [9, 10, 11, 2, 4, 4], "firm": list("aaabbb")}
+    >>> float(sf.ols("y ~ x | firm", data=panel)["x"].coef.round(2))
+    1.0
     """
-    check_choice("cov", cov, (None, *COVARIANCES))
+    covariance = read_covariance(cov, clusters is not None, lags)
     check_choice("solver", solver, ("auto", "cholesky", "qr"))
     intercept = check_flag("intercept", intercept)
-    cov = cov or ("classical" if clusters is None else "CR1")
-    if cov != "guarded" and (cov == "CR1") != (clusters is not None):
-        raise ValueError(
-            "cov='CR1' needs clusters=, a label for each row."
-            if clusters is None
-            else f"cov={cov!r} would ignore clusters. Leave cov out, or pass 'CR1' or 'guarded'."
-        )
-    options = FitOptions(cov, solver, device, n_jobs, check_flag("progress", progress))
-    extras = Extras(weights, clusters, by)
+    options = FitOptions(covariance, solver, device, n_jobs, check_flag("progress", progress))
+    extras = Extras(weights, clusters, by, absorb)
     if isinstance(X, str):
         if (y is None) == (data is None):
             raise TypeError("A formula needs data=, a data frame, and no y: it names its response.")

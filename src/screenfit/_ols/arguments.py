@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from .._backend import CPU, Device, any_true, choose_device, device_of, to_host
 from .._data import (
     ALL,
+    Clusters,
     DataTable,
     Layout,
     Matrix,
@@ -21,22 +23,25 @@ from .._data import (
     as_numbers,
     check_indexes,
     count_axes,
+    group_codes,
     is_frame,
     is_plain,
     matrix_design,
-    number_clusters,
+    number_levels,
     one_column,
     parse_terms,
+    read_clusters,
     read_features,
     read_groups,
     read_numbers,
     read_stack,
-    read_vector,
     settle,
     some,
     stacked_clusters,
+    warn,
 )
 from .._linear import FitOptions, Model, Problem
+from .labels import key_names, lists_vectors, look_up, read_keys
 
 
 class Side(NamedTuple):
@@ -54,24 +59,33 @@ class Extras(NamedTuple):
     weights: Any
     clusters: Any
     by: Any
+    absorb: Any
 
     def names(self, table: DataTable) -> tuple[str, ...]:
-        return tuple(name for one in self for name in key_names(one, table))
+        """The columns that these take, which then leave the design."""
+        items = (one if lists_vectors(one, table.rows) else [one] for one in self)
+        return tuple(name for one in chain(*items) for name in key_names(one, table))
 
 
 def formula_problem(
     text: str, data: Any, extras: Extras, options: FitOptions, used: np.ndarray | None = None
 ) -> Problem:
-    from .._data.formula import caller_names, formula_design, formula_response, parse_formula
+    """The problem that a formula states. Only the `used` rows give its factors their levels."""
+    from .._data import formula
 
-    table, scope = DataTable(data, "data"), caller_names()
+    table, scope = DataTable(data, "data"), formula.caller_names()
     taken = extras.names(table)
-    left, right = parse_formula(text, [name for name in table.names if name not in taken])
-    if right.absorbed:
-        raise ValueError(f"The formula {text!r} must read 'response ~ terms', with no '|'.")
-    y = Side(*formula_response(left, table, scope))
-    x = Side(*formula_design(right, table, scope, used), CPU, table.index)
-    problem = _assemble(x, y, y.layout.width > 1, right.intercept, extras, table, options)
+    left, right = formula.parse_formula(text, [name for name in table.names if name not in taken])
+    if right.absorbed and extras.absorb is not None:
+        raise ValueError(
+            "Give fixed effects either after the formula's '|' or in absorb=, not both."
+        )
+    if (right.absorbed or extras.absorb is not None) and not right.intercept:
+        right = replace(right, terms=((), *right.terms))  # the effects make a dummy redundant too
+    y = Side(*formula.formula_response(left, table, scope))
+    x = Side(*formula.formula_design(right, table, scope, used), CPU, table.index)
+    effects = formula.formula_effects(right, table, scope)
+    problem = _assemble(x, y, y.layout.width > 1, right.intercept, extras, table, options, effects)
     return replace(problem, scope={name: scope[name] for name in right.others})
 
 
@@ -83,6 +97,7 @@ def array_problem(
     options: FitOptions,
     used: np.ndarray | None = None,
 ) -> Problem:
+    """The problem of an X and a y. Only the `used` rows give columns of text their levels."""
     X, table = settle(X, "X"), None
     by_name = any(isinstance(one, str | int | np.integer | list | tuple) for one in (y, *extras))
     if by_name and count_axes(X) == 2 and is_frame(X):
@@ -91,9 +106,9 @@ def array_problem(
             X = table.select([name for name in table.names if name not in taken])
         if isinstance(y, list) and (responses := key_names(y, table)):
             y = table.select(list(responses))
-    x = read_design(X, intercept, used=used)
+    x = read_design(X, intercept or extras.absorb is not None, used=used)
     response, many = _read_response(look_up("y", y, table), max(count_axes(X), 2))
-    return _assemble(x, response, many, intercept, extras, table, options)
+    return _assemble(x, response, many, intercept, extras, table, options, {})
 
 
 def _assemble(
@@ -104,42 +119,42 @@ def _assemble(
     extras: Extras,
     table: DataTable | None,
     options: FitOptions,
+    effects: Mapping[str, list[Vector]],
 ) -> Problem:
-    if not (x.layout.width or intercept):
+    rows, weights = x.matrix.shape[-2], None
+    effects = effects or read_effects(extras.absorb, table, rows)
+    if not (x.layout.width or intercept or effects):
         raise ValueError("The model has no terms. Give it a column or an intercept.")
-    rows, weights, clusters, vector, groups = x.matrix.shape[-2], None, None, None, None
     inputs = {"X": (x.matrix, x.labels), "y": (y.matrix, y.labels)}
     if extras.weights is not None:
         weights, _ = inputs["weights"] = read_weights(
             look_up("weights", extras.weights, table), rows
         )
-    if extras.clusters is not None:
-        given = settle(look_up("clusters", extras.clusters, table), "clusters")
-        if _is_stack(given, rows):
-            clusters = stacked_clusters(given)
-            inputs["clusters"] = clusters.codes, None
-        else:
-            vector = read_vector(given, "clusters")
-            inputs["clusters"] = vector.part.data, vector.index
-    keys = read_keys(extras.by, table)
+    stacked, cluster_keys = _read_clusters(extras.clusters, table, rows, common_batch(inputs, {}))
+    if stacked is not None:
+        inputs["clusters"] = stacked.codes, None
+    by = list(read_keys("by", extras.by, table, rows).values())
+    keys = {"clusters": cluster_keys, "absorb": [*chain(*effects.values())], "by": by}
     batch = common_batch(inputs, keys)
-    if keys:
-        groups = read_groups(keys)
-    if vector is not None:
-        clusters = number_clusters(vector, None if groups is None else groups.codes, (rows,))
+    groups = read_groups(by) if by else None
+    clusters = read_clusters(cluster_keys, None if groups is None else groups.codes)
+    if stacked is not None:
+        clusters = (replace(stacked, codes=stacked.codes.over(batch)),)
+    levels = {name: group_codes(vectors) for name, vectors in effects.items()}
 
     model = Model(
         layout=x.layout,
-        intercept=intercept,
+        intercept=intercept and not effects,
         batch=batch if groups is None else groups.labels.shape,
         rows=rows,
         responses=y.layout,
         many=many,
         options=options,
         weighted=weights is not None,
-        clustered=clusters is not None,
+        clustered=bool(clusters),
         groups=None if groups is None else groups.labels,
         by=key_names(extras.by, table),
+        effects={name: labels for name, (_, labels) in levels.items()},
     )
     return Problem(
         model,
@@ -148,13 +163,49 @@ def _assemble(
         x.home,
         choose_device(options.device, x.home),
         weights=over(weights, batch),
-        clusters=clusters and replace(clusters, codes=clusters.codes.over(batch)),
+        clusters=clusters,
         groups=groups,
-        index=y.labels if x.labels is None else x.labels,
+        levels=number_levels(list(levels.values())),
     )
 
 
+def read_effects(absorb: Any, table: DataTable | None, rows: int) -> dict[str, list[Vector]]:
+    """The factors in `absorb`, in the form that those of a formula have."""
+    return {name: [key] for name, key in read_keys("absorb", absorb, table, rows).items()}
+
+
+def _read_clusters(
+    clusters: Any, table: DataTable | None, rows: int, batch: tuple[int, ...]
+) -> tuple[Clusters | None, list[Vector]]:
+    """Either clusters for each fit of a stack, or the labels of up to two ways to cluster rows."""
+    if clusters is None:
+        return None, []
+    is_list = lists_vectors(clusters, rows)
+    if is_list and batch[-1:] == (len(clusters),) == (2,):
+        raise ValueError(
+            "clusters lists two vectors, and there are two fits. Pass np.stack(clusters) to give "
+            "each fit its own, or np.column_stack(clusters) to cluster both fits in two ways."
+        )
+    if not (key_names(clusters, table) or (is_list and (len(clusters) == 2 or not batch))):
+        clusters = settle(look_up("clusters", clusters, table), "clusters")
+        if _is_stack(clusters, rows) and (clusters.shape[-1] == rows or len(clusters.shape) > 2):
+            if clusters.shape[:-1] == (2,) and not batch:
+                warn(
+                    f"clusters has the shape (2, {rows}), which gives two fits, each clustered in "
+                    "one way. For one fit with two-way clusters, pass its transpose."
+                )
+            return stacked_clusters(clusters), []
+    keys = read_keys("clusters", clusters, table, rows)
+    if len(keys) > 2:
+        raise ValueError(
+            f"clusters can be one or two sets of labels; got {some(list(keys))}. Where one lies "
+            "within another, as firms do in states, give only the larger."
+        )
+    return None, list(keys.values())
+
+
 def over(matrix: Any, batch: tuple[int, ...]) -> Any:
+    """The matrix, with its batch axes broadcast to `batch` if it has any."""
     return matrix.over(batch) if isinstance(matrix, Numbers | StoredStack) else matrix
 
 
@@ -183,59 +234,6 @@ def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
     return Side(matrix, layout, features.home, features.index), many
 
 
-def look_up(argument: str, value: Any, table: DataTable | None) -> Any:
-    """The values, or the column that they name."""
-    if table is not None and (name := table.name_of(value)) is not None:
-        return table.column(name)
-    is_list = isinstance(value, list | tuple) and all(isinstance(one, str) for one in value)
-    if (
-        table is not None
-        and is_list
-        and len(value) != table.rows
-        and any(map(table.name_of, value))
-    ):
-        for name in value:
-            table.column(name)  # which raises if there is none
-        if len(value) == 1:
-            return table.column(value[0])
-        raise ValueError(f"{argument} can name one column, but lists {some(value)}. Combine them.")
-    if not isinstance(value, str):
-        return value
-    if table is None:
-        raise TypeError(
-            f"{argument}={value!r} names a column, but there is no data frame to take it from. "
-            "Pass the values themselves."
-        )
-    return table.column(value)
-
-
-def key_names(value: Any, table: DataTable | None) -> tuple[str, ...]:
-    """The columns that an argument names. A list that is not all names holds the values."""
-    if table is None or value is None:
-        return ()
-    if (name := table.name_of(value)) is not None:
-        return (name,)
-    if not isinstance(value, list | tuple) or len(value) > len(table.names):
-        return ()
-    # Numbers are names only where they cannot be one for each row.
-    if len(value) == table.rows and not all(isinstance(one, str) for one in value):
-        return ()
-    names = {name: None for one in value if (name := table.name_of(one)) is not None}
-    return tuple(names) if len(names) == len(value) else ()
-
-
-def read_keys(by: Any, table: DataTable | None) -> list[Vector]:
-    if by is None:
-        return []
-    if table is not None and (names := key_names(by, table)):
-        return [table.vector(name) for name in names]
-    by = settle(look_up("by", by, table), "by")
-    if count_axes(by) == 2 and is_frame(by):
-        table = DataTable(by, "by")
-        return [table.vector(name) for name in table.names]
-    return [read_vector(by, "by")]
-
-
 def _is_stack(values: Any, rows: int) -> bool:
     return count_axes(values) > 1 and not is_frame(values) and values.shape != (rows, 1)
 
@@ -262,9 +260,14 @@ def read_weights(weights: Any, rows: int) -> tuple[Numbers, Any]:
     return numbers, index
 
 
-def common_batch(inputs: Mapping[str, tuple[Any, Any]], keys: list[Vector]) -> tuple[int, ...]:
+def common_batch(
+    inputs: Mapping[str, tuple[Any, Any]], keys: Mapping[str, list[Vector]]
+) -> tuple[int, ...]:
     """The batch axes of inputs (each a matrix and its pandas index) that describe the same rows."""
-    every = [*inputs.items(), *(("by", (key.part.data, key.index)) for key in keys)]
+    every = list(inputs.items())
+    for name, vectors in keys.items():
+        places = (name if len(vectors) == 1 else f"{name}[{at}]" for at in range(len(vectors)))
+        every += zip(places, ((one.part.data, one.index) for one in vectors), strict=True)
     shapes = [(name, matrix.shape) for name, (matrix, _) in every]
     first, rows = shapes[0][0], shapes[0][1][-2]
     for name, shape in shapes:
@@ -279,7 +282,7 @@ def common_batch(inputs: Mapping[str, tuple[Any, Any]], keys: list[Vector]) -> t
     if not batches:
         return ()
     listed = ", ".join(f"{name} has {batch}" for name, batch in batches.items())
-    if keys:
+    if keys.get("by"):
         raise ValueError(f"by needs one design without batch axes, but {listed}.")
     try:
         return np.broadcast_shapes(*batches.values())

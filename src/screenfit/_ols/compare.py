@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._backend import CPU, Array, to_host
+from .._backend import Array, to_host
 from .._data import INTERCEPT, Layout, Matrix, Numbers, Part, some
 from .._linear import ONE_RESPONSE, Problem, RowBlock, fit_problem
 from . import row_values
-from .hypotheses import FTest, collect_tests
+from .hypotheses import FTest, classical_test, collect_tests
 from .result import OLSResult
 
 NESTED = 1e-16  # the share of a column's sum of squares that may lie outside the larger model
@@ -37,6 +37,15 @@ def compare(small: OLSResult, large: OLSResult) -> FTest:
     ValueError
         If the models are not nested, span the same columns, use robust errors, or differ in their
         y, rows or weights.
+
+    Examples
+    --------
+    >>> import screenfit as sf
+    >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1.2, 3.9, 9.1, 15.8, 25.3, 35.9]}
+    >>> line, curve = sf.ols("y ~ x", data=data), sf.ols("y ~ x + I(x**2)", data=data)
+    >>> test = sf.compare(line, curve)
+    >>> int(test.df_num), int(test.df_denom), bool(test.pvalue < 0.001)
+    (1, 3, True)
     """
     for name, one in (("small", small), ("large", large)):
         if not isinstance(one, OLSResult):
@@ -49,8 +58,7 @@ def compare(small: OLSResult, large: OLSResult) -> FTest:
     for one in (small, large):
         row_values.check_input(one._inputs(), one._estimates)
     _check_same_rows(small, large)
-    if not _spans_a_mixture(small, large._inputs()):
-        _check_nested(small._inputs(), large._inputs())
+    _check_nested(small, large._inputs())
     inner, outer = small._estimates, large._estimates
     home, xp = outer.home, outer.home.xp
     with home.activate():
@@ -60,9 +68,7 @@ def compare(small: OLSResult, large: OLSResult) -> FTest:
         if not xp.any(df_num > 0):
             raise ValueError("The two models span the same columns, so there is nothing to test.")
         gain = xp.maximum(home.put(inner.response.rss) - outer.response.rss, 0.0)
-        statistic = xp.where(df_num > 0, gain / df_num / outer.noise(), xp.nan)
-        test = statistic, df_num, outer.by_response(outer.design.df_test), gain
-        return collect_tests(outer, test, "F test of nested models")
+        return collect_tests(outer, classical_test(outer, gain, df_num), "F test of nested models")
 
 
 def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
@@ -84,13 +90,14 @@ def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
     if not np.array_equal(first > 0, second > 0):
         raise ValueError(
             "The fits used different rows, since their columns have different missing values or "
-            "weights. Drop the incomplete rows, and fit both again."
+            "weights, or rows are alone in a fixed effect. Drop those rows, and fit both again."
         )
     for name, (one, other) in (
         ("weights", (first, second)),
         ("y", in_both(row_values.response_used)),
     ):
-        if not np.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
+        rounding = 1e-14 * np.abs(np.nan_to_num(one)).max()  # of fixed effects
+        if not np.allclose(one, other, rtol=1e-12, atol=rounding, equal_nan=True):
             raise ValueError(f"The fits have different {name}. Fit both to the same data.")
 
 
@@ -101,32 +108,44 @@ def _outside(large: Problem, y: Matrix, layout: Layout, share: float) -> np.ndar
     with found.home.activate():
         response, weight = found.response, found.by_response(found.design.squares[:, :, 0])
         rounding = 1e-26 * weight * response.y_origin**2
-        return np.max(to_host(response.rss > share * response.ess + rounding), axis=0)
+        total = response.ess if response.total is None else response.total
+        return np.max(to_host(response.rss > share * total + rounding), axis=0)
 
 
 def _spans_a_mixture(small: OLSResult, large: Problem) -> bool:
     """Whether the large model spans one random mixture of many columns, and so each of them."""
     problem, estimates = small._inputs(), small._estimates
     width = problem.model.layout.width
-    if width < MANY_COLUMNS or estimates.pattern is not None or not large.model.intercept:
+    if (
+        width < MANY_COLUMNS
+        or estimates.pattern is not None
+        or problem.levels
+        or not large.model.intercept
+    ):
         return False
     shares = np.random.default_rng(0).uniform(1, 2, width + 1)
 
-    def mixture(block: RowBlock, tile: row_values.TileFit) -> Array:
-        scaled = tile.xp.where(tile.spreads > 0, problem.device.put(shares) / tile.spreads, 0.0)
-        return tile.times(block.x, scaled[:, :, None])
+    def mixture(block: RowBlock, fit: row_values.StackFit) -> Array:
+        scaled = fit.xp.where(fit.spreads > 0, problem.device.put(shares) / fit.spreads, 0.0)
+        return fit.times(block.x, scaled[:, :, None])
 
     values = row_values.for_each_row(problem, estimates, mixture, by_response=False, checked=True)
     y = Numbers(Part(values[..., None]))
     return not _outside(large, y, ONE_RESPONSE, NESTED / (4 * width**2)).any()
 
 
-def _check_nested(small: Problem, large: Problem) -> None:
+def _check_nested(fit: OLSResult, large: Problem) -> None:
     """Regress the small model's columns on the large model: nothing may be left of them."""
-    targets = [(small.x, small.model.layout)] if small.model.layout.width else []
-    if small.model.intercept and not large.model.intercept:
-        ones = Numbers(Part(np.broadcast_to(CPU.full((1, 1), 1.0), (large.model.rows, 1))))
-        targets.append((ones, Layout(1, (INTERCEPT,))))
+    small, targets = fit._inputs(), []
+    if small.model.layout.width and not _spans_a_mixture(fit, large):
+        targets.append((small.x, small.model.layout))
+    columns = {INTERCEPT: np.ones(small.model.rows)} if small.model.intercept else {}
+    # A random value for each level stands for all the dummies of an absorbed factor.
+    values = np.random.default_rng(0).standard_normal(small.model.levels + 1)
+    columns.update(zip(small.model.effects, (values[one] for one in small.levels), strict=True))
+    if columns and (small.levels or not large.model.intercept):
+        others = Numbers(Part(np.column_stack(list(columns.values()))))
+        targets.append((others, Layout(len(columns), tuple(columns))))
     for matrix, layout in targets:
         if (outside := _outside(large, matrix, layout, NESTED)).any():
             raise ValueError(

@@ -1,33 +1,15 @@
-"""F tests of linear constraints R b = q, under the fit's own covariance.
+"""The F tests of a fit as a result, and the covariance matrix that they rest on."""
 
-The rows of R T are made orthonormal, which drops those that repeat others, and so the covariance
-matrix is never inverted. The same steps whiten b, so that the statistic is a sum of squares.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._backend import (
-    Array,
-    all_true,
-    count_true,
-    diagonal,
-    dots,
-    f_tail,
-    inverse_cholesky,
-    matmul,
-    namespace,
-    orthonormalize,
-    pick,
-    row_dots,
-    times_upper,
-    to_host,
-)
-from .._data import ALL, INTERCEPT, some
-from .._linear import VANISHED, ByDesign, ByResponse, Estimates, Model, outer_factor
+from .._backend import Array, pick
+from .._data import ALL
+from .._linear import Estimates, Model, WaldTest, outer_factor, wald
 from .._report import SHOWN_ROWS, Result, Table, format_pvalues
 from .summary import long_table
 
@@ -35,77 +17,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = ("sum_sq", "statistic", "df_num", "df_denom", "pvalue", "log_pvalue")
-REPEATED = 1e-12  # what is left of a constraint that follows from the others
-MAX_INFLATION = 1e6  # up to which Cholesky leaves ten digits
-
-
-def find_terms(model: Model, terms: Any) -> list[int]:
-    """Positions among the 1 + p coefficients, for names or positions in the fit's `names`."""
-    names, first = model.names, int(not model.intercept)
-    by_name: dict[Any, list[int]] = {INTERCEPT: [0]} if model.intercept else {}
-    for term in model.layout.terms:
-        columns = [1 + at for at in term.columns]
-        by_name.setdefault(term.name, []).extend(columns)
-        # A factor written as C(g) or C(g, ...) also answers to g.
-        if len(term.factors) == 1 and term.name.startswith("C("):
-            by_name.setdefault(term.name[2:-1].partition(",")[0].strip("` "), columns)
-    for at, name in enumerate(names):
-        by_name.setdefault(name, [first + at])
-    given = to_host(terms) if hasattr(terms, "dtype") else np.array(terms, dtype=object)
-    wanted = np.atleast_1d(given).tolist()
-    if len(wanted) == len(names) and all(isinstance(one, bool | np.bool_) for one in wanted):
-        wanted = np.flatnonzero(wanted).tolist()
-    found, unknown = [], []
-    for one in wanted:
-        if isinstance(one, str) and one in by_name:
-            found += by_name[one]
-        elif _is_position(one, len(names)):
-            found.append(first + int(one) % len(names))
-        else:
-            unknown.append(one)
-    if unknown or not found:
-        raise ValueError(
-            f"terms lists {some(unknown) or 'nothing'}, but must list names or positions among the "
-            f"fit's terms: {some(list(by_name), 12)}. For other constraints pass R= and q=."
-        )
-    return sorted(set(found))
-
-
-def _is_position(value: Any, count: int) -> bool:
-    whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
-    return whole and -count <= value < count
-
-
-def read_constraints(model: Model, R: Any, q: Any) -> tuple[np.ndarray, np.ndarray]:
-    count = len(model.names)
-    if isinstance(R, str):
-        raise TypeError(
-            f"R must be a matrix with a column for each of {some(model.names)}; got text."
-        )
-    matrix = np.atleast_2d(to_host(R).astype(np.float64))
-    if (
-        matrix.ndim != 2
-        or matrix.shape[1] != count
-        or not matrix.any()
-        or not np.isfinite(matrix).all()
-    ):
-        raise ValueError(
-            f"R needs a row for each constraint and a column for each of the {count} terms "
-            f"({some(model.names)}), with finite numbers that are not all 0; got shape "
-            f"{matrix.shape}."
-        )
-    target = to_host(0.0 if q is None else q).astype(np.float64).reshape(-1)
-    if len(target) not in (1, len(matrix)) or not np.isfinite(target).all():
-        raise ValueError(
-            f"q needs a finite number for each of R's {len(matrix)} rows; got {some(target)}."
-        )
-    target = np.broadcast_to(target, len(matrix)).copy()
-    # Only a row that follows from the others can contradict them, and units must not decide that.
-    scaled = matrix / np.maximum(np.abs(matrix).max(axis=0), 1e-300)
-    unmet = scaled @ np.linalg.lstsq(scaled, target)[0] - target
-    if np.abs(unmet).max() > 1e-8 * np.abs(target).max():
-        raise ValueError("The constraints R b = q contradict each other. Drop the repeated rows.")
-    return np.pad(matrix, ((0, 0), (int(not model.intercept), 0))), target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -145,111 +56,26 @@ class FTest(Result):
 
 
 def collect_tests(
-    estimates: Estimates, tests: Sequence[Array], title: str, names: Any = None
+    estimates: Estimates, tests: WaldTest, title: str, names: tuple[str, ...] | None = None
 ) -> FTest:
-    """From (statistic, df_num, df_denom, sum_sq), each (fits, responses) and then any `names`."""
+    """The result for tests shaped (fits, responses, names), with a last axis of 1 without names."""
     xp = estimates.home.xp
-    statistic, df_num, df_denom, sum_sq = xp.broadcast_arrays(*tests)
-    df_num, df_denom = (xp.astype(xp.where(df > 0, df, 0.0), xp.int64) for df in (df_num, df_denom))
-    tails = f_tail(statistic, *(xp.maximum(df, 1) for df in (df_num, df_denom)))
+    tests = WaldTest(*xp.broadcast_arrays(*tests))
+    dfs = (xp.astype(xp.where(df > 0, df, 0.0), xp.int64) for df in (tests.df_num, tests.df_denom))
     shaped = (
-        estimates.public(one, lead=int(names is not None))
-        for one in (sum_sq, statistic, df_num, df_denom, *tails)
+        estimates.public(one[:, :, 0]) if names is None else estimates.public(one, lead=1)
+        for one in (tests.sum_sq, tests.statistic, *dfs, *tests.tails())
     )
     return FTest(
         **dict(zip(COLUMNS, shaped, strict=True)), names=names, _title=title, _model=estimates.model
     )
 
 
-def wald(
-    estimates: Estimates, matrix: np.ndarray, target: np.ndarray | None = None, given: int = 0
-) -> tuple[Array, ...]:
-    """The test that `matrix` (constraints, 1 + p) times the coefficients is `target`.
-
-    Without a target, `matrix` lists coefficients that are 0, and aliased ones are passed over. The
-    first `given` of them are taken to be so, and the rest are tested after them.
-    """
-    home, (design, response) = estimates.home, estimates.stacked()
-    xp, (height, _, size) = home.xp, response.coef.shape
-    coef, outer = (
-        xp.where(design.kept[:, None, :], response.coef, 0.0),
-        outer_factor(design.kept_factor(), design.origin),
-    )
-    if target is None:
-        excess, directions = pick(coef, ALL, ALL, matrix), pick(outer, ALL, matrix).mT
-        involved = np.bincount(matrix[given:], minlength=size) > 0
-    else:
-        constraints = xp.broadcast_to(home.put(matrix.T), (height, size, len(matrix)))
-        excess = matmul(coef, constraints) - home.put(target)
-        directions, involved = matmul(outer.mT, constraints), (matrix != 0).any(axis=0)
-
-    gram = matmul(directions.mT, directions)
-    counted = diagonal(gram) > 0
-    whiten = inverse_cholesky(gram, counted)
-    if _is_easy(whiten, diagonal(gram)):
-        basis = None if response.meats is None else times_upper(directions, whiten)
-    else:
-        noise = REPEATED * xp.sqrt(diagonal(gram)) * (1e-3 if target is None else 1)
-        basis, whiten, counted = orthonormalize(directions, noise)
-        whiten = xp.where(counted[:, None, :], whiten, 0.0)
-    meats = None
-    if basis is not None and response.meats is not None:
-        meats = basis.mT[:, None, None, :, :] @ response.meats @ basis[:, None, None, :, :]
-
-    untestable = design.rare
-    if target is not None:
-        untestable = ~design.kept if untestable is None else untestable | ~design.kept
-    if untestable is not None:
-        untestable = untestable & home.put(involved)
-    whitened = matmul(excess, whiten)
-    return _f_statistic(estimates, design, response, whitened, meats, counted, untestable, given)
-
-
-def _is_easy(factor: Array, squares: Array) -> bool:
-    return all_true(dots(row_dots(factor, factor), squares) <= MAX_INFLATION)
-
-
-def _f_statistic(
-    estimates: Estimates,
-    design: ByDesign,
-    response: ByResponse,
-    whitened: Array,
-    meats: Array | None,
-    counted: Array,
-    untestable: Array | None,
-    given: int = 0,
-) -> tuple[Array, ...]:
-    """The test that the `counted` of some uncorrelated effects are 0, for `collect_tests`."""
-    xp, tested = estimates.home.xp, whitened[:, :, given:]
-    df_num, sum_sq = count_true(counted[:, given:])[:, None], row_dots(tested, tested)
-    noise = response.rss / (design.n_obs - design.rank)[:, None]
-    statistic = xp.full_like(sum_sq, xp.inf)
-    if estimates.model.options.cov in ("classical", "guarded"):
-        statistic, noise = sum_sq / noise, 0 * noise  # which then bounds the robust ones
-    if meats is not None:
-        for at in range(meats.shape[2]):
-            robust = _robust_sum(whitened, meats[:, :, at, :, :], noise, counted, given)
-            statistic = xp.minimum(statistic, robust)
-    valid = (df_num > 0) & (design.df_test[:, None] > 0)
-    if untestable is not None:
-        valid &= ~xp.any(untestable, axis=1, keepdims=True)
-    statistic = xp.where(valid, statistic / df_num, xp.nan)
-    found = (statistic, df_num, design.df_test[:, None], xp.where(df_num > 0, sum_sq, xp.nan))
-    return tuple(
-        xp.reshape(one, estimates.response.rss.shape) for one in xp.broadcast_arrays(*found)
-    )
-
-
-def _robust_sum(whitened: Array, meat: Array, noise: Array, counted: Array, given: int) -> Array:
-    """Squares in the metric of `meat`. NaN if that is singular, or tiny beside `noise`."""
-    xp, (height, width, count) = namespace(meat), whitened.shape
-    meat = xp.reshape(meat, (height * width, count, count))
-    counted = xp.reshape(xp.broadcast_to(counted[:, None, :], whitened.shape), meat.shape[:2])
-    factor = inverse_cholesky(meat, counted)
-    scores = matmul(xp.reshape(whitened, (height * width, 1, count)), factor)[:, :, given:]
-    scale = xp.maximum(diagonal(meat), xp.reshape(noise, (-1, 1)))
-    is_sound = VANISHED * dots(row_dots(factor, factor), scale) < 1
-    return xp.reshape(xp.where(is_sound, row_dots(scores, scores)[:, 0], xp.nan), (height, width))
+def classical_test(estimates: Estimates, sum_sq: Array, df_num: Array) -> WaldTest:
+    """The F test of a sum of squares (fits, responses) that `df_num` columns explain."""
+    xp, df = estimates.home.xp, estimates.by_response(estimates.design.df_test)
+    statistic = xp.where(df_num > 0, sum_sq / df_num / estimates.noise(), xp.nan)
+    return WaldTest(*(one[:, :, None] for one in (statistic, df_num, df, sum_sq, statistic)))
 
 
 def covariance(estimates: Estimates) -> Array:
@@ -269,51 +95,33 @@ def covariance(estimates: Estimates) -> Array:
     return xp.reshape(matrix[:, :, first:, first:], shape)
 
 
-def overall_test(estimates: Estimates) -> tuple[Array, ...]:
+def overall_test(estimates: Estimates) -> FTest:
     """Whether every coefficient but the intercept is 0."""
-    model, xp = estimates.model, estimates.home.xp
-    if model.options.cov != "classical" and model.layout.width:
-        design, response = estimates.stacked()
-        factor = design.kept_factor()
-        if not _is_easy(factor, design.squares):
-            return wald(estimates, np.arange(1, model.layout.width + 1))
-        # T is triangular, so the slopes are 0 just when the effects after the first are.
-        effects, meats = matmul(response.cross, factor)[:, :, 1:], response.meats[..., 1:, 1:]
-        counted = design.kept[:, 1:]
-        return _f_statistic(estimates, design, response, effects, meats, counted, design.rare)
-    design, response = estimates.design, estimates.response
-    df_num, df = (
-        estimates.by_response(one) for one in (design.rank - int(model.intercept), design.df_test)
-    )
-    statistic = xp.where(df_num > 0, response.ess / df_num / (response.rss / df), xp.nan)
-    return statistic, df_num, df, response.ess
+    width, xp = estimates.model.layout.width, estimates.home.xp
+    if estimates.covariance.is_robust and width:
+        test = wald(estimates, np.arange(1, width + 1)[None, :])
+    else:
+        kept = xp.astype(estimates.by_response(estimates.design.kept), xp.float64)
+        test = classical_test(estimates, estimates.response.ess, xp.sum(kept[:, :, 1:], axis=2))
+    return collect_tests(estimates, test, "Overall F test")
 
 
 def type_two_tests(estimates: Estimates) -> FTest:
     """Each term after all the others, except those that contain it."""
-    model, terms = estimates.model, estimates.model.layout.terms
+    xp, terms = estimates.home.xp, estimates.model.layout.terms
     if not terms:
         raise ValueError("anova needs a model with a term besides the intercept.")
-    tests = _single_tests(estimates, np.array([1 + term.columns[0] for term in terms]))
     products = [term for term in terms if len(term.factors) > 1]
+    alike = defaultdict(list)  # tests of the same size are made together
     for at, term in enumerate(terms):
         above = [one for other in products if term.factors < other.factors for one in other.columns]
-        if above or len(term.columns) > 1:
-            joint = wald(estimates, 1 + np.array([*above, *term.columns]), given=len(above))
-            for whole, one in zip(tests, joint, strict=True):
-                whole[:, :, at] = one
-    title = f"Analysis of variance (type II), {model.options.cov} covariance"
-    return collect_tests(estimates, tests, title, tuple(term.name for term in terms))
-
-
-def _single_tests(estimates: Estimates, columns: np.ndarray) -> list[Array]:
-    """The F tests of single slopes, which are the squares of their t tests."""
-    design, response, xp = estimates.design, estimates.response, estimates.home.xp
-    factor = design.kept_factor()
-    unscaled, df_num, df = (
-        estimates.by_response(one)
-        for one in (xp.vecdot(factor, factor), xp.astype(design.kept, xp.float64), design.df_test)
-    )
-    statistic = xp.where(xp.isnan(response.pvalue), xp.nan, response.tvalue**2)
-    found = xp.broadcast_arrays(statistic, df_num, df[:, :, None], response.coef**2 / unscaled)
-    return [pick(one, ALL, ALL, columns) for one in found]
+        alike[len(term.columns), len(above)].append((at, term.columns, above))
+    places, found = [], []
+    for tests in alike.values():
+        order, columns, given = map(np.array, zip(*tests, strict=True))
+        found.append(wald(estimates, 1 + columns, 1 + given if given.size else None))
+        places += order.tolist()
+    joined = (xp.concat(one, axis=2) for one in zip(*found, strict=True))
+    in_order = WaldTest(*(pick(one, ALL, ALL, np.argsort(places)) for one in joined))
+    title = f"Analysis of variance (type II), {estimates.covariance.name} covariance"
+    return collect_tests(estimates, in_order, title, tuple(term.name for term in terms))

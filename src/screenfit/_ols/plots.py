@@ -7,6 +7,7 @@ import numpy as np
 from .._backend import Array, to_host
 from .._data import check_choice, check_flag
 from .._report import AS_TEXT, as_text, plots
+from .terms import find_terms
 
 if TYPE_CHECKING:
     from .result import OLSResult
@@ -45,10 +46,12 @@ def _draw(result: "OLSResult", kind: str, at: int, column: int, **options: Any) 
     if kind == "coefficients":
         level, terms = options.setdefault("level", 0.95), len(result.names)
         hidden = not check_flag("intercept", options.pop("intercept", False))
-        first = int(hidden and model.intercept and terms > 1)
-        coef = to_host(result.coef).reshape(-1, terms, responses)[at, first:, column]
-        ends = to_host(result.conf_int(level)).reshape(-1, terms, responses, 2)[at, first:, column]
-        return plots.coefficients(coef, ends, result.names[first:], **options)
+        chosen = np.arange(int(hidden and model.intercept and terms > 1), terms)
+        if (named := options.pop("terms", None)) is not None or not terms:
+            chosen = find_terms(model, [] if named is None else named)
+        coef = to_host(result.coef).reshape(-1, terms, responses)[at, chosen, column]
+        ends = to_host(result.conf_int(level)).reshape(-1, terms, responses, 2)[at, chosen, column]
+        return plots.coefficients(coef, ends, np.array(result.names, object)[chosen], **options)
 
     groups = result._inputs().groups
 

@@ -1,6 +1,7 @@
-"""Predictions for new rows, which pass through the same transforms and tiles as the fit's own."""
+"""Predictions for new rows, which pass through the same transforms and stacks as the fit's own."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +9,15 @@ import numpy as np
 
 from .._backend import CPU, Array, choose_device, to_host
 from .._data import (
+    MISSING_CODE,
     DataTable,
     MatrixRecipe,
+    Vector,
     count_axes,
+    group_codes,
     is_frame,
     is_pandas,
+    number_levels,
     read_groups,
     settle,
     some,
@@ -21,7 +26,8 @@ from .._data import (
 from .._linear import Estimates, FitStatus, Model, Problem
 from .._report import SHOWN_ROWS, Result, Table
 from . import row_values
-from .arguments import Side, common_batch, look_up, over, read_design, read_keys, read_weights
+from .arguments import Extras, Side, common_batch, over, read_design, read_effects, read_weights
+from .labels import look_up, read_keys
 from .summary import long_table
 
 if TYPE_CHECKING:
@@ -60,27 +66,23 @@ def predict(
     X: Any,
     interval: str | None,
     level: float,
-    weights: Any,
-    by: Any,
+    extras: Extras,
 ) -> Any:
-    problem, estimates = _new_rows(estimates, scope, X, weights, by)
+    """See `OLSResult.predict`. `scope` is what the fit's formula could see."""
+    if interval is not None and estimates.model.effects and estimates.covariance.is_robust:
+        raise ValueError(
+            "Absorbed fixed effects have no robust errors, so these predictions have no interval. "
+            "Write the factors as terms, as in 'y ~ x + C(firm)', or leave interval out."
+        )
+    problem, estimates = _new_rows(estimates, scope, X, extras)
     mean = row_values.for_each_row(problem, estimates, row_values.predicted)
-    xp = problem.home.xp
     with estimates.home.activate():
         aliased = bool(estimates.home.xp.any(estimates.design.status >= int(FitStatus.ALIASED)))
-    if aliased:
-        plain = row_values.for_each_row(problem, estimates, row_values.fitted)
-        with problem.home.activate():
-            lost = int(xp.count_nonzero(xp.isnan(mean) & ~xp.isnan(plain)))
-        if lost:
-            warn(
-                f"{lost:,} predictions are NaN: their rows break a dependence that made a term "
-                "aliased, so the fit says nothing about them. To predict them, fit without that "
-                "term."
-            )
+    if aliased or problem.levels:
+        _warn_of_lost(problem, estimates)
     if interval is None:
         return mean
-    margin = row_values.margin(estimates.model.options.cov, level, interval == "prediction")
+    margin = row_values.margin(estimates.covariance, level, interval == "prediction")
     half = row_values.for_each_row(problem, estimates, margin)
     model = (
         problem.model if problem.groups is None else replace(problem.model, batch=(), groups=None)
@@ -90,39 +92,87 @@ def predict(
         return Prediction(mean, mean - half, mean + half, _title=title, _model=model)
 
 
+def _warn_of_lost(problem: Problem, estimates: Estimates) -> None:
+    """Warn of the rows whose prediction the data of the fit do not determine."""
+    marks = row_values.for_each_row(problem, estimates, row_values.undetermined)
+    if lost := np.count_nonzero(to_host(marks) == 1):
+        levels = ", or have levels that the fit left out or never saw connected"
+        warn(
+            f"{lost:,} predictions are NaN: their rows break a dependence that made a term "
+            f"aliased{levels * bool(problem.levels)}, so the fit says nothing about them. To "
+            "predict them, fit without that term."
+        )
+
+
 def _new_rows(
-    estimates: Estimates, scope: Mapping[str, Any] | None, X: Any, weights: Any, by: Any
+    estimates: Estimates, scope: Mapping[str, Any] | None, X: Any, extras: Extras
 ) -> tuple[Problem, Estimates]:
-    model = estimates.model
+    """The new rows as a problem without a y, and the estimates of the fits that predict them."""
+    model, (weights, _, by, absorb) = estimates.model, extras
     X = _as_rows(model, X)
     is_table = isinstance(X, Mapping) or (count_axes(X) == 2 and is_frame(X))
     table = DataTable(X, "X_new") if is_table else None
     x = _read_design(model, scope, X, table)
-    found = {"X_new": (x.matrix, x.labels)}
+    found, rows = {"X_new": (x.matrix, x.labels)}, x.matrix.shape[-2]
+    effects = _read_effects(model, scope, X, table, absorb, rows)
     if weights is not None:
-        found["weights"] = read_weights(look_up("weights", weights, table), x.matrix.shape[-2])
+        found["weights"] = read_weights(look_up("weights", weights, table), rows)
     if by is None and model.by and table is not None and all(name in table for name in model.by):
         by = model.by
-    keys = read_keys(by, table)
+    by = list(read_keys("by", by, table, rows).values())
+    keys = {"by": by, "absorb": [key for vectors in effects for key in vectors]}
     batch, groups = common_batch(found, keys), None
 
     with estimates.home.activate():
-        if keys:
+        if by:
             if model.groups is None:
                 raise ValueError("by picks each row's group, but this fit has none. Leave it out.")
-            groups = read_groups(keys)
-            estimates = estimates.of_fits(_find_groups(model, groups.labels), groups.labels.shape)
+            groups = read_groups(by)
+            fits = _find_labels("by", groups.labels, model.groups, "fit")
+            estimates = estimates.of_fits(fits, groups.labels.shape)
         elif batch and batch != model.batch:
             own = np.broadcast_to(0, (*model.batch, *x.matrix.shape[-2:]))
             batch = common_batch({**found, "the fit": (own, None)}, keys)
             fits = np.broadcast_to(np.arange(model.fits).reshape(model.batch), batch)
             estimates = estimates.of_fits(fits.flatten(), batch)
     own_groups = model.groups if estimates.model.batch == model.batch else None
-    model = replace(estimates.model, rows=x.matrix.shape[-2], groups=own_groups)
+    model = replace(estimates.model, rows=rows, groups=own_groups)
     weights = over(found["weights"][0], model.batch) if "weights" in found else None
     device = choose_device(model.options.device, x.home)
     matrix = over(x.matrix, model.batch)
-    return Problem(model, matrix, None, x.home, device, weights, None, groups), estimates
+    factors = []
+    for vectors, (name, known) in zip(effects, model.effects.items(), strict=True):
+        codes, labels = group_codes(vectors)
+        places = np.append(_find_labels(repr(name), labels, known, "fixed effect"), MISSING_CODE)
+        factors.append((places[codes], known))
+    levels = number_levels(factors)
+    return Problem(model, matrix, None, x.home, device, weights, (), groups, levels), estimates
+
+
+def _read_effects(
+    model: Model,
+    scope: Mapping[str, Any] | None,
+    X: Any,
+    table: DataTable | None,
+    absorb: Any,
+    rows: int,
+) -> list[list[Vector]]:
+    """The new rows' labels for each of the fit's fixed effects."""
+    names = list(model.effects)
+    if absorb is None and getattr(model.layout.recipe, "absorbed", None):
+        from .._data.formula import formula_effects
+
+        table = table or DataTable(X, "X_new")
+        return list(formula_effects(deepcopy(model.layout.recipe), table, scope or {}).values())
+    if absorb is None and names and table is not None and all(name in table for name in names):
+        absorb = names
+    found = read_effects(absorb, table, rows)
+    if len(found) != len(names):
+        raise ValueError(
+            f"The fit absorbed {some(names) or 'nothing'}, but the new rows have labels for "
+            f"{some(list(found)) or 'nothing'}. Give X_new those columns, or pass absorb=."
+        )
+    return [found[name] for name in (names if set(names) == set(found) else found)]
 
 
 def _as_rows(model: Model, X: Any) -> Any:
@@ -164,18 +214,17 @@ def _read_design(
             f"X_new has {found:,} columns, but the fit's X had {width:,}. Give the same columns, "
             "without one for the intercept."
         )
-    return read_design(X, model.intercept, recipe, "X_new")
+    return read_design(X, model.intercept or bool(model.effects), recipe, "X_new")
 
 
-def _find_groups(model: Model, labels: np.ndarray) -> np.ndarray:
+def _find_labels(holder: str, labels: np.ndarray, known: Any, noun: str) -> np.ndarray:
+    """The position of each label among those that the fit knows."""
     import pandas as pd
 
-    found = pd.Index(model.groups, tupleize_cols=False).get_indexer(
-        pd.Index(labels, tupleize_cols=False)
-    )
+    found = pd.Index(known, tupleize_cols=False).get_indexer(pd.Index(labels, tupleize_cols=False))
     if (found < 0).any():
         raise ValueError(
-            f"by holds {some(labels[found < 0])}, for which there is no fit. The groups are "
-            f"{some(to_host(model.groups))}."
+            f"{holder} holds {some(labels[found < 0])}, for which there is no {noun}. There are "
+            f"{noun}s for {some(known)}. Drop those rows, or fit on data that have these labels."
         )
     return found

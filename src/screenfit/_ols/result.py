@@ -10,11 +10,13 @@ import numpy as np
 
 from .._backend import Array, t_quantile
 from .._data import check_choice, check_fraction
-from .._linear import Estimates, FitStatus, Problem, fit_problem, frozen
+from .._linear import Estimates, FitStatus, Problem, fit_problem, frozen, wald, wald_constraints
 from .._report import Result, Table
 from . import hypotheses, row_values, summary
-from .hypotheses import FTest, find_terms, read_constraints
+from .arguments import Extras
+from .hypotheses import FTest
 from .predict import predict
+from .terms import find_terms, read_constraints, read_equations
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +61,6 @@ class OLSResult(Result):
     _problem: Problem | None
     device: str
 
-    coef = _by_term("coef", "The coefficients, NaN where aliased.")
     stderr = _by_term("stderr", "The standard errors, under `cov`.")
     tvalue = _by_term("tvalue", "`coef / stderr`.")
     pvalue = _by_term("pvalue", "Two-sided p-values from the t distribution.")
@@ -76,6 +77,22 @@ class OLSResult(Result):
         by_response=False,
     )
 
+    __iter__ = None  # `fit[0]` is a term, but a fit is not a sequence
+
+    def __getitem__(self, terms: Any) -> "Coefficients":
+        """Some terms, by name or position: `fit["age"].pvalue`, `print(fit[["age", "arm"]])`."""
+        chosen = find_terms(self._estimates.model, terms)
+        return Coefficients(self, chosen, len(chosen) == 1 and np.isscalar(terms))
+
+    @on_demand
+    def coef(self) -> Array:
+        """The coefficients. One is NaN if it is aliased, or depends on which level is."""
+        estimates, xp = self._estimates, self._estimates.home.xp
+        coef, confounded = estimates.response.coef, estimates.design.confounded
+        if confounded is not None:
+            coef = xp.where(estimates.by_response(confounded), xp.nan, coef)
+        return estimates.terms(coef)
+
     @property
     def names(self) -> list[str]:
         """The names of the terms."""
@@ -89,7 +106,7 @@ class OLSResult(Result):
     @property
     def cov(self) -> str:
         """The covariance that errors and tests use."""
-        return self._estimates.model.options.cov
+        return self._estimates.covariance.name
 
     def _shared(self, array: Array, whole: bool = False) -> Array:
         estimates, xp = self._estimates, self._estimates.home.xp
@@ -115,7 +132,7 @@ class OLSResult(Result):
 
     @on_demand
     def df_resid(self) -> Array:
-        """Rows used, less terms fitted."""
+        """Rows used, less terms fitted and the degrees of freedom that fixed effects take."""
         return self._shared(self._estimates.design.df_resid(), whole=True)
 
     @on_demand
@@ -129,22 +146,49 @@ class OLSResult(Result):
         return self._estimates.public(self._estimates.noise() ** 0.5)
 
     @on_demand
+    def _total(self) -> Array:
+        response = self._estimates.response
+        return response.ess + response.rss if response.total is None else response.total
+
+    @on_demand
     def r2(self) -> Array:
         """The share of variance explained: about the mean, or about 0 without an intercept."""
+        response = self._estimates.response
+        explained = response.ess if response.total is None else response.total - response.rss
+        return self._estimates.public(explained / self._total)
+
+    @on_demand
+    def within_r2(self) -> Array:
+        """The share explained of what the fixed effects leave. Without any it is `r2`."""
         response = self._estimates.response
         return self._estimates.public(response.ess / (response.ess + response.rss))
 
     @on_demand
     def adj_r2(self) -> Array:
         """R2, adjusted for the number of terms."""
-        estimates, response = self._estimates, self._estimates.response
-        df_total = estimates.by_response(estimates.design.n_obs) - int(estimates.model.intercept)
-        return estimates.public(1 - estimates.noise() * df_total / (response.ess + response.rss))
+        estimates, model = self._estimates, self._estimates.model
+        df = estimates.by_response(estimates.design.n_obs) - int(
+            model.intercept or bool(model.effects)
+        )
+        return estimates.public(1 - estimates.noise() * df / self._total)
+
+    @on_demand
+    def vif(self) -> Array:
+        """Variance inflation factors: 1 / (1 - R2) of each column on the others that were kept.
+
+        That R2 is defined as the fit's `within_r2` is. The intercept gets NaN.
+        """
+        estimates, design, xp = self._estimates, self._estimates.design, self._estimates.home.xp
+        factor, squares = design.kept_factor(), design.squares
+        if estimates.model.intercept:
+            squares = squares - design.sums**2 / design.sums[:, :, :1]
+        is_slope = design.kept & (estimates.home.arange(squares.shape[2]) > 0)
+        inflation = xp.where(is_slope, xp.vecdot(factor, factor) * squares, xp.nan)
+        return estimates.terms(estimates.by_response(inflation))
 
     @on_demand
     def _overall(self) -> FTest:
-        test = hypotheses.overall_test(self._with_covariances)
-        return hypotheses.collect_tests(self._estimates, test, "Overall F test")
+        return hypotheses.overall_test(self._with_covariances)
 
     @property
     def fvalue(self) -> Array:
@@ -196,22 +240,24 @@ class OLSResult(Result):
             return estimates.terms(ends)
 
     def f_test(self, terms: Any = None, *, R: Any = None, q: Any = None) -> FTest:
-        """Test that `terms` are all 0, or that R @ coef = q (by default 0).
+        """Wald's test, under `cov`, that `terms` are all 0, or that R @ coef = q (by default 0).
 
-        `terms` are names or positions in `names`; a factor's name stands for all its dummies.
-        R has a column for each of `names`, and rows that repeat others do not count. Aliased terms
-        are passed over, but a row of R that involves one makes the test NaN. It is Wald's test
-        under `cov`, for each fit and response.
+        `terms` are names or positions in `names`; a factor's name stands for all its dummies. The
+        test compares the fits with and without them, so columns that the other terms determine
+        add no degrees of freedom. `terms` may also be equations, such as "a = b, 2 * c = 1".
+        R has a column for each of `names`, and rows that repeat others do not count. A constraint
+        that involves a NaN coefficient makes the test NaN.
         """
         model = self._estimates.model
         if (terms is None) == (R is None) or (q is not None and R is None):
             raise TypeError("f_test takes either a list of terms, or R= with an optional q=.")
-        if R is None:
-            matrix, target = np.array(find_terms(model, terms)), None
-        else:
-            matrix, target = read_constraints(model, R, q)
+        constraints = read_equations(model, terms) if R is None else read_constraints(model, R, q)
         with self._estimates.home.activate():
-            test = hypotheses.wald(self._with_covariances, matrix, target)
+            if constraints is None:
+                columns = np.sort(find_terms(model, terms)) + (not model.intercept)
+                test = wald(self._with_covariances, columns[None, :])
+            else:
+                test = wald_constraints(self._with_covariances, *constraints)
             return hypotheses.collect_tests(self._estimates, test, f"F test, {self.cov} covariance")
 
     def anova(self) -> FTest:
@@ -230,6 +276,7 @@ class OLSResult(Result):
         *,
         weights: Any = None,
         by: Any = None,
+        absorb: Any = None,
     ) -> Any:
         """The predicted means, or with an `interval` a result with `mean`, `lower` and `upper`.
 
@@ -238,24 +285,25 @@ class OLSResult(Result):
         row is predicted by its own group's fit if `by` is given or `X_new` has the fit's `by`
         columns, and otherwise by every group's. The means are (..., rows) or (..., rows,
         responses), with NaN for a row that has a missing value. An unseen level is an error.
+        `absorb` gives the new rows' labels for fixed effects that are not columns of `X_new`.
         """
         check_choice("interval", interval, (None, "confidence", "prediction"))
         level = check_fraction("level", level, 0.95)
         estimates = self._estimates if interval is None else self._with_covariances
         scope = None if self._problem is None else self._problem.scope
-        return predict(estimates, scope, X_new, interval, level, weights, by)
+        return predict(estimates, scope, X_new, interval, level, Extras(weights, None, by, absorb))
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """A row for each fit, response and term, with intervals of coverage `level`."""
-        return summary.frame(self, level)
+        return summary.frame(self, np.arange(len(self.names)), level)
 
     def plot(
         self, kind: str = "coefficients", *, fit: Any = None, response: Any = None, **options: Any
     ) -> Any:
         """Draw one fit, and return the Axes. `ax=` draws on one of yours.
 
-        `kind` is "coefficients" (which takes `level` and `intercept=True`), "residuals", "qq" or
-        "leverage". `fit` and `response` pick one of many, by label or position.
+        `kind` is "coefficients" (which takes `terms`, `level` and `intercept=True`), "residuals",
+        "qq" or "leverage". `fit` and `response` pick one of many, by label or position.
         """
         from .plots import plot_fit
 
@@ -276,10 +324,49 @@ class OLSResult(Result):
     def _with_covariances(self) -> Estimates:
         """The estimates, refitted if only the diagonals of robust covariances were kept."""
         estimates = self._estimates
-        if self.cov == "classical" or estimates.response.meats is not None:
+        if not estimates.covariance.is_robust or estimates.response.meats is not None:
             return estimates
         row_values.check_input(self._inputs(), estimates)
         return fit_problem(self._inputs(), full=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_problem": None}
+
+
+def _of_chosen(name: str) -> Any:
+    def read(self: "Coefficients") -> Array:
+        values = summary.of_terms(self._fit, getattr(self._fit, name), self._chosen)
+        first = (*[slice(None)] * len(self._fit._estimates.model.batch), 0, ...)
+        return frozen(values[first] if self._is_single else values)
+
+    return property(read, doc=f"The fit's `{name}` for these terms.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Coefficients(Result):
+    """Some terms of a fit, as `fit[terms]` picks them. It prints as the fit does.
+
+    The arrays are shaped like the fit's, with no axis of terms if one column was picked by itself.
+    """
+
+    _fit: OLSResult
+    _chosen: np.ndarray
+    _is_single: bool
+
+    coef = _of_chosen("coef")
+    stderr = _of_chosen("stderr")
+    tvalue = _of_chosen("tvalue")
+    pvalue = _of_chosen("pvalue")
+    log_pvalue = _of_chosen("log_pvalue")
+
+    @property
+    def names(self) -> list[str]:
+        """The names of these terms."""
+        return np.array(self._fit.names, object)[self._chosen].tolist()
+
+    def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
+        """A row for each fit, response and term, with intervals of coverage `level`."""
+        return summary.frame(self._fit, self._chosen, level)
+
+    def _table(self) -> Table:
+        return summary.table(self._fit, self._chosen)

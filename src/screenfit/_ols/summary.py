@@ -1,4 +1,4 @@
-"""A fit as a printed table and as a long frame, and the errors and warnings about it."""
+"""A fit as a printed table and as a long frame."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._backend import Array, Device, any_true, device_of, pick, row_dots, to_host
-from .._data import check_room, some, warn
-from .._linear import NEARLY_DEPENDENT, Estimates, FitStatus, Model
+from .._backend import Array, device_of, pick, to_host
+from .._data import ALL
+from .._linear import FitStatus, Model
 from .._report import Table, as_objects, format_cell, format_pvalues, plural
-
-MAX_TERMS = 20_000  # each terms x terms matrix then takes 3.2 GB
-COEFFICIENT_BYTES = 50  # with its tests
-ALWAYS_FITS_BYTES = 1 << 26
+from .messages import describe
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,123 +69,50 @@ def _labelled(names: Sequence[Any], codes: np.ndarray, most: int | None) -> Any:
     return pd.Index(labels.tolist()).array.take(codes)  # far quicker than converting each row
 
 
-def check_size(model: Model, home: Device) -> None:
-    terms = model.layout.width + model.intercept
-    if terms > model.rows and not model.batch:
-        raise _too_few_rows(model, model.rows)
-    if terms > MAX_TERMS:
-        raise ValueError(
-            f"The model has {terms:,} terms, and ols takes at most {MAX_TERMS:,}.{_widest(model)} "
-            "Use screen_and_fit to choose among them, or scan to test one at a time."
-        )
-    needed = COEFFICIENT_BYTES * model.fits * terms * max(model.responses.width, terms // 6)
-    if needed > ALWAYS_FITS_BYTES:  # small fits spare themselves the question
-        check_room(
-            f"{plural(model.fits, 'design')} of {plural(terms, 'term')}, each with "
-            f"{plural(model.responses.width, 'response')},",
-            needed,
-            home,
-            "Fit them in portions, or use scan_hits to test single columns and keep only the hits.",
-        )
-
-
-def _widest(model: Model) -> str:
-    term = max(model.layout.grouped or (), key=lambda term: len(term.columns), default=None)
-    if term is None or 2 * len(term.columns) < model.layout.width or len(term.columns) < 10:
-        return ""
-    return (
-        f" {term.name!r} alone has {len(term.columns):,}: if it holds numbers stored as text, "
-        "convert it, and if it is an identifier, drop it."
-    )
-
-
-def _too_few_rows(model: Model, rows: int) -> ValueError:
-    lost = f" without a missing value or zero weight (of {model.rows:,})" * (rows < model.rows)
-    remedy = "Drop the columns with the most gaps, or use" if lost else "Use"
-    return ValueError(
-        f"The model has {plural(len(model.names), 'term')} but only {plural(rows, 'row')}{lost}, "
-        f"so it has no unique fit.{_widest(model)} {remedy} screen_and_fit to choose among the "
-        "columns."
-    )
-
-
-def report(estimates: Estimates) -> None:
-    """Raise for a lone fit that failed. Otherwise warn once, of all that is not plain."""
-    model, design, home = estimates.model, estimates.design, estimates.home
-    with home.activate():
-        if not any_true(design.status):
-            return
-        status = to_host(estimates.by_response(design.status))
-        status = np.broadcast_to(status, estimates.response.rss.shape)
-        if not model.batch and (status == FitStatus.TOO_FEW_ROWS).all():
-            raise _too_few_rows(model, int(home.xp.max(design.n_obs)))
-        causes = {one: int((status == one).sum()) for one in FitStatus if one}
-        fitted = (design.status < int(FitStatus.TOO_FEW_ROWS))[:, :, None]
-        notes = []
-        if names := _named(model, ~design.kept & fitted):
-            notes.append(
-                f"Aliased, being constant or a combination of earlier columns: {names}. The "
-                "results are NaN there, and otherwise those of the fit without."
-            )
-        size = design.kept.shape[2]
-        factor = home.xp.reshape(design.kept_factor(), (-1, size, size))
-        inflation = home.xp.reshape(row_dots(factor, factor), design.kept.shape) * design.squares
-        if names := _named(model, inflation > NEARLY_DEPENDENT / size):
-            notes.append(
-                f"Nearly dependent on the other columns, and so poorly determined: {names}. Centre "
-                "before taking powers, use poly(), or drop a column."
-            )
-    if causes[FitStatus.NO_RESIDUAL_DF]:
-        why = "as many terms as rows" + " or a single cluster" * model.clustered
-        notes.append(f"With {why} there are no standard errors.")
-    if causes[FitStatus.TOO_FEW_ROWS]:
-        notes.append("With fewer rows than terms all results are NaN.")
-    if status.size > 1:
-        counts = ", ".join(f"{count:,} {describe(one)}" for one, count in causes.items() if count)
-        notes.insert(
-            0, f"{sum(causes.values()):,} of {status.size:,} fits have a status: {counts}."
-        )
-    warn(" ".join(notes))
-
-
-def describe(status: int) -> str:
-    return FitStatus(status).name.lower().replace("_", " ")
-
-
-def _named(model: Model, flagged: Array) -> str:
-    """The terms that are flagged in any fit, for an array (fits, patterns, 1 + p)."""
-    anywhere = np.max(to_host(flagged), axis=(0, 1))[1:]
-    return some(np.array(model.layout.names, dtype=object)[anywhere])
-
-
-def _by_term(fit: "OLSResult", level: float, *more: str) -> dict[str, Any]:
+def _by_term(fit: "OLSResult", chosen: np.ndarray, level: float, *more: str) -> dict[str, Array]:
+    """The columns of a table, for the terms at the `chosen` positions."""
     ends = fit.conf_int(level)
-    return {
-        **{name: getattr(fit, name) for name in ("coef", "stderr", "tvalue", *more)},
-        "lower": ends[..., 0],
-        "upper": ends[..., 1],
-    }
+    arrays = {name: getattr(fit, name) for name in ("coef", "stderr", "tvalue", *more)}
+    arrays.update(lower=ends[..., 0], upper=ends[..., 1])
+    return {name: of_terms(fit, array, chosen) for name, array in arrays.items()}
 
 
-def frame(fit: "OLSResult", level: float) -> "pd.DataFrame":
+def of_terms(fit: "OLSResult", array: Array, chosen: np.ndarray) -> Array:
+    """Some of the terms of an array that is shaped like `coef`."""
+    with fit._estimates.home.activate():
+        return pick(array, *[ALL] * len(fit._estimates.model.batch), chosen)
+
+
+def frame(fit: "OLSResult", chosen: np.ndarray, level: float) -> "pd.DataFrame":
+    """A row for each fit, response and chosen term."""
     import pandas as pd
 
-    arrays = _by_term(fit, level, "pvalue", "log_pvalue")
-    arrays.update({name: getattr(fit, name) for name in ("aliased", "n_obs", "status")})
-    model = fit._estimates.model
-    columns = long_table(model, model.names, arrays, every_key=True)
+    arrays = _by_term(fit, chosen, level, "pvalue", "log_pvalue")
+    arrays.update(aliased=of_terms(fit, fit.aliased, chosen), n_obs=fit.n_obs, status=fit.status)
+    model, names = fit._estimates.model, np.array(fit.names, object)[chosen].tolist()
+    columns = long_table(model, names, arrays, every_key=True)
     statuses = [describe(status) for status in FitStatus]
     columns["status"] = pd.Categorical.from_codes(columns["status"], statuses)
     return pd.DataFrame(columns, copy=False)
 
 
-def table(fit: "OLSResult") -> Table:
-    model = fit._estimates.model
-    count, terms = model.fits * model.responses.width, len(model.names)
-    most = (
-        SHOWN_TERMS if count == 1 else min(max(SHOWN_AMONG_MANY // terms, 2) * terms, SHOWN_TERMS)
-    )
-    columns = long_table(model, model.names, _by_term(fit, 0.95, "log_pvalue"), most)
+def _shown_terms(model: Model) -> np.ndarray:
+    """As many terms as a table shows. Those with many columns yield their room to the others."""
+    places = [0] * model.intercept
+    places += [at for term in model.layout.terms for at in range(len(term.columns))]
+    return np.sort(np.argsort(places, kind="stable")[:SHOWN_TERMS])
+
+
+def table(fit: "OLSResult", chosen: np.ndarray | None = None) -> Table:
+    """The printed form of the `chosen` terms, or else of as many as can be read at a glance."""
+    model, design = fit._estimates.model, fit._estimates.design
+    count = model.fits * model.responses.width
+    total = count * len(model.names if chosen is None else chosen)
+    chosen = _shown_terms(model) if chosen is None else chosen
+    most = max(len(chosen), 1)
+    most = max(min(max(SHOWN_AMONG_MANY // most, 2) * most, SHOWN_TERMS), most)
+    names = np.array(model.names, object)[chosen].tolist()
+    columns = long_table(model, names, _by_term(fit, chosen, 0.95, "log_pvalue"), most)
     headings = {
         "fit": "fit" if model.groups is None else ", ".join(model.by) or "group",
         "log_pvalue": "pvalue",
@@ -201,17 +125,26 @@ def table(fit: "OLSResult") -> Table:
     columns = {headings.get(name, name): values for name, values in columns.items()}
 
     footer = []
-    if count * terms > most:
-        footer.append(f"and {count * terms - most:,} more rows; to_frame() has them all")
+    if hidden := total - len(columns["coef"]):
+        footer.append(f"and {hidden:,} more rows; to_frame() has them all, and [names] picks terms")
     if count == 1 and (aliased := to_host(fit.aliased).sum()):
-        footer.append(f"NaN marks {plural(int(aliased), 'aliased term')}.")
+        others = design.confounded is not None and to_host(design.confounded).any()
+        footer.append(
+            f"NaN marks {plural(int(aliased), 'aliased term')}"
+            + (", and those that depend on which level is aliased." if others else ".")
+        )
     lacking = np.isnan(columns["stderr"]) & ~np.isnan(columns["coef"])
     if lacking.any() and not (to_host(fit.status) >= FitStatus.NO_RESIDUAL_DF).any():
         footer.append(
             f"A term whose {fit.cov} error vanishes has none: the fit leaves it no residuals."
         )
-    if fit._estimates.design.rare is not None and to_host(fit._estimates.design.rare).any():
-        footer.append("A term with under 5 rows off its commonest value has no p-value.")
+    if design.rare is not None and to_host(design.rare).any():
+        least = fit._estimates.covariance.least_minor_count
+        units = "clusters" if model.clustered else "rows"
+        footer.append(
+            f"A term has no p-value if fewer than {least} {units} differ from its most common "
+            "value."
+        )
     return Table(_title(fit), _single(fit) if count == 1 else _many(fit), columns, footer)
 
 
@@ -224,8 +157,17 @@ def _title(fit: "OLSResult") -> str:
     return f"{method}: {''.join(map(format_cell, subject))}" if subject else method
 
 
-def _setting(fit: "OLSResult", left_out: str) -> str:
-    return f"{left_out}, {plural(len(fit.names), 'term')}, {fit.cov} errors, on {fit.device}"
+def _setting(fit: "OLSResult", rows: str) -> list[str]:
+    model, lags = fit._estimates.model, fit._estimates.covariance.lags
+    errors = f"{fit.cov} errors" + ("" if lags is None else f" with {plural(lags, 'lag')}")
+    lines = [f"{rows}, {plural(len(fit.names), 'term')}, {errors}, on {fit.device}"]
+    if model.effects:
+        used = np.max(to_host(fit._estimates.design.level_weights), axis=(0, 1)) > 0
+        sizes = np.split(used, np.cumsum([*map(len, model.effects.values())]))
+        effects = zip(map(format_cell, model.effects), sizes, strict=False)
+        listed = ", ".join(f"{name} ({plural(int(one.sum()), 'level')})" for name, one in effects)
+        lines.append(f"fixed effects: {listed}")
+    return lines
 
 
 def _single(fit: "OLSResult") -> list[str]:
@@ -239,13 +181,15 @@ def _single(fit: "OLSResult") -> list[str]:
 
     used = number(fit.n_obs)
     rows = plural(used, "row") + f" ({model.rows - used:,} left out)" * (used < model.rows)
-    if model.clustered and (df := number(fit._estimates.design.df_test)) > 0:
-        rows += f" in {int(df) + 1:,} clusters"
-    r2 = "R2" if model.intercept else "uncentred R2"
+    if model.clustered:
+        counts = to_host(fit._estimates.design.n_clusters).reshape(-1)
+        rows += f" in {' and '.join(f'{int(one):,}' for one in counts)} clusters"
+    r2 = "R2" if model.intercept or model.effects else "uncentred R2"
+    within = f", within {shown('within_r2')}" if model.effects else ""
     lines = [
-        _setting(fit, rows),
+        *_setting(fit, rows),
         f"sigma {shown('sigma')} on {number(fit.df_resid):,} df, {r2} {shown('r2')} "
-        f"(adjusted {shown('adj_r2')}), AIC {shown('aic')}, BIC {shown('bic')}",
+        f"(adjusted {shown('adj_r2')}{within}), AIC {shown('aic')}, BIC {shown('bic')}",
     ]
     if model.layout.width:
         pvalue = format_pvalues([number(overall.log_pvalue)])[0]
@@ -263,7 +207,7 @@ def _many(fit: "OLSResult") -> list[str]:
     rows = f"{least:,} to " * (least < most) + plural(most, "row") + " each"
     given = model.rows * model.responses.width * (model.fits if model.groups is None else 1)
     rows += f" ({given - used.sum():,} left out in all)" * bool(used.sum() < given)
-    lines = [_setting(fit, f"{' x '.join(parts)}, {rows}")]
+    lines = _setting(fit, f"{' x '.join(parts)}, {rows}")
     if np.isfinite(r2).any():
         low, middle, high = np.nanquantile(r2, [0, 0.5, 1])
         lines.append(f"R2 from {low:.3g} to {high:.3g}, median {middle:.3g}")

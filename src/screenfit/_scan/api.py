@@ -32,7 +32,7 @@ from .._data import (
     some,
     warn,
 )
-from .._linear import LEVERAGE_POWER
+from .._linear import COVARIANCES
 from .._report import plural
 from .blocks import as_indicators
 from .null import BAND_BYTES
@@ -188,7 +188,7 @@ def _read(
     n_jobs: int | None,
     progress: bool,
 ) -> _Inputs:
-    check_choice("cov", cov, [None, "classical", *LEVERAGE_POWER])
+    check_choice("cov", cov, [None, *(name for name in COVARIANCES if name != "CR1")])
     y = settle(y, "y")
     features = in_days(read_predictors(X, missing_value, names, numeric=True))
     outcomes = read_outcomes(y, numeric=True)

@@ -22,7 +22,7 @@ from .._backend import (
 )
 from .._blocks import Scheduler
 from .._data import ALL
-from .._linear import LEVERAGE_POWER, MIN_ROWS_OFF_MODE
+from .._linear import COVARIANCES, MIN_MINOR_COUNT
 from .blocks import ScanBlock
 from .null import BasisRecipe, NullModel, orthonormal, over_bands
 from .span import Span, span_of
@@ -138,14 +138,16 @@ def _fit(residuals: RowResiduals, n_obs: Array, cov: str, scheduler: Scheduler) 
     def robust_squares(rows: slice) -> list[Array]:
         basis, x, y = read(rows)
         leverage = xp.sum(basis * basis, axis=1, keepdims=True) + x * x
-        spread = row_variances(y - slope * x, leverage, error[..., None], LEVERAGE_POWER[cov])
+        spread = row_variances(
+            y - slope * x, leverage, error[..., None], COVARIANCES[cov].power or 0
+        )
         return [(spread @ (x * x).mT)[..., 0]]
 
     slope, rank = over_bands(products, bands, scheduler)
     df = n_obs - xp.round(rank) - 1
     spare = xp.where(df > 0, df, xp.nan)[:, None]
     error = over_bands(squares, bands, scheduler)[0] / spare
-    if cov in LEVERAGE_POWER:
+    if cov != "classical":
         robust = over_bands(robust_squares, bands, scheduler)[0] + 0 * spare
         error = choose_error(cov, error, robust, n_obs[:, None] / spare)
     error = xp.maximum(error, LEAST_RSS / spare)
@@ -173,7 +175,7 @@ def fit_block(
         fits, doubtful = from_sums(block, model, sums, shift, False)
     if any_true(doubtful):
         fits = refit(block, model, fits, doubtful)
-    least = max(min_count, MIN_ROWS_OFF_MODE if model.cov == "guarded" else 1)
+    least = max(min_count, MIN_MINOR_COUNT if model.cov == "guarded" else 1)
     return fits, _rare(block, model, sums, least) if least > 1 else None
 
 
@@ -205,10 +207,12 @@ def from_sums(
     coef, stderr, correlation, doubtful = elementwise(
         _classical, xy, yy, *for_features, doubt, model.scale
     )
-    if model.cov in LEVERAGE_POWER:
+    if model.cov != "classical":
         error = (stderr / model.scale) ** 2
         lines = Lines(x_coef, xx, coef / model.scale, error * xx[:, None], y_coef, whitener)
-        robust = block.robust_sums(model, shift, lines, LEVERAGE_POWER[model.cov]) / xx[:, None]
+        robust = (
+            block.robust_sums(model, shift, lines, COVARIANCES[model.cov].power or 0) / xx[:, None]
+        )
         error = choose_error(model.cov, error, robust / xx[:, None], (n_obs / df)[:, None])
         stderr = xp.sqrt(error) * model.scale
     return Fits(coef, stderr, correlation, n_obs, df), doubtful

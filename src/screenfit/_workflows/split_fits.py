@@ -8,28 +8,17 @@ import numpy as np
 
 from .._backend import (
     Array,
-    Device,
     f_tail,
     inverse_cholesky,
     matmul,
     namespace,
     pick,
     row_dots,
-    sum_by,
     to_host,
 )
 from .._blocks import Scheduler
-from .._data import ALL, Clusters, Layout, Matrix, Numbers, Part
-from .._linear import (
-    ONE_RESPONSE,
-    ByDesign,
-    ByResponse,
-    Estimates,
-    FitOptions,
-    Model,
-    Problem,
-    fit_problem,
-)
+from .._data import ALL, Layout, Matrix, Numbers, Part
+from .._linear import COVARIANCES, Estimates, FitOptions, Problem, fit_problem, plain_problem
 from .choice import Choice
 
 CELL_BYTES = 24  # of work space, for each cell of a stack of designs
@@ -135,15 +124,10 @@ class Fitter:
     def _problem(
         self, x: Matrix, y: np.ndarray, codes: np.ndarray | None, layout: Layout | None = None
     ) -> Problem:
-        device, (*batch, rows, width) = self.scheduler.device, x.shape
-        options = FitOptions(self.cov, "auto", device, self.n_jobs, self.scheduler.progress)
-        layout, clusters = layout or Layout(width), None
-        if codes is not None:
-            clusters = Clusters(Numbers(Part(codes[..., None].astype(float))), int(codes.max()) + 1)
-        model = Model(
-            layout, True, tuple(batch), rows, ONE_RESPONSE, False, options, False, bool(clusters)
-        )
-        return Problem(model, x, Numbers(Part(y[..., None])), device, device, clusters=clusters)
+        device, progress = self.scheduler.device, self.scheduler.progress
+        options = FitOptions(COVARIANCES[self.cov], "auto", device, self.n_jobs, progress)
+        y = np.broadcast_to(y, x.shape[:-1])
+        return plain_problem(x, y, options, clusters=codes, layout=layout)
 
 
 def test_runs(problem: Problem, estimates: Estimates, runs: Runs) -> SplitTests:
@@ -152,7 +136,7 @@ def test_runs(problem: Problem, estimates: Estimates, runs: Runs) -> SplitTests:
     Under several covariances the smallest statistic counts, as in `OLSResult.f_test`.
     """
     fits, starts, widths, robust_df = runs
-    device, cov = estimates.home, problem.model.options.cov
+    device, cov = estimates.home, estimates.covariance.name
     xp, (design, response) = device.xp, estimates.stacked()
     factor, df = design.kept_factor(), design.df_test
     coef = xp.where(design.kept, response.coef[:, 0, :], 0.0)
@@ -163,9 +147,6 @@ def test_runs(problem: Problem, estimates: Estimates, runs: Runs) -> SplitTests:
     halves = [noise[:, None, None] * factor] if cov in ("classical", "guarded") else []
     for kind in range(0 if response.meats is None else response.meats.shape[2]):
         halves.append(matmul(factor, response.meats[:, 0, kind, ...]))
-    if cov == "guarded" and problem.clusters is not None:
-        meat, df = _cluster_effects(problem, design, response, device)
-        halves.append(matmul(factor, meat))
 
     found, inflation = (
         SplitTests(*np.full((2, len(fits)), np.nan)),
@@ -201,55 +182,3 @@ def _log_tail(statistic: Array, df_num: Array, df: Array) -> Array:
     valid = xp.isfinite(statistic) & (df >= df_num)
     log_tail = f_tail(*(xp.where(valid, one, 1.0) for one in (statistic, df_num, df)))[1]
     return xp.where(valid, log_tail, xp.nan)
-
-
-def _cluster_effects(
-    problem: Problem, design: ByDesign, response: ByResponse, device: Device
-) -> tuple[Array, Array]:
-    """The meat if each cluster has a random effect (Moulton), and the df between clusters.
-
-    CR1 is too small when many terms describe whole clusters, since the fit then absorbs much of
-    the clusters' effects. This is to CR1 what classical errors are to HC3. With q the clusters'
-    sums of the orthonormal design, C = diag(sizes) - q q' is what the fit leaves of the clusters'
-    indicators, and the two variances follow from the expected sums of squares (Henderson).
-    """
-    xp = device.xp
-    sums, y_sums = _cluster_sums(problem, design.origin, response.y_origin, device)
-    sizes, q = sums[:, :, 0], matmul(sums, design.kept_factor())
-    residual_sums = y_sums - matmul(sums, response.shifted_coef().mT)[:, :, 0]
-    gram, absorbed = matmul(q.mT, q), row_dots(q, q)
-    trace = xp.sum(sizes - absorbed, axis=1)
-    squares = xp.sum(sizes * (sizes - 2 * absorbed), axis=1) + xp.sum(gram * gram, axis=(1, 2))
-    df = design.df_resid()
-    noise, spread = response.rss[:, 0] / df, squares - trace * trace / df
-    excess = xp.sum(residual_sums * residual_sums, axis=1) - noise * trace
-    between = xp.where(spread > 1e-9 * squares, xp.maximum(excess / spread, 0.0), 0.0)
-    within = xp.maximum(noise - between * trace / df, 0.0)
-    # If the fit absorbs every cluster, only contrasts within clusters can be tested.
-    absorbs_all = trace < 1e-6 * design.n_obs
-    between = xp.where(absorbs_all, 1e10 * noise, between)
-    within = xp.where(absorbs_all, noise, within)
-    df_between = xp.where(absorbs_all, xp.inf, trace * trace / squares)
-    meat = within[:, None, None] * device.eye(gram.shape[1]) + between[:, None, None] * gram
-    return meat, xp.minimum(design.df_test, df_between)
-
-
-def _cluster_sums(
-    problem: Problem, origin: Array, y_origin: Array, device: Device
-) -> tuple[Array, Array]:
-    """Each cluster's sums of [1, x - origin] and of y - y_origin, over the rows that have a y."""
-    assert problem.y is not None and problem.clusters is not None
-    xp, (height, width), count = device.xp, origin.shape, problem.clusters.count
-    total = device.zeros(height * count * (width + 2), xp.float64)
-    for rows in problem.scheduler().split(problem.model.rows, 48 * height * (width + 2)):
-        x, y, codes = (
-            one.read(ALL, rows, ALL, device)
-            for one in (problem.x, problem.y, problem.clusters.codes)
-        )
-        y = y - y_origin[:, :, None]
-        cells = xp.concat([xp.ones_like(y), x - origin[:, None, :], y], axis=2)
-        cluster = device.arange(height)[:, None, None] * count + xp.astype(codes, xp.int64)
-        index = xp.reshape(cluster * (width + 2) + device.arange(width + 2), (-1,))
-        total += sum_by(index, total.shape[0], xp.reshape(xp.where(y == y, cells, 0.0), (-1,)))
-    total = xp.reshape(total, (height, count, width + 2))
-    return total[:, :, :-1], total[:, :, -1]

@@ -6,12 +6,12 @@ import numpy as np
 
 from .._backend import f_tail, to_host
 from .._data import MISSING_CODE, Part, Response, Source, Vector, as_numbers, read_response, some
-from .._linear import MIN_ROWS_OFF_MODE
+from .._linear import MIN_MINOR_COUNT
 from .._report import plural
 from .._scan import covariate_values
 from .._screen import Target, finite_numbers, regress_out
 
-MIN_CLUSTERS = 2 * MIN_ROWS_OFF_MODE + 2  # so that each half has enough for a feature to vary
+MIN_CLUSTERS = 2 * MIN_MINOR_COUNT + 2  # so that each half has enough for a feature to vary
 RISK_GROUPS = 4
 RISK_LEVEL = 0.01  # strata cost power, so the covariates must first show that they matter
 STREAM = 0x5F17  # keeps the splits apart from data that were simulated with the same seed
@@ -133,7 +133,7 @@ def _fitted_values(y: Vector, categorical_y: bool | None) -> tuple[np.ndarray, s
 
 
 def _check_size(rows: int, given: int, terms: int, clusters: np.ndarray | None) -> None:
-    least = max(2 * MIN_ROWS_OFF_MODE + 2, 4 * (terms + 2))
+    least = max(2 * MIN_MINOR_COUNT + 2, 4 * (terms + 2))
     if rows < least:
         lost = f" (of {given:,}) with y, covariates and cluster all present" * (rows < given)
         with_terms = f" with {plural(terms, 'covariate term')}" * bool(terms)

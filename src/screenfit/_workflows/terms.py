@@ -12,7 +12,7 @@ import numpy as np
 from .._backend import CPU, sort_rows, sort_rows_by
 from .._blocks import Scheduler
 from .._data import Key, Source
-from .._linear import MIN_ROWS_OFF_MODE as MIN_ROWS
+from .._linear import MIN_MINOR_COUNT as MIN_ROWS
 from .._scan import infinite_cell
 from .excerpt import Excerpt
 

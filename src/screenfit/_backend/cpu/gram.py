@@ -1,6 +1,6 @@
-"""The sums of `_backend/gram.py` in one read of the rows, and algebra on stacks of small matrices.
+"""The sums of `_backend/gram.py` in one read of the rows, and factors of many small matrices.
 
-For a high stack, one loop is faster than a BLAS call for each matrix.
+For a high stack, one loop is faster than a LAPACK call for each matrix.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from ..devices import CPU, Array
 from ..gram import FULL_LEVERAGE, HIGH_LEVERAGE, has_kernel
 from ..sparse_rows import SparseRows
-from .simd import HEIGHT, LANES, add_block, add_run, row_dot, set_run
+from .simd import LANES, add_run, row_dot, set_run
 from .tiles import (
     Data,
     add_product,
@@ -32,21 +32,13 @@ from .tiles import (
 )
 
 NO_WEIGHTS = np.zeros((0, 0))
-AS_THEY_ARE = -1  # in place of a power: q is z, and the factor is not read
 
-MAX_PRODUCTS = 128  # in one matrix product
 MAX_ORDER = 128
 
 
 def _pack(x: Array, y: Array, weights: Array, *origins: Array) -> Data:
     x_origin, y_origin = map(np.ascontiguousarray, origins)
     return x, y, NO_WEIGHTS if weights is None else weights, x_origin, y_origin
-
-
-def _residual_space(coef: Array) -> tuple[Array, Array]:
-    """The buffer, and room for -coef'."""
-    _, width, size = coef.shape
-    return new_buffer(size, width), scratch(size, padded(width))
 
 
 def cross_products(*inputs: Array) -> Any:
@@ -82,13 +74,11 @@ def residual_products(*inputs: Array) -> Any:
     if isinstance(inputs[0], SparseRows):
         return NotImplemented
     coef = inputs[5]
-    out, sums = (np.empty(coef.shape), np.zeros(coef.shape[:2])), _term_sums(coef)
-    _residual(_pack(*inputs[:5]), coef, *_residual_space(coef), sums, *out)
+    height, width, size = coef.shape
+    out = np.empty(coef.shape), np.zeros((height, width))
+    minus, sums = scratch(size, padded(width)), scratch(padded(size), padded(width))
+    _residual(_pack(*inputs[:5]), coef, new_buffer(size, width), minus, sums, *out)
     return out
-
-
-def _term_sums(coef: Array) -> Array:
-    return scratch(padded(coef.shape[2]), padded(coef.shape[1]))
 
 
 @any_layout(2)
@@ -108,29 +98,16 @@ def _residual(
 
 
 def sandwich_products(*inputs: Any) -> Any:
-    data, (coef, factor, power, stand_in, outer) = _pack(*inputs[:5]), inputs[5:]
+    data, (coef, factor, power, noise) = _pack(*inputs[:5]), inputs[5:]
     (height, width, size), room = coef.shape, padded(coef.shape[2])
     if not has_kernel(CPU, size, width):
         return NotImplemented
-    (buffer, minus), high = _residual_space(coef), np.zeros(height)
+    buffer, high = new_buffer(size, width), np.zeros(height)
     space = scratch(size, room), *scratch(2, len(buffer), room), np.ones(len(buffer))
-    if outer is None:
-        total, sums = np.empty((height * width, size, size)), scratch(width, room, room)
-        fitted = coef.mT, factor.mT, stand_in
-        _meats(data, fitted, power, buffer, scratch(width, room), space, sums, total, high)
-        return total.reshape(*coef.shape, size), high
-    total, more = np.empty(coef.shape), (scratch(size, room), _term_sums(coef))
-    _variances(
-        data, (coef, factor.mT, stand_in, outer), power, buffer, minus, space, more, total, high
-    )
-    return total, high
-
-
-def score_products(*inputs: Any) -> Any:
-    coef = inputs[5]
-    if not has_kernel(CPU, coef.shape[2], coef.shape[1]):
-        return NotImplemented
-    return sandwich_products(*inputs, coef, AS_THEY_ARE, inputs[4], None)[0]
+    total, sums = np.empty((height * width, size, size)), scratch(width, room, room)
+    fitted = coef.mT, factor.mT, noise
+    _meats(data, fitted, power, buffer, scratch(width, room), space, sums, total, high)
+    return total.reshape(*coef.shape, size), high
 
 
 @part
@@ -161,78 +138,33 @@ def _meats(
     meats: Array,
     high: Array,
 ) -> None:
-    (coef, factor, stand_in), (upper, basis, scaled, scales) = fitted, space
-    (height, size, width), basis = coef.shape, buffer if power == AS_THEY_ARE else basis
+    (coef, factor, noise), (upper, basis, scaled, scales) = fitted, space
+    height, size, width = coef.shape
     for fit in range(height):
         transpose(coef, fit, minus, -1.0)
-        if power != AS_THEY_ARE:
-            transpose(factor, fit, upper, 1.0)
+        transpose(factor, fit, upper, 1.0)
         for start in range(0, data[0].shape[1], len(buffer)):
             count = load(data, fit, start, buffer)
-            if power != AS_THEY_ARE:
-                high[fit] += _leverages(buffer, count, power, space)
+            high[fit] += _leverages(buffer, count, power, space)
             for response in range(width):
                 for row in range(count):
                     error = residual(buffer, minus, size, row, response)
-                    spread = error * error * scales[row] if scales[row] else stand_in[fit, response]
+                    weight = error * error * scales[row] if scales[row] else noise[fit, response]
                     for column in range(0, size, LANES):
-                        set_run(spread, basis, scaled, (row, column), (row, column))
+                        set_run(weight, basis, scaled, (row, column), (row, column))
                 add_upper_product(scaled, basis, sums[response], (count, size, size))
         for response in range(width):
             take_symmetric(sums[response], meats, fit * width + response)
             clear(sums[response])
 
 
-@any_layout(2)
-def _variances(
-    data: Data,
-    fitted: Any,
-    power: int,
-    buffer: Array,
-    minus: Array,
-    space: Any,
-    more: Any,
-    variances: Array,
-    high: Array,
-) -> None:
-    (coef, factor, stand_in, outer), (upper, basis, pull, scales) = fitted, space
-    (height, width, size), (back, sums) = coef.shape, more
-    for fit in range(height):
-        clear(sums)
-        transpose(coef, fit, minus, -1.0)
-        transpose(factor, fit, upper, 1.0)
-        transpose(outer, fit, back, 1.0)
-        for start in range(0, data[0].shape[1], len(buffer)):
-            count = load(data, fit, start, buffer)
-            high[fit] += _leverages(buffer, count, power, space)
-            subtract_fit(buffer, minus, count, width)
-            clear(pull)
-            add_product(basis.T, back, pull, (size, count, size), 0, 0)
-            for row in range(count):
-                scale = scales[row]
-                for column in range(size):
-                    pull[row, column] *= pull[row, column]
-                for response in range(width):
-                    at = np.uint64(size + response)
-                    buffer[row, at] *= buffer[row, at] * scale
-                for response in range(0 if scale else width):
-                    buffer[row, size + response] = stand_in[fit, response]
-            add_product(pull, buffer, sums, (count, size, width), size, 0)
-        take(sums, 0, variances, fit)
-
-
 def cluster_products(*inputs: Any) -> Any:
     data, (coef, clusters, count) = _pack(*inputs[:5]), inputs[5:]
     (height, width, size), totals = coef.shape, np.zeros((len(coef), count))
-    if width < LANES:
-        table = scratch(height * count * width, padded(size))
-        space = new_buffer(size, width), scratch(width, padded(size))
-        _clusters(data, coef.mT, clusters, *space, table, totals)
-        return table.reshape(height, count, width, -1)[..., :size], totals
-    table = scratch(height * count * padded(size), padded(width))
-    order = np.argsort(clusters, axis=1, kind="stable")
-    _sorted_clusters(data, coef, clusters, order, *_residual_space(coef), table, totals)
-    return table.reshape(height, count, padded(size), -1)[:, :, :size, :width].mT, totals
+    table = scratch(height * count * width, padded(size))
+    space = new_buffer(size, width), scratch(width, padded(size))
+    _clusters(data, coef.mT, clusters, *space, table, totals)
+    return table.reshape(height, count, width, -1)[..., :size], totals
 
 
 @any_layout(3)
@@ -260,83 +192,12 @@ def _clusters(
                         add_run(error, buffer, table, (row, column), (line, column))
 
 
-@any_layout(4)
-def _sorted_clusters(
-    data: Data,
-    coef: Array,
-    clusters: Array,
-    order: Array,
-    buffer: Array,
-    minus: Array,
-    table: Array,
-    totals: Array,
-) -> None:
-    """For many responses. With its rows together, a cluster's sums stay in registers."""
-    (height, width, size), (rows, groups) = coef.shape, (order.shape[1], totals.shape[1])
-    room = len(table) // totals.size
-    for fit in range(height):
-        transpose(coef, fit, minus, -1.0)
-        for start in range(0, rows, len(buffer)):
-            count, first = rows - start if rows - start < len(buffer) else len(buffer), 0
-            for row in range(count):
-                this, later = order[fit, start + row], order[fit, (start + row + 1) % rows]
-                load(data, fit, this, buffer[row : row + 1], later - this)
-            subtract_fit(buffer, minus, count, width)
-            for row in range(count):
-                cluster = clusters[fit, order[fit, start + row]]
-                totals[fit, cluster] += buffer[row, 0] * buffer[row, 0]
-                if row + 1 == count or cluster != clusters[fit, order[fit, start + row + 1]]:
-                    for term in range(0, size, HEIGHT):
-                        line = (fit * groups + cluster) * room + term
-                        for column in range(0, width, LANES):
-                            source = term, size + column
-                            add_block(
-                                buffer, buffer, table, (first, row + 1), source, (line, column)
-                            )
-                    first = row + 1
-
-
-def matmul(left: np.ndarray, right: np.ndarray) -> Any:
-    if left.shape[1] * left.shape[2] * right.shape[2] > MAX_PRODUCTS:
-        return NotImplemented
-    out = np.empty((*left.shape[:2], right.shape[2]))
-    _matmul(left, right, out)
-    return out
-
-
-def row_dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    out = np.empty(left.shape[:2])
-    _row_dots(left, right, out)
-    return out
-
-
 def inverse_cholesky(gram: np.ndarray, kept: np.ndarray) -> Any:
     if gram.shape[1] > MAX_ORDER:
         return NotImplemented
     factor, size = np.empty(gram.shape), gram.shape[1]
     _inverse_cholesky(gram, kept, scratch(size, padded(size)), scratch(1, padded(size)), factor)
     return factor
-
-
-@any_layout(2)
-def _matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    for at in range(len(out)):
-        for row in range(out.shape[1]):
-            for column in range(out.shape[2]):
-                total = 0.0
-                for step in range(left.shape[2]):
-                    total += left[at, row, step] * right[at, step, column]
-                out[at, row, column] = total
-
-
-@any_layout(2)
-def _row_dots(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    for at in range(len(out)):
-        for row in range(out.shape[1]):
-            total = 0.0
-            for step in range(left.shape[2]):
-                total += left[at, row, step] * right[at, row, step]
-            out[at, row] = total
 
 
 @any_layout(2)

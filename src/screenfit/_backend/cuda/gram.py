@@ -24,7 +24,7 @@ extern "C" __global__ void sums(
     const double* __restrict__ x, const double* __restrict__ y, const double* __restrict__ weights,
     const double* __restrict__ x_origin, const double* __restrict__ y_origin,
     const double* __restrict__ coef, const double* __restrict__ factor,
-    const double* __restrict__ stand_in, const long long* __restrict__ clusters, double* out,
+    const double* __restrict__ noise, const long long* __restrict__ clusters, double* out,
     long long teams, long long stretches, long long stretch, long long rows, long long option,
     long long x_fit, long long x_row, long long x_column, long long y_fit, long long y_row,
     long long y_column, long long weights_fit, long long weights_row
@@ -73,7 +73,7 @@ extern "C" __global__ void sums(
             }}
             const double rest = option ? 1 - leverage : 1;
             scale = v[SIZE] * v[SIZE] / (option == 2 ? rest * rest : rest);
-            if (option && leverage > {FULL_LEVERAGE!r}) scale = stand_in[fit];
+            if (option && leverage > {FULL_LEVERAGE!r}) scale = noise[fit];
             sum[SIZE][SIZE] += leverage > {HIGH_LEVERAGE!r};
         }}
         #pragma unroll
@@ -89,8 +89,8 @@ extern "C" __global__ void sums(
         #pragma unroll
         for (int j = i; j < WIDTH; ++j) {{
             #pragma unroll
-            for (int gap = TEAM / 2; gap; gap /= 2)
-                sum[i][j] += __shfl_xor_sync(~0u, sum[i][j], gap);
+            for (int step = TEAM / 2; step; step /= 2)
+                sum[i][j] += __shfl_xor_sync(~0u, sum[i][j], step);
         }}
     }}
     // Each lane picks its own entry first, so that the team stores neighbouring entries at once.
@@ -179,7 +179,7 @@ def _sums(
     option: int = 0,
     out: Array | None = None,
 ) -> Array:
-    """`small` is the origins, coef, factor, stand_in and clusters, as far as `mode` needs them."""
+    """`small` is the origins, coef, factor, noise and clusters, as far as `mode` needs them."""
     (height, rows, columns), width = x.shape, 1 + x.shape[2] + y.shape[2]
     stretch = max(LEAST_STRETCH, -(-height * rows // BUSY_TEAMS))
     stretches = -(-rows // stretch)
@@ -226,19 +226,15 @@ def sandwich_products(
     coef: Array,
     factor: Array,
     power: int,
-    stand_in: Array,
-    outer: Array | None,
+    noise: Array,
 ) -> Any:
     if not _takes(x, y):
         return NotImplemented
     found = []
     for one in (slice(at, at + 1) for at in range(y.shape[2])):  # there are at most 11
-        small = (x_origin, y_origin[:, one], coef[:, one], factor, stand_in[:, one])
+        small = (x_origin, y_origin[:, one], coef[:, one], factor, noise[:, one])
         found.append(_sums(SANDWICH, x, y[:, :, one], weights, *small, option=power))
-    meats, high = cupy.stack(found, axis=1)[:, :, :-1, :-1], found[0][:, -1, -1]
-    if outer is None:
-        return meats, high
-    return (outer[:, None] @ meats * outer[:, None]).sum(axis=3), high
+    return cupy.stack(found, axis=1)[:, :, :-1, :-1], found[0][:, -1, -1]
 
 
 def cluster_products(

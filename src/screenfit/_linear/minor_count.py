@@ -1,0 +1,147 @@
+"""The minor count of a column: the number of rows that differ from its most common value.
+
+With clusters it is the number of clusters that hold such a row. Only small counts matter. If a
+count is under k, then the most common value is that of the first 2 k - 1 rows, or of one row from
+each of that many clusters. So those few rows give the value, and one pass counts the exceptions.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from .._backend import (
+    Array,
+    SparseRows,
+    all_true,
+    cluster_sums,
+    design_rows,
+    namespace,
+    put_cells,
+    rows_of_each_fit,
+    to_host,
+)
+from .covariance import MIN_MINOR_COUNT
+from .read import RowBlock
+from .rows import HEAD_ROWS, Rows, RowSums
+
+
+def minor_count(x: Array, clusters: Array | None = None, enough: int = MIN_MINOR_COUNT) -> Array:
+    """The minor count of each column of x (rows, columns), or `enough` if that is less.
+
+    NaN cells are passed over. `clusters` (rows,) are whole numbers from 0, on the same device.
+    """
+    xp, columns = namespace(x), x.T[:, :, None]
+    used = columns[:, :, 0] == columns[:, :, 0]
+    codes = None if clusters is None else xp.broadcast_to(clusters, used.shape)
+    first, found, _ = _first_rows(columns, used, codes, 2 * enough - 1)
+    differs = _differs(columns, used, _most_common(first, found, enough))
+    if codes is not None:
+        differs = cluster_sums(differs, None, codes, int(xp.max(clusters)) + 1)
+    return xp.minimum(xp.count_nonzero(differs, axis=1)[:, 0], enough)
+
+
+def rare_terms(rows: Rows, may_be_rare: Array) -> Array | None:
+    """The terms (stack, 1 + p) that the covariance cannot test, looked for in the marked fits.
+
+    A factor's reference level has no column, but it is rare just when the sum of the factor's
+    dummies is. Then none of the contrasts with it can be tested, and nor can the intercept.
+    """
+    problem, device = rows.job.problem, rows.device
+    layout, covariance = problem.model.layout, problem.model.options.covariance
+    if not (covariance.least_minor_count and layout.width):
+        return None
+    if not len(chosen := np.flatnonzero(to_host(may_be_rare))):
+        return None
+    xp, rows = device.xp, rows.some(chosen).sparse()
+
+    def too_few(columns: Callable[[RowBlock], Array]) -> Array:
+        ways = range(len(problem.clusters[:2])) or [None]
+        counts = (_minor_counts(rows, columns, way, covariance.least_minor_count) for way in ways)
+        return ~covariance.testable(reduce(xp.minimum, counts))
+
+    rare = device.zeros((len(chosen), 1 + layout.width), xp.bool)
+    rare[:, 1:] = too_few(lambda block: block.x)
+    if factors := [term.columns for term in layout.grouped or () if len(term.columns) > 1]:
+        members = np.zeros((1 + layout.width, len(factors)))
+        members[0] = 1.0
+        for at, columns in enumerate(factors):
+            members[1 + columns.start : 1 + columns.stop, at] = 1.0
+        sums = device.put(members)
+        references = too_few(lambda block: block.x @ sums[None, 1:, :])
+        rare |= xp.astype(references, xp.float64) @ sums.T > 0
+    return put_cells(device.zeros((may_be_rare.shape[0], rare.shape[1]), xp.bool), (chosen,), rare)
+
+
+def _minor_counts(
+    rows: Rows, columns: Callable[[RowBlock], Array], way: int | None, enough: int
+) -> Array:
+    """The minor counts (stack, columns) of a stack of fits, which are exact below `enough`.
+
+    `columns` gives the columns to judge for a block of rows, and `way` says which of the problem's
+    clusterings to count, if any.
+    """
+    xp, few = rows.device.xp, 2 * enough - 1
+
+    def first_rows(block: RowBlock) -> RowSums:
+        codes = None if way is None else block.clusters[way]
+        return _first_rows(columns(block), block.used(), codes, few)
+
+    def merge(upper: RowSums, lower: RowSums) -> RowSums:
+        x, used, codes = (xp.concat(pair, axis=1) for pair in zip(upper, lower, strict=True))
+        return _first_rows(x, used, None if way is None else codes, few)
+
+    head = first_rows(rows.head())
+    if rows.stack.rows > HEAD_ROWS and not all_true(head[1]):
+        head = rows.sum(first_rows, 3, merge)
+    mode = _most_common(head[0], head[1], enough)
+
+    def count(block: RowBlock, *clusters: Array) -> RowSums:
+        differs = _differs(columns(block), block.used(), mode)
+        if clusters:
+            return (cluster_sums(differs, None, *clusters),)
+        return (differs.mT @ xp.ones_like(block.y[:, :, :1]),)
+
+    if way is None:
+        return rows.sum(count, rows.x_cells + 1)[0][:, :, 0]
+    tables = rows.sum_by_cluster(count, way, mode.shape[2], rows.x_cells + 6)
+    return sum(xp.count_nonzero(table, axis=1) for (table,) in tables)
+
+
+def _first_rows(x: Array, used: Array, clusters: Array | None, count: int) -> RowSums:
+    """The first `count` used rows of each fit that are in different clusters.
+
+    The result is their x, whether each was found, and their clusters.
+    """
+    xp = namespace(used)
+    if clusters is None:
+        order = xp.argsort(xp.astype(~used, xp.int8), axis=1, stable=True)
+        order = order[:, : min(count, used.shape[1])]
+        return rows_of_each_fit(x, order), xp.take_along_axis(used, order, axis=1), order
+    found = []
+    for _ in range(count):
+        row = xp.argmax(xp.astype(used, xp.int8), axis=1, keepdims=True)
+        cluster = xp.take_along_axis(clusters, row, axis=1)
+        found.append((row, xp.take_along_axis(used, row, axis=1), cluster))
+        used = used & (clusters != cluster)
+    order, used, clusters = (xp.concat(one, axis=1) for one in zip(*found, strict=True))
+    return rows_of_each_fit(x, order), used, clusters
+
+
+def _most_common(head: Array, used: Array, enough: int) -> Array:
+    """The most common value (stack, 1, columns) of a few rows, if under `enough` rows differ."""
+    xp, mode, most = namespace(head), head[:, :1, :], 0
+    for row in range(min(enough, head.shape[1])):
+        value = head[:, row : row + 1, :]
+        votes = xp.count_nonzero((head == value) & used[:, :, None], axis=1, keepdims=True)
+        mode, most = xp.where(votes > most, value, mode), xp.maximum(votes, most)
+    return mode
+
+
+def _differs(x: Array, used: Array, mode: Array) -> Array:
+    """1.0 in each cell of a used row that is not the column's `mode`, and otherwise 0.0."""
+    if isinstance(x, SparseRows):
+        cells = design_rows(x, 1.0 * used, mode[:, 0, :]).matrix[:, 1:]
+        return SparseRows((cells != 0).astype(np.float64))
+    xp = namespace(x)
+    return xp.astype((x != mode) & used[:, :, None], xp.float64)

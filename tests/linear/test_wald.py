@@ -1,0 +1,42 @@
+"""The minor count, and tests of sets of coefficients in stacks of plain problems."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from screenfit._linear import COVARIANCES, FitOptions, fit_problem, minor_count, plain_problem, wald
+from tests.ols.test_fits import sample
+from tests.regression import reference
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize("enough", [2, 5])
+def test_minor_count_equals_a_plain_loop(backend, clustered, enough):
+    random = np.random.default_rng(0)
+    x = (random.random((60, 80)) < np.linspace(0, 0.2, 80)) * random.integers(1, 3, (60, 80)) + 7.0
+    x[random.random(x.shape) < 0.1] = np.nan
+    x[:, 3], x[:3, 4] = np.nan, 1.0
+    units = random.integers(0, 25, 60) if clustered else np.arange(60)
+    expected = [
+        min(
+            (len(set(units[(one == one) & (one != value)])) for value in one[one == one]), default=0
+        )
+        for one in x.T
+    ]
+    found = minor_count(backend(x), backend(units) if clustered else None, enough)
+    assert backend.host(found).tolist() == np.minimum(expected, enough).tolist()
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC3", "CR1"])
+def test_each_fit_tests_its_own_columns(backend, cov):
+    X, y, _ = sample(batch=(2,), rows=120, columns=4)
+    X[1, :, 3], y[1, 100:] = 0, np.nan
+    weights, clusters = np.linspace(1, 2, 120), np.arange(120) // 4 * 9 if cov == "CR1" else None
+    options = FitOptions(COVARIANCES[cov])
+    problem = plain_problem(backend(X), backend(y), options, backend(weights), clusters)
+    columns = np.array([[[1, 2], [4, -1]], [[2, -1], [3, 4]]])
+    with backend.device.activate():
+        pvalue = backend.host(wald(fit_problem(problem, full=True), columns).tails()[0])
+    for at, width, tests in ((0, 4, ([1, 2], [4])), (1, 3, ([2], [3]))):
+        fit = reference(X[at, :, :width], y[at], weights, "HC3" * (cov == "HC3"), clusters)
+        assert_allclose(pvalue[at, 0], [fit.f_test(np.eye(width + 1)[one]).pvalue for one in tests])
