@@ -68,14 +68,14 @@ def coded_part(
 def text_part(blocks: Iterable[Coded], shape: tuple[int, int], columns: np.ndarray | None) -> Part:
     """Join blocks of whole columns, each coded by itself, under one list of sorted labels.
 
-    Strings lose the spaces around them and take one Unicode form, and a blank one is missing.
+    Strings lose the spaces around them and take one Unicode form.
     """
     import pandas as pd
 
     coded = [(codes.astype(code_type(labels), copy=False), labels) for codes, labels in blocks]
-    found = np.concatenate([labels for _, labels in coded]).tolist()
+    found = np.concatenate([np.asarray(labels, object) for _, labels in coded]).tolist()
     if is_text := all(isinstance(label, str | bytes) for label in found[:1]):
-        found = [normalize("NFC", _decoded(label).strip()) or None for label in found]
+        found = [normalize("NFC", _decoded(label).strip()) for label in found]
     merged, distinct = pd.factorize(np.fromiter(found, object, len(found)))
     listed = distinct.tolist()
     order = np.array(sorted(range(len(listed)), key=listed.__getitem__), np.intp)  # beats argsort

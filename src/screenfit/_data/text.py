@@ -25,11 +25,11 @@ from .source import MISSING_CODE, Part, Source, dates_part, with_missing
 from .stores import joined
 
 MARKS_AMONG_WORDS = frozenset(
-    {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?", "."}
+    {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?", "."}
 )
 # These could be levels among words: sodium, a strand, or the mildest of symptoms.
 MARKS = MARKS_AMONG_WORDS | {
-    *("", "na", "Na", "n.a.", "N.A.", "NAN", "NaT", "Null", "None", "NONE", "missing", "Missing"),
+    *("na", "Na", "n.a.", "N.A.", "NAN", "NaT", "Null", "None", "NONE", "missing", "Missing"),
     *("MISSING", "-", "--", "..", "\N{EN DASH}", "\N{EM DASH}", "#DIV/0!", "#VALUE!", "#NUM!"),
 }
 
@@ -45,7 +45,7 @@ _has_digit = re.compile(r"\d").search
 class Role(IntEnum):
     """What a column of text is for."""
 
-    DECLARED = 0  # the caller asked for a level for each string, so nothing is changed
+    DECLARED = 0  # the caller asked for a level for each string, so only blanks are missing
     LABELS = 1  # names of groups, such as strata, which are never converted
     TERM = 2  # of a model, where whole numbers that repeat ask for dummies, as in R
     RESPONSE = 3  # where a few whole numbers keep their spelling, as the names of classes
@@ -100,7 +100,7 @@ def parse_text(source: Source, argument: str, roles: Role | np.ndarray, remedy: 
 def _judge(strings: np.ndarray, role: Role, rows: int) -> _Verdict:
     """The rule, for the distinct strings of one column."""
     if role == Role.DECLARED:
-        return _Verdict(np.zeros(len(strings), bool))
+        return _Verdict(strings == "")
     missing = np.fromiter(map(MARKS.__contains__, strings), bool, len(strings))
     rest = strings[~missing]
     if role == Role.NUMBERS and not len(rest):
@@ -154,8 +154,8 @@ def _judge_numbers(strings: np.ndarray, numbers: _Verdict, role: Role, rows: int
 def _judge_words(strings: np.ndarray) -> _Verdict:
     missing = np.fromiter(map(MARKS_AMONG_WORDS.__contains__, strings), bool, len(strings))
     notes = []
-    if missing.any():
-        notes.append(f"holds {some(strings[missing])}, which was read as a missing value.")
+    if len(marks := strings[missing & (strings != "")]):
+        notes.append(f"holds {some(marks)}, which was read as a missing value.")
     if twins := _twins(strings[~missing]):
         notes.append(
             f"holds both {twins[0]!r} and {twins[1]!r}, which were read as different levels. If "

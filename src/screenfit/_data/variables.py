@@ -8,13 +8,14 @@ import numpy as np
 from .._backend import to_host
 from .checks import some, warn
 from .containers import DECLARE, mark_missing, read_features, with_names
-from .source import MISSING_CODE, Part, Source, computable, is_past_floats
+from .source import MISSING_CODE, Part, Source, is_past_floats
+from .stores import dense
 from .text import Role, parse_text
 
 # What pandas, Polars and Arrow call the column of row numbers that pandas writes to a file.
 INDEX_NAMES = ("Unnamed: 0", "", "__index_level_0__")
 # What PLINK, its readers and survey files write for a missing number.
-MISSING_CODES = np.array([-9, -99, -127, -128, -999, -9999, 99, 999, 9999])
+MISSING_CODES = (-9, -99, -127, -128, -999, -9999, 99, 999, 9999)
 SEARCHED_CELLS = 1 << 17  # the search for those looks at the first rows and columns alone
 SEARCHED_COLUMNS = 256
 
@@ -108,24 +109,24 @@ def warn_of_codes(features: Source, argument: str, remedy: str = "replace {} wit
 
 
 def _missing_codes(part: Part) -> Iterator[tuple[int, int]]:
-    if part.is_stored or part.dates or part.missing_value is not None or part.is_boolean:
+    """Columns that seem to hold one of MISSING_CODES, and that code."""
+    if part.dates or part.missing_value is not None or part.is_stored:
         return
     if part.is_sparse:  # its entries and a zero, as one column
         cells = np.append(to_host(part.data.data[:SEARCHED_CELLS]), 0)[:, None]
     else:
         width = min(part.width, SEARCHED_COLUMNS)
         rows = min(part.data.shape[0], SEARCHED_CELLS // width)
-        cells = np.asarray(to_host(computable(part.data[:rows, :width])))
-    low, high = np.fmin.reduce(cells, axis=None), np.fmax.reduce(cells, axis=None)
-    for code in MISSING_CODES[(low <= MISSING_CODES) & (high >= MISSING_CODES)].tolist():
+        cells = dense(part.data[:rows, :width])
+    low, high = float(np.fmin.reduce(cells, axis=None)), float(np.fmax.reduce(cells, axis=None))
+    for code in (code for code in MISSING_CODES if low <= code <= high):
         found = cells == code
         for column in np.flatnonzero(found.any(axis=0)) if found.any() else ():
             others = cells[~found[:, column], column].astype(float)
-            least, most = (ends.reduce(others, initial=np.nan) for ends in (np.fmin, np.fmax))
+            least, most = (end.reduce(others, initial=np.nan) for end in (np.fmin, np.fmax))
             # Skewed data have lone large values, so a positive code must lie farther out.
-            if (least > code / 2 if code < 0 else least < most < code / 4) and (
-                found[:, column].sum() > 1 or least >= 0 > code
-            ):
+            is_far = least > code / 2 if code < 0 else least < most < code / 4
+            if is_far and (found[:, column].sum() > 1 or least >= 0 > code):
                 yield part.positions()[column], code
 
 

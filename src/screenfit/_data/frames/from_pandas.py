@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..._backend import CPU, as_slice, sparse
-from ..cells import Coded, Describe, array_parts, coded_part, column_blocks, text_part
+from ..cells import Describe, array_parts, coded_part, column_blocks, text_part
 from ..source import Part, is_past_floats, with_missing
 from ..stores import Key
 from .gathered import FrameColumns, group_positions
@@ -78,19 +78,22 @@ def _parts(
         return frame if is_all else frame.iloc[rows, as_slice(at[columns])]
 
     if isinstance(dtype, pd.CategoricalDtype):
-        codes = np.array([column.array.codes for _, column in pick().items()]).T
+        codes = np.array([array.codes for array in _arrays(pick())]).T
         labels = np.fromiter(dtype.categories, object, len(dtype.categories))
         yield coded_part(codes, labels, positions, bool(dtype.ordered))
     elif isinstance(dtype, pd.SparseDtype) and _fills_with_zero(dtype):
-        yield Part(sparse.canonical(pick().sparse.to_coo().tocsc()), positions)
+        yield Part(_sparse_matrix(_arrays(pick()), len(frame)), positions)
     elif isinstance(dtype, pd.StringDtype) or str(arrow) in ("string", "large_string"):
-        is_short = len(frame) < SHORT_ROWS
-        blocks = column_blocks(shape) if is_short else [slice(j, j + 1) for j in range(len(at))]
-        yield text_part((_code_text(pick(ALL, block)) for block in blocks), shape, positions)
+        arrays = _arrays(pick())
+        joined = (np.concatenate(arrays[block], dtype=object) for block in column_blocks(shape))
+        coded = map(pd.factorize, joined if len(frame) < SHORT_ROWS else arrays)
+        yield text_part(coded, shape, positions)
     elif arrow is not None and not str(arrow).startswith(_ARROW_NUMBERS):
         yield from pandas_parts(_without_arrow(pick()), positions, describe)
     elif isinstance(dtype, pd.DatetimeTZDtype):
         yield from array_parts(pick().to_numpy(f"M8[{dtype.unit}]"), positions, describe)  # in UTC
+    elif not getattr(dtype, "isnative", True):  # as from FITS files; pandas cannot pick several
+        yield from array_parts(np.array([frame.iloc[:, j] for j in at]).T, positions, describe)
     elif dtype.kind not in "biuf" or (isinstance(dtype, np.dtype) and _is_one_array(frame, at)):
         yield from array_parts(pick().to_numpy(), positions, describe)
     else:
@@ -112,17 +115,24 @@ def _numbers(frame: pd.DataFrame, dtype: Any) -> np.ndarray:
     if not hasattr(dtype, "numpy_dtype"):  # NumPy's own, or sparse
         return frame.to_numpy(getattr(dtype, "subtype", dtype))
     plain = dtype.numpy_dtype
-    floats = frame.to_numpy(np.result_type(plain, np.float32), na_value=np.nan)
+    floats = frame.to_numpy(np.result_type(plain, np.float32), copy=True, na_value=np.nan)
     if plain.kind == "f":
         return floats
-    exact = frame.to_numpy(plain, na_value=0) if is_past_floats(floats) else np.nan_to_num(floats)
+    exact = frame.fillna(0).to_numpy(plain) if is_past_floats(floats) else np.nan_to_num(floats)
     return with_missing(exact.astype(plain), np.isnan(floats))
 
 
-def _code_text(frame: pd.DataFrame) -> Coded:
-    text = frame.iloc[:, 0].array if frame.shape[1] == 1 else frame.to_numpy(object).ravel("F")
-    codes, labels = pd.factorize(text)
-    return codes, np.asarray(labels, object)
+def _arrays(frame: pd.DataFrame) -> list[Any]:
+    return [column.array for _, column in frame.items()]
+
+
+def _sparse_matrix(arrays: list[Any], rows: int) -> sparse.Sparse:
+    """What `DataFrame.sparse.to_coo` gives, in a third of its time."""
+    indices = [array.sp_index.indices for array in arrays]
+    columns = np.repeat(np.arange(len(arrays), dtype=np.int32), list(map(len, indices)))
+    values = np.concatenate([array.sp_values for array in arrays])
+    flipped = sparse.Entries(columns, np.concatenate(indices), values)
+    return sparse.from_entries(flipped, (len(arrays), rows)).T
 
 
 def _without_arrow(frame: pd.DataFrame) -> pd.DataFrame:
@@ -130,8 +140,8 @@ def _without_arrow(frame: pd.DataFrame) -> pd.DataFrame:
     import pyarrow as pa
 
     columns = {}
-    for at, (_, column) in enumerate(frame.items()):
-        values = pa.array(column.array).to_pandas(date_as_object=False).array
+    for at, array in enumerate(_arrays(frame)):
+        values = pa.array(array).to_pandas(date_as_object=False).array
         if isinstance(values, pd.Categorical) and not values.ordered:  # listed as they first came
             values = values.set_categories(values.categories.sort_values())
         columns[at] = values

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from ..._backend import CPU
 from ..cells import Coded, Describe, array_parts, coded_part, column_blocks, text_part
 from ..source import MISSING_CODE, Part, is_past_floats, with_missing
 from ..stores import Key
@@ -20,12 +21,14 @@ _PLAIN = {
 
 
 def polars_parts(frame: pl.DataFrame, names: np.ndarray, describe: Describe) -> Iterator[Part]:
-    first = frame.to_series().dtype
-    # To list the dtypes makes an object for each column, which takes longer than a screen.
-    if type(first) in _PLAIN and not frame.select(pl.exclude(first)).width:
-        groups = [np.arange(frame.width)]
-    else:
-        groups = group_positions([*map(_key, frame.dtypes)])
+    # To list the dtypes of a wide frame takes longer than to screen it, if it holds genotypes.
+    size = frame.height * frame.width
+    may_be = frame.to_series().dtype == pl.Int8 and size == frame.estimated_size()
+    if may_be and 2 * size <= CPU.work_bytes() and (cells := frame.to_numpy()).dtype == np.int8:
+        yield Part(cells)
+        return
+    kinds = list(map(type, dtypes := frame.dtypes))
+    groups = group_positions(kinds if set(kinds) <= _PLAIN.keys() else [*map(_key, dtypes)])
     for at in groups:
         alike = frame if len(groups) == 1 else frame[names[at].tolist()]
         yield from _parts(alike, names[at], at, describe)
@@ -35,7 +38,7 @@ def _key(dtype: pl.DataType) -> Hashable:
     """A key that is the same for dtypes that can be read together."""
     if isinstance(dtype, pl.Enum):
         return tuple(dtype.categories.to_list())
-    return type(dtype) if type(dtype) in _PLAIN else repr(dtype)
+    return repr(dtype)
 
 
 def _parts(
