@@ -35,6 +35,7 @@ LIBRARIES = [
     "numba",
     "scikit-learn",
     "statsmodels",
+    "pyfixest",
     "polars-ds",
     "nilearn",
     "torch",

@@ -1,4 +1,4 @@
-"""ols beside statsmodels, scikit-learn, polars-ds, nilearn, pandas and NumPy by hand."""
+"""ols beside statsmodels, pyfixest, scikit-learn, polars-ds, nilearn, pandas and NumPy by hand."""
 
 import warnings
 from functools import partial
@@ -154,32 +154,26 @@ def sparse():
     yield Comparison(work, "sklearn `LinearRegression` (no errors)", seconds, peer, 1)
 
 
-def factors():
-    def by_demeaning(frame):
-        within = frame[["y", "a", "b"]] - frame.groupby("g", observed=True).transform("mean")
-        return np.linalg.lstsq(within[["a", "b"]], within.y)[0]
 
-    def by_hand(frame):
-        design = scipy.sparse.eye_array(levels, format="csr")[frame.g.cat.codes.to_numpy()]
-        design = scipy.sparse.hstack(
-            [scipy.sparse.csr_array(frame[["a", "b"]]), design], format="csr"
-        )
-        inverse = scipy.linalg.inv((design.T @ design).toarray(), assume_a="pos")
-        return (inverse @ (design.T @ frame.y.to_numpy()))[:2]
 
-    random = np.random.default_rng(0)
-    frame = pd.DataFrame(random.standard_normal((1_000_000, 3)), columns=list("yab"))
-    for levels in (500, 5_000):
-        frame["g"] = pd.Categorical(random.integers(0, levels, len(frame)))
-        work = f"factor: 1,000,000 rows, {levels:,} levels and 2 slopes"
-        seconds, (coef, *_) = timed(partial(ours, "y ~ a + b + g", data=frame), 0.5)
-        for name, call in (
-            ("SciPy by hand", by_hand),
-            ("pandas demeaning (slopes only)", by_demeaning),
-        ):
-            peer, expected = timed(partial(call, frame), 0.3)
-            check([coef[1:3]], [expected])
-            yield Comparison(work, name, seconds, peer, 1)
+def effects():
+    import pyfixest
+
+    random, rows = np.random.default_rng(0), 1_000_000
+    frame = pd.DataFrame(random.integers(0, [50_000, 20], (rows, 2)), columns=["firm", "year"])
+    shock = random.standard_normal(50_000)[frame.firm] + random.standard_normal(20)[frame.year]
+    names = [f"x{at}" for at in range(10)]
+    frame[["y", *names]] = random.standard_normal((rows, 11)) + shock[:, None]
+    for slopes, order in ((2, "shuffled"), (10, "shuffled"), (2, "sorted")):
+        frame = frame.sort_values("firm", ignore_index=True) if order == "sorted" else frame
+        formula = f"y ~ {' + '.join(names[:slopes])} | firm + year"
+        seconds, found = timed(partial(ours, formula, frame, clusters="firm"))
+        with warnings.catch_warnings(action="ignore"):
+            peer, fit = timed(partial(pyfixest.feols, formula, frame, vcov={"CRV1": "firm"}))
+        assert_allclose(found[0], fit.coef(), atol=1e-8)
+        check(found[1:2], [fit.se()])
+        work = f"fixed effects: 1,000,000 {order} rows, 50,000 and 20 levels, {slopes} slopes, CR1"
+        yield Comparison(work, "pyfixest", seconds, peer, 2)
 
 
 def collinear():
@@ -290,7 +284,7 @@ CASES = {
     "groups": groups,
     "robust": robust,
     "ols-sparse": sparse,
-    "factors": factors,
+    "effects": effects,
     "collinear": collinear,
     "ols-rows": by_row,
     "ols-frames": frames,
