@@ -17,7 +17,7 @@ from . import sparse
 from .devices import Array, Device, device_of, namespace
 from .dispatch import fusable
 from .linalg import count_true, matmul, row_dots
-from .ops import native, sum_by
+from .ops import any_true, native, sum_by
 from .sparse_rows import SparseRows, sparse_design, sums_in_groups
 
 KERNEL_CELLS = 1 << 19
@@ -126,11 +126,11 @@ def sandwich_products(
 def error_variances(residuals: Array, leverage: Array, power: int, noise: Array) -> Array:
     """Each residual^2 / (1 - leverage)^power, or `noise` where that would divide by 0."""
     squares = residuals * residuals
-    if not power:
-        return squares
-    return namespace(squares).where(
-        leverage > FULL_LEVERAGE, noise, squares / (1 - leverage) ** power
-    )
+    if power:
+        squares = squares * (1 - leverage) ** -power
+        if any_true(is_full := leverage > FULL_LEVERAGE):
+            squares = namespace(squares).where(is_full, noise, squares)
+    return squares
 
 
 @fusable("gram", when=_is_large)
@@ -168,9 +168,8 @@ def _sum_in_clusters(narrow: Array, wide: Array, clusters: Array, count: int) ->
     cluster = clusters + count * device.arange(height)[:, None]
     target = cluster[:, :, None] * size + device.arange(size)
     shape = (height, count, size, wide.shape[2])
-    source = xp.reshape(device.arange(height * rows), (height, rows, 1))
-    cells = (xp.reshape(one, (-1,)) for one in xp.broadcast_arrays(target, source, narrow))
-    members = sparse.from_entries(sparse.Entries(*cells), (height * count * size, height * rows))
+    columns, values = (xp.reshape(one, (height * rows, size)) for one in (target, narrow))
+    members = sparse.from_rows(columns, values, height * count * size).T
     total = sparse.product(members, xp.reshape(wide, (height * rows, wide.shape[2])), device)
     return xp.reshape(total, shape)
 

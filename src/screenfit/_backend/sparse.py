@@ -124,6 +124,15 @@ def from_entries(entries: Entries, shape: tuple[int, int]) -> Sparse:
     return import_module(_MODULES[on_gpu]).csr_array((values, (rows, columns)), shape=shape)
 
 
+def from_rows(columns: Array, values: Array, width: int) -> Sparse:
+    """A CSR matrix whose rows each have equally many entries, in rising `columns`."""
+    on_gpu = device_of(values).kernels == "cuda"
+    device, (rows, count) = device_of(values) if on_gpu else CPU, values.shape
+    entries = (device.put(one).reshape(-1) for one in (values, columns))
+    starts = device.arange(0, rows * count + 1, count)
+    return import_module(_MODULES[on_gpu]).csr_array((*entries, starts), shape=(rows, width))
+
+
 def product(left: Sparse, right: Sparse | Array, device: Device) -> Array:
     """`left @ right` as a dense array on `device`, for a sparse left side."""
     if is_sparse(right):

@@ -95,6 +95,8 @@ def _minor_counts(
     if rows.stack.rows > HEAD_ROWS and not all_true(head[1]):
         head = rows.sum(first_rows, 3, merge)
     mode = _most_common(head[0], head[1], enough)
+    if all_true((least := xp.count_nonzero(_differs(head[0], head[1], mode), axis=1)) >= enough):
+        return least  # as for any measurement
 
     def count(block: RowBlock, *clusters: Array) -> RowSums:
         differs = _differs(columns(block), block.used(), mode)

@@ -158,12 +158,14 @@ class ScoreSums:
         return block.x, block.y, block.weights, *origins, self.solution.coef
 
     def _products(self, scores: Array) -> Array:
-        """The sum over units of the products of their scores (stack, r, units, 1 + p)."""
-        xp, (height, width, count, size) = namespace(scores), scores.shape
-        scores = matmul(xp.reshape(scores, (height, width * count, size)), self._basis)
-        scores = xp.reshape(scores, (height * width, count, size))
-        total = matmul(scores.mT, scores) if self.whole else column_squares(scores)
-        return xp.reshape(total, (height, width, *total.shape[1:]))
+        """The sum over units of the products of their scores (stack, units, r, 1 + p)."""
+        xp, (height, count, width, size) = namespace(scores), scores.shape
+        if not self.whole:
+            pulls = xp.reshape(self._basis.mT[:, None, :, :] @ scores.mT, (height, count, -1))
+            return xp.reshape(column_squares(pulls), (height, size, width)).mT
+        scores = xp.reshape(xp.permute_dims(scores, (0, 2, 1, 3)), (height, -1, size))
+        scores = xp.reshape(matmul(scores, self._basis), (height * width, count, size))
+        return xp.reshape(matmul(scores.mT, scores), (height, width, size, size))
 
     def _in_basis(self, grams: Array) -> Array:
         """T' G T, in place of the sums G (r, 1 + p, 1 + p) of one sparse fit."""
@@ -212,8 +214,8 @@ class ScoreSums:
         def sums(block: RowBlock) -> RowSums:
             design, weights, (high,) = weighted(block)
             if not self.whole:
-                return weights.mT @ (design @ self._basis) ** 2, high
-            return self._products(xp.sqrt(weights).mT[..., None] * design[:, None, ...]), high
+                return (((design @ self._basis) ** 2).mT @ weights).mT, high
+            return self._products(xp.sqrt(weights)[..., None] * design[:, :, None, :]), high
 
         if not (self.whole and rows.is_sparse):
             return rows.sum(sums, 3 * (size + width) + 2 * self.whole * width * size)
@@ -222,7 +224,7 @@ class ScoreSums:
 
     def of_clusters(self, way: int) -> RowSums:
         """The sum for one of the problem's clusterings, and its number of clusters."""
-        rows, xp, (_, width, size) = self.rows, self.rows.device.xp, self.solution.coef.shape
+        rows, (_, width, size) = self.rows, self.solution.coef.shape
         if self._sparse_rows.is_sparse and self.whole:
             return self._of_sparse_clusters(way)
 
@@ -232,7 +234,7 @@ class ScoreSums:
         cells, total, present = work_cells(rows.device, size, width), 0.0, 0.0
         cells = cells and cells + 6 * min(size, width)
         for scores, weights in rows.sum_by_cluster(tables, way, width * size, cells):
-            total += self._products(xp.permute_dims(scores, (0, 2, 1, 3)))
+            total += self._products(scores)
             present += count_true(weights > 0)
         return total, present
 
@@ -327,7 +329,7 @@ class ScoreSums:
             count, running = used.shape[1], xp.cumulative_sum(scores, axis=1, include_initial=True)
             is_new = device.arange(count, dtype=xp.float64) >= count_true(~used)[:, None]
             sums = xp.where(is_new[:, :, None], running[:, -count:, :] - running[:, :count, :], 0.0)
-            sums = xp.permute_dims(xp.reshape(sums, (height, count, width, size)), (0, 2, 1, 3))
+            sums = xp.reshape(sums, (height, count, width, size))
             earlier, total = scores[:, count:, :], total + self._products(sums)
 
         def add_block(_: slice, block: RowBlock) -> None:

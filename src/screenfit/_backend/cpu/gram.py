@@ -10,7 +10,7 @@ import numpy as np
 from ..devices import CPU, Array
 from ..gram import FULL_LEVERAGE, HIGH_LEVERAGE, has_kernel
 from ..sparse_rows import SparseRows
-from .simd import LANES, add_run, row_dot, set_run
+from .simd import HEIGHT, LANES, add_block, add_run, row_dot, set_run
 from .tiles import (
     Data,
     add_product,
@@ -39,6 +39,12 @@ MAX_ORDER = 128
 def _pack(x: Array, y: Array, weights: Array, *origins: Array) -> Data:
     x_origin, y_origin = map(np.ascontiguousarray, origins)
     return x, y, NO_WEIGHTS if weights is None else weights, x_origin, y_origin
+
+
+def _residual_space(coef: Array) -> tuple[Array, Array]:
+    """The buffer, and room for -coef'."""
+    _, width, size = coef.shape
+    return new_buffer(size, width), scratch(size, padded(width))
 
 
 def cross_products(*inputs: Array) -> Any:
@@ -76,8 +82,8 @@ def residual_products(*inputs: Array) -> Any:
     coef = inputs[5]
     height, width, size = coef.shape
     out = np.empty(coef.shape), np.zeros((height, width))
-    minus, sums = scratch(size, padded(width)), scratch(padded(size), padded(width))
-    _residual(_pack(*inputs[:5]), coef, new_buffer(size, width), minus, sums, *out)
+    sums = scratch(padded(size), padded(width))
+    _residual(_pack(*inputs[:5]), coef, *_residual_space(coef), sums, *out)
     return out
 
 
@@ -161,10 +167,15 @@ def _meats(
 def cluster_products(*inputs: Any) -> Any:
     data, (coef, clusters, count) = _pack(*inputs[:5]), inputs[5:]
     (height, width, size), totals = coef.shape, np.zeros((len(coef), count))
-    table = scratch(height * count * width, padded(size))
-    space = new_buffer(size, width), scratch(width, padded(size))
-    _clusters(data, coef.mT, clusters, *space, table, totals)
-    return table.reshape(height, count, width, -1)[..., :size], totals
+    if width < LANES:
+        table = scratch(height * count * width, padded(size))
+        space = new_buffer(size, width), scratch(width, padded(size))
+        _clusters(data, coef.mT, clusters, *space, table, totals)
+        return table.reshape(height, count, width, -1)[..., :size], totals
+    table = scratch(height * count * padded(size), padded(width))
+    order = np.argsort(clusters, axis=1, kind="stable")
+    _sorted_clusters(data, coef, clusters, order, *_residual_space(coef), table, totals)
+    return table.reshape(height, count, padded(size), -1)[:, :, :size, :width].mT, totals
 
 
 @any_layout(3)
@@ -190,6 +201,42 @@ def _clusters(
                     line = (fit * groups + cluster) * width + response
                     for column in range(0, size, LANES):
                         add_run(error, buffer, table, (row, column), (line, column))
+
+
+@any_layout(4)
+def _sorted_clusters(
+    data: Data,
+    coef: Array,
+    clusters: Array,
+    order: Array,
+    buffer: Array,
+    minus: Array,
+    table: Array,
+    totals: Array,
+) -> None:
+    """For many responses. With its rows together, a cluster's sums stay in registers."""
+    (height, width, size), (rows, groups) = coef.shape, (order.shape[1], totals.shape[1])
+    room = len(table) // totals.size
+    for fit in range(height):
+        transpose(coef, fit, minus, -1.0)
+        for start in range(0, rows, len(buffer)):
+            count, first = rows - start if rows - start < len(buffer) else len(buffer), 0
+            for row in range(count):
+                this, later = order[fit, start + row], order[fit, (start + row + 1) % rows]
+                load(data, fit, this, buffer[row : row + 1], later - this)
+            subtract_fit(buffer, minus, count, width)
+            for row in range(count):
+                cluster = clusters[fit, order[fit, start + row]]
+                totals[fit, cluster] += buffer[row, 0] * buffer[row, 0]
+                if row + 1 == count or cluster != clusters[fit, order[fit, start + row + 1]]:
+                    for term in range(0, size, HEIGHT):
+                        line = (fit * groups + cluster) * room + term
+                        for column in range(0, width, LANES):
+                            source = term, size + column
+                            add_block(
+                                buffer, buffer, table, (first, row + 1), source, (line, column)
+                            )
+                    first = row + 1
 
 
 def inverse_cholesky(gram: np.ndarray, kept: np.ndarray) -> Any:

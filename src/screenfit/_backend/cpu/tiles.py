@@ -117,8 +117,11 @@ def new_buffer(size: int, width: int) -> Array:
 
 
 @part
-def load(data: Data, fit: int, start: int, buffer: Array) -> int:
-    """Fill the buffer with a fit's rows from `start` on, and say how many it took."""
+def load(data: Data, fit: int, start: int, buffer: Array, jump: int = 0) -> int:
+    """Fill the buffer with a fit's rows from `start` on, and say how many it took.
+
+    `jump` is how far on the next row lies, if rows are taken out of order.
+    """
     x, y, weights, x_origin, y_origin = data
     count, size = x.shape[1] - start, x.shape[2] + 1
     count = count if count < len(buffer) else len(buffer)
@@ -126,7 +129,7 @@ def load(data: Data, fit: int, start: int, buffer: Array) -> int:
         values, origin, first = (y, y_origin, size) if side else (x, x_origin, 1)
         width = values.shape[2]
         if width >= LANES and values.strides[2] == 8:
-            ahead = 1 + AHEAD_CELLS // width
+            ahead = jump if jump else 1 + AHEAD_CELLS // width
             for row in range(count):
                 for column in range(0, width, LANES):
                     source, target = (fit, start + row, column), (row, first + column)
