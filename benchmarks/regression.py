@@ -154,8 +154,6 @@ def sparse():
     yield Comparison(work, "sklearn `LinearRegression` (no errors)", seconds, peer, 1)
 
 
-
-
 def effects():
     import pyfixest
 

@@ -140,6 +140,7 @@ def test_dummies_of_the_clusters_get_no_p_value(monkeypatch, cov):
     sparse = sf.ols(scipy.sparse.csr_array(X), y, clusters=FIRM, cov=cov)
     assert sparse._inputs().sparse_entries and np.isnan(sparse.pvalue[2:]).all()
     assert_allclose(sparse.pvalue[1:], dense.pvalue[1:], 1e-5)
+    assert np.isnan(dense.stderr[2:]).all() == (cov == "guarded")
     errors = [reference(X, y, None, *one).bse[1] for one in ((None, FIRM), (), ("HC3",))]
     assert_allclose(dense.stderr[1], errors[0] if cov == "CR1" else max(errors), 1e-5)
 

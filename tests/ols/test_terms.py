@@ -128,7 +128,8 @@ def test_terms_answer_to_their_spelling_in_the_formula():
     found = [fit.f_test(one).pvalue for one in ("x", *spellings)]
     assert_allclose(np.sort(found[1:]), np.sort(fit.anova().pvalue[1:]))
     assert fit["h:x"].names == fit["x:h"].names and fit["I(x**2)"].names == ["I(x ** 2)"]
-    assert fit.f_test("x + h:x").df_num == 3
+    with pytest.raises(ValueError, match="also takes equations"):
+        fit.f_test("x + h:x")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_terms_answer_to_their_spelling_in_the_formula():
         ("x + 2*z = 1, Intercept = 0.5", [[0, 1, 2, 0, 0, 0], [1, 0, 0, 0, 0, 0]], [1, 0.5]),
         (["g[T.b] = g[T.c]", "x"], [[0, 0, 0, 0, 1, -1], [0, 1, 0, 0, 0, 0]], 0),
         ("I(x**2) = -x / 2", [[0, 0.5, 0, 1, 0, 0]], 0),
-        ("`z` - 1 = 0", [[0, 0, 1, 0, 0, 0]], 1),
+        ("`z` - 1e-1 = 0", [[0, 0, 1, 0, 0, 0]], 0.1),
     ],
 )
 def test_equations(text, R, q):

@@ -91,21 +91,25 @@ class Dummies:
 
 @dataclass(frozen=True)
 class Design:
-    """Pieces side by side. A piece holds every product of one column from each of its factors."""
+    """Products side by side. Each has a column for every choice of one from each of its factors."""
 
-    pieces: tuple[tuple[Matrix, ...], ...]
+    products: tuple[tuple[Matrix, ...], ...]
     rows: int
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return self.rows, sum(math.prod(one.shape[1] for one in piece) for piece in self.pieces)
+        return self.rows, sum(
+            math.prod(one.shape[1] for one in factors) for factors in self.products
+        )
 
     @cached_property
     def entries(self) -> float:
         def count(one: Matrix, alone: bool) -> float:
             return row_entries(one) if alone or isinstance(one, Dummies) else one.shape[1]
 
-        return sum(math.prod(count(one, len(piece) == 1) for one in piece) for piece in self.pieces)
+        return sum(
+            math.prod(count(one, len(factors) == 1) for one in factors) for factors in self.products
+        )
 
     def read_sparse(self, rows: Key) -> Sparse:
         def read(one: Any, alone: bool) -> Sparse:
@@ -113,20 +117,20 @@ class Design:
                 return one.read_sparse(rows)
             return sparse_rows.every_cell(one.read(ALL, rows, ALL, CPU).reshape(-1, one.shape[1]))
 
-        pieces = [
-            reduce(sparse_rows.row_products, (read(one, len(piece) == 1) for one in piece))
-            for piece in self.pieces
+        products = [
+            reduce(sparse_rows.row_products, (read(one, len(factors) == 1) for one in factors))
+            for factors in self.products
         ]
-        return sparse_rows.joined(pieces, axis=1)
+        return sparse_rows.joined(products, axis=1)
 
     def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
         xp = device.xp
         size = (1, len(range(self.rows)[rows])) if isinstance(rows, slice) else rows.shape
-        # Columns come first while the block is built, so that each is written in one run.
+        # Columns come first while the block is built, so that each is contiguous.
         block, start = xp.empty((self.shape[1], *size), dtype=xp.float64, device=device.handle), 0
-        for piece in self.pieces:
+        for factors in self.products:
             found = reduce(
-                _products, (_by_column(one.read(fits, rows, ALL, device)) for one in piece)
+                _multiplied, (_by_column(one.read(fits, rows, ALL, device)) for one in factors)
             )
             block[start : start + found.shape[0], ...] = found
             start += found.shape[0]
@@ -137,14 +141,14 @@ def _by_column(block: Array) -> Array:
     return namespace(block).permute_dims(block, (2, 0, 1))
 
 
-def _products(left: Array, right: Array) -> Array:
+def _multiplied(left: Array, right: Array) -> Array:
     shape = (right.shape[0] * left.shape[0], *left.shape[1:])
     return namespace(left).reshape(right[:, None, ...] * left, shape)
 
 
-def side_by_side(pieces: Sequence[tuple[Matrix, ...]], rows: int) -> Matrix:
-    alone = len(pieces) == 1 and len(pieces[0]) == 1 and isinstance(pieces[0][0], Numbers)
-    return pieces[0][0] if alone else Design(tuple(pieces), rows)
+def side_by_side(products: Sequence[tuple[Matrix, ...]], rows: int) -> Matrix:
+    alone = len(products) == 1 and len(products[0]) == 1 and isinstance(products[0][0], Numbers)
+    return products[0][0] if alone else Design(tuple(products), rows)
 
 
 def as_numbers(part: Part, columns: slice = ALL) -> Numbers:
@@ -216,12 +220,12 @@ def matrix_design(
         return as_numbers(features.parts[0]), Layout(width, labels, None, recipe)
 
     names = [f"x{at}" for at in range(width)] if given is None else [str(one) for one in given]
-    pieces: list[tuple[Matrix, ...]] = []
+    products: list[tuple[Matrix, ...]] = []
     columns: list[str] = []
     terms: list[Term] = []
     found: dict[int, tuple[Any, ...]] = {}
-    for start, part, run in sorted(_runs(features, known), key=lambda run: run[0]):
-        stop = start + run.stop - run.start
+    for start, part, adjacent in sorted(_adjacent_columns(features, known), key=lambda one: one[0]):
+        stop = start + adjacent.stop - adjacent.start
         levels = None if known is None else known.levels.get(start)
         if known is not None and levels is None and part.labels is not None:
             raise TypeError(
@@ -229,28 +233,30 @@ def matrix_design(
                 "Convert it to match."
             )
         if part.labels is None and levels is None:
-            pieces.append((as_numbers(part, run),))
+            products.append((as_numbers(part, adjacent),))
             terms += [
                 plain_term(names[at], len(columns) + at - start, 1) for at in range(start, stop)
             ]
             columns += names[start:stop]
             continue
-        name, column = names[start], replace(part, data=part.data[:, run], columns=None)
+        name, column = names[start], replace(part, data=part.data[:, adjacent], columns=None)
         codes, levels = code_levels(Vector(column), name, levels, used)
         # Without an intercept the first factor takes its place. A lone level stays, to be aliased.
         first = int((intercept or bool(found)) and len(levels) > 1)
         found[start] = levels
-        pieces.append((Dummies(codes, len(levels), first),))
+        products.append((Dummies(codes, len(levels), first),))
         terms.append(plain_term(name, len(columns), len(levels) - first))
         columns += [f"{name}[{'T.' * first}{level}]" for level in levels[first:]]
     layout = Layout(
         len(columns), tuple(columns), tuple(terms), MatrixRecipe(width, given, found, intercept)
     )
-    return side_by_side(pieces, rows), layout
+    return side_by_side(products, rows), layout
 
 
-def _runs(features: Source, known: MatrixRecipe | None) -> Iterator[tuple[int, Part, slice]]:
-    """Stretches of a part that are also adjacent in the input. Levels come a column at a time."""
+def _adjacent_columns(
+    features: Source, known: MatrixRecipe | None
+) -> Iterator[tuple[int, Part, slice]]:
+    """The columns of each part that are also adjacent in the input. A factor comes by itself."""
     for part in features.parts:
         at = part.positions()
         alone = np.isin(at, list(known.levels) if known else []) | (part.labels is not None)

@@ -27,7 +27,7 @@ from .stores import Key, Store
 
 ALL = slice(None)
 
-HELD_SLABS = 2
+HELD_SECTIONS = 2
 
 
 class Matrix(Protocol):
@@ -104,9 +104,9 @@ class Numbers:
         if part.is_sparse:
             block = sparse_rows.some_rows(part.data, rows)
         else:
-            runs = _runs(rows, max(sparse_rows.DENSE_CELLS // width, 1))
-            pieces = [sparse_rows.nonzero_cells(computable(part.data[run])) for run in runs]
-            block = sparse_rows.joined(pieces, axis=0)
+            ranges = _in_steps(rows, max(sparse_rows.DENSE_CELLS // width, 1))
+            blocks = [sparse_rows.nonzero_cells(computable(part.data[some])) for some in ranges]
+            block = sparse_rows.joined(blocks, axis=0)
         return sparse_rows.with_values(block, as_floats(block.data, part.missing_value))
 
     def _cut(self, fits: Key, rows: Key, columns: Key) -> Array:
@@ -136,7 +136,7 @@ def is_plain(data: Any) -> bool:
     return type(data) is np.ndarray and data.dtype == np.float64 and data.size > 0
 
 
-def _runs(rows: Key, step: int) -> list[Key]:
+def _in_steps(rows: Key, step: int) -> list[Key]:
     if isinstance(rows, slice):
         return [slice(at, min(at + step, rows.stop)) for at in range(rows.start, rows.stop, step)]
     return [rows[at : at + step] for at in range(0, len(rows), step)]
@@ -200,41 +200,41 @@ class _Flat:
         return block.reshape(len(block), -1)
 
 
-class _Slabs:
-    """Runs of whole chunks along the first axis. The last few that were read are held."""
+class _Sections:
+    """Sections of whole chunks along the first axis. The last few that were read are held."""
 
     def __init__(self, source: Any) -> None:
         flat, chunks = _Flat(source), getattr(source, "chunks", None) or (1, 1)
         self.store = Store(
             flat, source.dtype, (chunks[0], np.multiply(chunks[1], flat.inner).tolist())
         )
-        runs = list(self.store.chunk_groups(0, flat.shape[1]))
-        # Chunks that span too many fits are decoded once, into a temporary file.
-        longest = max(map(length, runs))
+        ranges = list(self.store.chunk_groups(0, flat.shape[1]))
+        # Chunks that hold too many fits are decoded once, into a temporary file.
+        longest = max(map(length, ranges))
         self.spills = longest > 1 and not self.store.is_small((longest, flat.shape[1]))
-        runs = self.store.cut(0, slice(0, flat.shape[0])) if self.spills else runs
-        self.edges = np.array([0, *(run.stop for run in runs)])
+        ranges = self.store.cut(0, slice(0, flat.shape[0])) if self.spills else ranges
+        self.edges = np.array([0, *(some.stop for some in ranges)])
         self._held: dict[int, Any] = {}
         self._lock = threading.Lock()
 
     def __getitem__(self, at: int) -> Any:
         with self._lock:
             if at not in self._held:
-                if len(self._held) == HELD_SLABS:
+                if len(self._held) == HELD_SECTIONS:
                     del self._held[next(iter(self._held))]
-                run, across = (
+                some, across = (
                     slice(*self.edges[at : at + 2].tolist()),
                     slice(0, self.store.shape[1]),
                 )
                 self._held[at] = (
-                    self.store[np.r_[run], ALL] if self.spills else self.store.read(run, across)
+                    self.store[np.r_[some], ALL] if self.spills else self.store.read(some, across)
                 )
             return self._held[at]
 
 
 @dataclass(frozen=True)
 class StoredStack:
-    slabs: _Slabs
+    sections: _Sections
     own: tuple[int, ...]  # the shape in the store, where `shape` may be broadcast
     shape: tuple[int, ...]
 
@@ -245,16 +245,19 @@ class StoredStack:
         batch, own = self.shape[:-2], self.own[:-2]
         places = np.unravel_index(positions(fits, math.prod(batch)), batch)[-len(own) :]
         fits = np.ravel_multi_index(places, own, mode="clip")  # an axis of 1 broadcasts
-        starts = self.slabs.edges * math.prod(own[1:])
-        slab = np.searchsorted(starts, fits, "right") - 1
-        pieces = []
-        for members in np.split(np.arange(len(fits)), np.flatnonzero(np.diff(slab)) + 1):
-            at = int(slab[members[0]])
-            cells, within = self.slabs[at].reshape(-1, *self.own[-2:]), fits[members] - starts[at]
-            is_run = (np.diff(within) == 1).all()
-            key = slice(int(within[0]), int(within[-1]) + 1) if is_run else within
-            pieces.append(Numbers(Part(cells)).read(key, rows, columns, device))
-        return pieces[0] if len(pieces) == 1 else device.xp.concat(pieces)
+        starts = self.sections.edges * math.prod(own[1:])
+        section = np.searchsorted(starts, fits, "right") - 1
+        blocks = []
+        for members in np.split(np.arange(len(fits)), np.flatnonzero(np.diff(section)) + 1):
+            at = int(section[members[0]])
+            cells, within = (
+                self.sections[at].reshape(-1, *self.own[-2:]),
+                fits[members] - starts[at],
+            )
+            is_adjacent = (np.diff(within) == 1).all()
+            key = slice(int(within[0]), int(within[-1]) + 1) if is_adjacent else within
+            blocks.append(Numbers(Part(cells)).read(key, rows, columns, device))
+        return blocks[0] if len(blocks) == 1 else device.xp.concat(blocks)
 
 
 def any_stack(data: Any, argument: str, add_axis: bool = False) -> tuple[Any, Device]:
@@ -263,7 +266,7 @@ def any_stack(data: Any, argument: str, add_axis: bool = False) -> tuple[Any, De
         check_shape_known(data, argument)
         shape = (*map(int, data.shape), *[1] * add_axis)
         on_host = not is_dask(data) or device_of(data._meta) is CPU
-        if on_host and all(shape) and len((slabs := _Slabs(data)).edges) > 2:
-            return StoredStack(slabs, shape, shape), CPU
+        if on_host and all(shape) and len((sections := _Sections(data)).edges) > 2:
+            return StoredStack(sections, shape, shape), CPU
     stack = read_stack(data, argument, add_axis)
     return stack, device_of(stack.part.data)

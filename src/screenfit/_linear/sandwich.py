@@ -93,6 +93,10 @@ def robust_errors(
             for way in range(n_clusters.shape[1]):
                 effects, df_between = scores.of_cluster_effects(way, noise, df)
                 meats.append(effects)
+                # If the fit absorbs every cluster, it cannot tell how much they vary.
+                absorbs_all = xp.isinf(df_between)[:, None, None]
+                unknown = absorbs_all & (scores.variances(effects) > 2 * classical)
+                classical = xp.where(unknown, xp.nan, classical)
                 df_test = xp.minimum(df_test, xp.round(df_between))
         elif intercept and whole and len(sums) == 1:
             # The scores of a term that is confined to one cluster vanish in every cluster.

@@ -82,8 +82,8 @@ def report(estimates: Estimates) -> None:
             terms = [term.name for term in model.layout.terms if anywhere[term.columns].any()]
             notes.append(
                 f"Coefficients of {some(terms)} are NaN too, since they would depend on which "
-                "level is aliased. Either a reference level is absent, or one term determines "
-                "another."
+                "level is aliased: a reference level is absent, or one term determines another. "
+                "Choose another reference, drop that term, or write a * b in place of a:b."
             )
         size = design.kept.shape[2]
         factor = home.xp.reshape(design.kept_factor(), (-1, size, size))

@@ -160,10 +160,10 @@ def _read_effects(
     """The new rows' labels for each of the fit's fixed effects."""
     names = list(model.effects)
     if absorb is None and getattr(model.layout.recipe, "absorbed", None):
-        from .._data.formula import formula_effects
+        from .._data.formula import caller_names, formula_effects
 
-        table = table or DataTable(X, "X_new")
-        return list(formula_effects(deepcopy(model.layout.recipe), table, scope or {}).values())
+        table, recipe = table or DataTable(X, "X_new"), deepcopy(model.layout.recipe)
+        return list(formula_effects(recipe, table, scope or caller_names()).values())
     if absorb is None and names and table is not None and all(name in table for name in names):
         absorb = names
     found = read_effects(absorb, table, rows)

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
@@ -43,7 +44,8 @@ def _look_up(model: Model, by_name: dict[str, list[int]], text: str) -> list[int
 
         terms = {term.factors: term.name for term in model.layout.terms}
         with suppress(KeyError, ValueError):
-            return [at for factors in term_factors(text) for at in by_name[terms[factors]]]
+            (factors,) = term_factors(text)  # "a + b" could mean their sum, or both
+            return by_name[terms[factors]]
     return []
 
 
@@ -67,7 +69,8 @@ def find_terms(model: Model, terms: Any) -> np.ndarray:
         absorbed = f" {some(list(model.effects))} were absorbed, and are not terms."
         raise ValueError(
             f"terms lists {some(unknown) or 'nothing'}, but must list names or positions among the "
-            f"fit's terms: {some(list(by_name), 12)}.{absorbed * bool(model.effects)}"
+            f"fit's terms: {some(list(by_name), 12)}.{absorbed * bool(model.effects)} f_test also "
+            "takes equations, such as 'a - b = 0'."
         )
     return np.array(list(dict.fromkeys(found)))
 
@@ -91,6 +94,7 @@ def read_equations(model: Model, terms: Any) -> tuple[np.ndarray, np.ndarray] | 
         pattern = r"[\s`]*".join(map(re.escape, _squeezed(name))).replace("'", "['\"]")
         bare = "" if re.fullmatch(r"[\d.]*", name) else rf"|(?<![\w.]){pattern}(?![\w.(\[:])"
         text = re.sub(f"`{re.escape(name)}`{bare}", words[by_name[name][0]], text)
+    text = re.sub(r"(?<![\w.])\d+\.?\d*[eE][-+]?\d+", lambda found: f"{Decimal(found[0]):f}", text)
     equations = (re.split("==?", one if "=" in one else f"{one} = 0") for one in text.split(","))
     zeros = [f"({left}) - ({right})" for sides in equations for left, right in pairwise(sides)]
     try:

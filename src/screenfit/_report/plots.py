@@ -15,7 +15,7 @@ Axes: TypeAlias = Any
 BLUE, LIGHT_BLUE, RED, GREY = "#1f5fa8", "#7fb0dd", "#c8402f", "#8c8c8c"
 GRID = (1200, 500)  # of the points in one cell of this grid, only one is drawn
 ALL_DRAWN = 20_000
-RUN = 1 << 16  # points at a time, which stay in the cache
+CACHED_POINTS = 1 << 16  # points at a time, which stay in the cache
 MAX_TICKS = 120
 AS_TEXT = {"usetex": False, "parse_math": True}  # whatever the rcParams, so that `as_text` holds
 
@@ -58,9 +58,12 @@ def visible(ax: Axes, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     extremes = np.array([np.argmin(y), np.argmax(y)])
     ends = scales[0](np.array([x.min(), x.max()])), scales[1](y[extremes])
     owner = np.full(GRID[0] * GRID[1], -1)
-    for start in range(0, len(x), RUN):
+    for start in range(0, len(x), CACHED_POINTS):
         across, up = (
-            ((scale(values[start : start + RUN]) - low) * ((size - 1) / (high - low or 1)))
+            (
+                (scale(values[start : start + CACHED_POINTS]) - low)
+                * ((size - 1) / (high - low or 1))
+            )
             for values, scale, (low, high), size in zip((x, y), scales, ends, GRID, strict=True)
         )
         owner[across.astype(int) * GRID[1] + up.astype(int)] = np.arange(start, start + len(up))
@@ -281,14 +284,14 @@ def influence(
     return ax
 
 
-def position_of(argument: str, wanted: Any, labels: Any, count: int) -> int:
+def position_of(argument: str, chosen: Any, labels: Any, count: int) -> int:
     """The one of `count` fits or responses to plot, given by its label or else its position."""
     known = [] if labels is None else list(labels)
-    at = 0 if wanted is None and count == 1 else known.index(wanted) if wanted in known else wanted
+    at = 0 if chosen is None and count == 1 else known.index(chosen) if chosen in known else chosen
     if not isinstance(at, int | np.integer) or not 0 <= at < count:
         raise ValueError(
             f"{argument} must say which of {count:,} to plot: a position"
-            f"{f', or one of {some(known)}' if known else ''}; got {wanted!r}."
+            f"{f', or one of {some(known)}' if known else ''}; got {chosen!r}."
         )
     return int(at)
 
@@ -352,14 +355,14 @@ def _lay_out(count: int, groups: Any, positions: Any) -> tuple[np.ndarray, np.nd
 
     column = pd.Series(groups if isinstance(groups, pd.Series | list) else to_host(groups))
     group, labels = pd.factorize(column, use_na_sentinel=False)
-    if x is None:  # so that groups whose features alternate leave no gaps
+    if x is None:  # so that groups whose features alternate leave no empty places
         x = pd.Series(group).groupby(group).cumcount().to_numpy(float)
     start, end = np.full((2, len(labels)), np.nan)
     np.fmin.at(start, group, x)
     np.fmax.at(end, group, x)
     extent = np.nan_to_num(end - start)
-    gap = (extent.sum() or 1) * min(0.01, 0.25 / len(labels))
-    left = np.cumsum(extent + gap) - extent
+    space = (extent.sum() or 1) * min(0.01, 0.25 / len(labels))
+    left = np.cumsum(extent + space) - extent
     return x + (left - start)[group], group, (left + extent / 2, labels)
 
 

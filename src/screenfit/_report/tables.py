@@ -96,8 +96,8 @@ class Table:
         padded = []
         for column, right in zip(*self._cells(), strict=True):
             width = max(map(_width, column))
-            gaps = [(" " * (width - _width(cell)), cell) for cell in column]
-            padded.append([gap + cell if right else cell + gap for gap, cell in gaps])
+            fills = [(" " * (width - _width(cell)), cell) for cell in column]
+            padded.append([fill + cell if right else cell + fill for fill, cell in fills])
         rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
         return "\n".join([self.title, *self.header, "", *rows, *self.footer])
 

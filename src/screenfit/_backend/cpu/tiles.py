@@ -63,7 +63,7 @@ def padded(size: int) -> int:
 
 
 def scratch(*shape: int) -> np.ndarray:
-    """Zeros that begin on a cache line, so that no run of LANES lies across two."""
+    """Zeros that begin on a cache line, so that no vector of LANES lies across two."""
     size = math.prod(shape)
     cells = np.zeros(size + LANES)
     return cells[-cells.ctypes.data % 64 // 8 :][:size].reshape(shape)
