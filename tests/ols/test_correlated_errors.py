@@ -154,6 +154,16 @@ def test_a_level_in_one_cluster_is_rare_even_as_the_reference(level):
     assert np.isnan(fit.f_test("g").pvalue)
 
 
+@pytest.mark.parametrize(("cov", "few"), [("CR1", 1), ("guarded", 4)])
+def test_few_control_clusters_are_as_rare_as_few_treated_ones(backend, cov, few):
+    options = {"cov": cov, "clusters": FIRM, "device": backend.device}
+    for count in (few, few + 1):
+        for treated in (FIRM < count, FIRM >= count):
+            frame = {"y": sample(rows=400)[1], "treated": treated, "post": YEAR > 6}
+            fit = sf.ols("y ~ treated * post", frame, **options)
+            assert np.isnan(fit["treated:post"].pvalue) == (count == few)
+
+
 def test_guarded_holds_its_size_and_keeps_its_power_with_few_treated_clusters():
     random, clusters = np.random.default_rng(0), np.arange(200) // 5
     noise = random.normal(size=(200, 4000)) + random.normal(size=(40, 4000))[clusters]

@@ -46,6 +46,14 @@ class Layout:
             return self.grouped
         return tuple(plain_term(name, at, 1) for at, name in enumerate(self.names))
 
+    def containing(self) -> dict[Term, list[int]]:
+        """For each term that is part of interactions, the columns of those."""
+        found: dict[Term, list[int]] = {}
+        for product in (one for one in self.grouped or () if len(one.factors) > 1):
+            for term in (one for one in self.terms if one.factors < product.factors):
+                found.setdefault(term, []).extend(product.columns)
+        return found
+
 
 def plain_term(name: str, start: int, width: int) -> Term:
     return Term(name, range(start, start + width), frozenset([f"{start}"]))

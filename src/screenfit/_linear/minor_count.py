@@ -45,7 +45,8 @@ def rare_terms(rows: Rows, may_be_rare: Array) -> Array | None:
     """The terms (stack, 1 + p) that the covariance cannot test, looked for in the marked fits.
 
     A factor's reference level has no column, but it is rare just when the sum of the factor's
-    dummies is. Then none of the contrasts with it can be tested, and nor can the intercept.
+    dummies is. Then none of the contrasts with it can be tested, and nor can the intercept or
+    the factor's interactions.
     """
     problem, device = rows.job.problem, rows.device
     layout, covariance = problem.model.layout, problem.model.options.covariance
@@ -70,6 +71,9 @@ def rare_terms(rows: Rows, may_be_rare: Array) -> Array | None:
         sums = device.put(members)
         references = too_few(lambda block: block.x @ sums[None, 1:, :])
         rare |= xp.astype(references, xp.float64) @ sums.T > 0
+    for term, above in layout.containing().items():
+        is_rare = xp.all(rare[:, 1 + term.columns.start : 1 + term.columns.stop], axis=1)
+        rare |= is_rare[:, None] & device.put(np.isin(np.arange(-1, layout.width), above))
     return put_cells(device.zeros((may_be_rare.shape[0], rare.shape[1]), xp.bool), (chosen,), rare)
 
 

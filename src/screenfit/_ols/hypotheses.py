@@ -111,10 +111,10 @@ def type_two_tests(estimates: Estimates) -> FTest:
     xp, terms = estimates.home.xp, estimates.model.layout.terms
     if not terms:
         raise ValueError("anova needs a model with a term besides the intercept.")
-    products = [term for term in terms if len(term.factors) > 1]
+    containing = estimates.model.layout.containing()
     alike = defaultdict(list)  # tests of the same size are made together
     for at, term in enumerate(terms):
-        above = [one for other in products if term.factors < other.factors for one in other.columns]
+        above = containing.get(term, [])
         alike[len(term.columns), len(above)].append((at, term.columns, above))
     places, found = [], []
     for tests in alike.values():
