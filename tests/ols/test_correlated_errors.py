@@ -158,7 +158,7 @@ def test_a_level_in_one_cluster_is_rare_even_as_the_reference(level):
 def test_few_control_clusters_are_as_rare_as_few_treated_ones(backend, cov, few):
     options = {"cov": cov, "clusters": FIRM, "device": backend.device}
     for count in (few, few + 1):
-        for treated in (FIRM < count, FIRM >= count):
+        for treated in (count > FIRM, count <= FIRM):
             frame = {"y": sample(rows=400)[1], "treated": treated, "post": YEAR > 6}
             fit = sf.ols("y ~ treated * post", frame, **options)
             assert np.isnan(fit["treated:post"].pvalue) == (count == few)
