@@ -88,6 +88,8 @@ DATES = {
     "May": (MINUTES.sort_values().strftime("%d %b %Y"), MINUTES.sort_values().floor("D")),
     "day first": (MINUTES.strftime("%d.%m.%Y %H:%M"), MINUTES),
     "month names": (MINUTES.strftime("%B %Y"), MINUTES.to_period("M").to_timestamp()),
+    "C's": (MINUTES.strftime("%a %b %d %H:%M:%S %Y"), MINUTES),
+    "months": (MINUTES.strftime("%m/%Y"), MINUTES.to_period("M").to_timestamp()),
     "periods": (MINUTES.to_period("M"), MINUTES.to_period("M").to_timestamp()),
     "quarters": (MINUTES.to_period("Q").astype(str), MINUTES.to_period("Q").to_timestamp()),
     "NumPy's months": (MINUTES.to_numpy().astype("M8[M]"), MINUTES.to_period("M").to_timestamp()),
@@ -152,6 +154,7 @@ class Annotated:
 
 def test_an_annotated_matrix_is_read_with_its_names():
     assert sf.screen(Annotated(), Y).names.tolist() == ["a", "b", "c"]
+    assert sf.Screener(1).fit(Annotated(), Y).get_support().tolist() == [True, False, False]
     assert_allclose(sf.scan(Annotated(), Y).coef, sf.scan(X, Y).coef)
     assert_allclose(sf.ols(Annotated(), Y).coef, sf.ols(X, Y).coef)
 

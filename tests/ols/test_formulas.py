@@ -282,7 +282,7 @@ def test_operators_on_the_left_are_arithmetic(left):
         ("y ~ a + a:a", "I(a * a)"),
         ("y ~ g + a - b", "I(a - b)"),
         ("y + a - b ~ g", "I(y + a - b)"),
-        ("y ~ g + a / w", "I(a / w)"),
+        ("y ~ g + a / w", "To divide, write it inside I(...)"),
         ("y ~ I(a^2)", "A power is written **"),
         ("y + 1 ~ g", "I(y + 1)"),
         ("y^2 ~ g", "I(y**2)"),
@@ -431,3 +431,17 @@ def test_names_with_dots_work_inside_calls():
     assert_allclose(fit.predict(dotted[:4]), fit.fitted[:4])
     fit = sf.ols("log(Petal.Length) ~ . - x.1 - class.name", dotted)
     assert fit.names == ["Intercept", "y", "w.max"]
+
+
+@pytest.mark.filterwarnings("ignore::screenfit.ScreenfitWarning")
+@pytest.mark.parametrize("terms", ["g * k", "g / k", "g + k + h:k", "b * g + g:k"])
+@pytest.mark.parametrize("seed", range(3))
+def test_relabelling_levels_changes_no_test_where_cells_are_empty(terms, seed):
+    random, frame = np.random.default_rng(seed), people(seed=seed)
+    frame = frame[frame.groupby(["g", "k"]).ngroup().isin(random.permutation(9)[:7])]
+    tables = []
+    for _ in range(3):
+        orders = {name: random.permutation(frame[name].unique()) for name in "ghk"}
+        relabelled = frame.astype({name: pd.CategoricalDtype(one) for name, one in orders.items()})
+        tables.append(sf.ols(f"y ~ {terms}", relabelled).anova().to_frame()[["df_num", "pvalue"]])
+        assert_allclose(tables[-1], tables[0], 1e-7)

@@ -14,7 +14,9 @@ from .checks import (
 )
 from .containers import (
     Vector,
+    is_annotated,
     is_bed,
+    is_pydata_sparse,
     is_sliced,
     label_values,
     one_column,

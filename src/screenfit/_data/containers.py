@@ -140,8 +140,8 @@ def as_array(data: Any, argument: str) -> Array:
     protocols = "__array__", "__array_interface__", "__float__"
     if not (isinstance(data, Sequence) or any(hasattr(data, name) for name in protocols)):
         raise TypeError(
-            f"{argument} is a {type(data).__name__}, which is not understood. Pass an array, "
-            "sparse matrix, data frame or list."
+            f"{argument} has the type {type(data).__name__}, which is not understood. Pass an "
+            "array, sparse matrix, data frame or list."
         )
     try:
         array = np.asarray(data)
@@ -161,7 +161,7 @@ def _read(data: Any, argument: str, lazily: bool) -> Source:
         return replace(_read(data.to_numpy(), argument, lazily), names=names, index=data.index)
     if is_annotated(data):
         return with_names(_read(data.X, f"{argument}.X", lazily), data.var_names.tolist())
-    if is_pydata_sparse(data) and data.ndim == 2:
+    if is_pydata_sparse(data) and data.ndim == 2 and data.fill_value == 0:
         data = data.asformat("coo").to_scipy_sparse()
     home = device_of(data)
     if sparse.is_sparse(data):

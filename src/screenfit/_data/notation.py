@@ -15,24 +15,28 @@ SAMPLE = 32  # strings, which show that most columns hold words
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\N{MINUS SIGN}"
 # A number in any notation, perhaps with a currency, a unit or a limit of detection.
-NUMBER = re.compile(
+_NUMBER = re.compile(
     rf"[<>≤≥~(]?=? ?[-+{_MINUS}]?[$€£¥]? ?-?[.,]?\d+([.,{_SPACES}]\d{{3}})*([.,]\d*)?"
     r"(e[+-]?\d+)?\s?[-%$€£¥)]?|[-+]?\d+[.,]\d+ ?[^\W\d_]{1,4}(/[^\W\d_]{1,3})?",
     re.IGNORECASE,
 )
-_YEAR = r"(1[6-9]|2[01])\d\d"
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAYS = (
-    rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|{_YEAR}-(0[1-9]|1[0-2])|{_YEAR}-?Q[1-4]",
-    rf"[0-3]?\d[-/][0-3]?\d[-/]\d\d|[0-3]?\d[-/.][0-3]?\d[-/.]{_YEAR}|[0-3]\d\.[01]\d\.\d\d",
-    rf"\d\d?(st|nd|rd|th|\.)?[-/ ]?{_MONTH}[-/, ]*(\d\d|{_YEAR})",
-    rf"{_MONTH}([- ]\d\d?(st|nd|rd|th)?,?)?[- ]{_YEAR}",
+_YEAR = r"(?:1[6-9]|2[01])\d\d"
+_MONTH = (
+    r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    r"|oct(ober)?|(nov|dec)(ember)?)\.?"
 )
-DATE = re.compile(
-    rf"([a-z]{{3,9}},? )?({'|'.join(_DAYS)})([T,: ]+\d\d?(:\d\d[\d:.]*| ?[ap]m).{{0,12}})?",
+_WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun)([a-z]{0,3}day)?,? "
+_DAYS = (
+    rf"([12]\d{{3}}|9999|0000)[-/.]\d\d?[-/.]\d\d?|{_YEAR}([-/](0[1-9]|1[0-2])|-?Q[1-4])",
+    rf"[0-3]?\d[-/][0-3]?\d[-/]\d\d|[0-3]?\d[-/.][0-3]?\d[-/.]{_YEAR}|[0-3]\d\.[01]\d\.\d\d",
+    rf"\d\d?(st|nd|rd|th|\.)?[-/ ]?{_MONTH}[-/, ]*(\d\d|{_YEAR})|(0[1-9]|1[0-2])/{_YEAR}",
+    rf"{_MONTH}([- ]+\d\d?(st|nd|rd|th)?,?( [\d:]{{8}})?)?[- ]{_YEAR}|{_MONTH}-\d\d",
+)
+_DATE = re.compile(
+    rf"({_WEEKDAY})?({'|'.join(_DAYS)})([T,: ]+\d\d?(:\d\d[\d:.]*| ?[ap]m).{{0,12}})?",
     re.IGNORECASE,
 )
-DURATION = re.compile(r"(-?\d+ days?,? \+?)?\d+:[0-5]\d:[0-5]\d(\.\d+)?|-?\d+ days?|\d\d?:[0-5]\d")
+_DURATION = re.compile(r"(-?\d+ days?,? \+?)?\d+:[0-5]\d:[0-5]\d(\.\d+)?|-?\d+ days?|\d\d?:[0-5]\d")
 
 
 class UnclearText(ValueError):
@@ -52,8 +56,8 @@ def read_spelled(strings: np.ndarray, durations: bool = True) -> np.ndarray | No
         if "_" not in "".join(strings):  # float("1_2") is 12
             return values
     sample = strings[:: len(strings) // SAMPLE + 1]
-    for pattern, read in ((DATE, _dates), (NUMBER, _numbers), (DURATION, _durations)):
-        if matches(pattern, sample).mean() <= 0.5 or (pattern is DURATION and not durations):
+    for pattern, read in ((_DATE, _dates), (_NUMBER, _numbers), (_DURATION, _durations)):
+        if matches(pattern, sample).mean() <= 0.5 or (pattern is _DURATION and not durations):
             continue
         # Among a few strings, one stray is already a large share.
         if (strays := ~matches(pattern, strings)).sum() <= max((1 - MOSTLY) * len(strings), 1):
@@ -100,7 +104,7 @@ def _dates(strings: np.ndarray, strays: np.ndarray) -> np.ndarray:
     text, day_first = pd.Series(strings, dtype=object), False
     if not (year_first := text[~strays].str.match(r"\d{4}")).all():
         rest = text[~strays][~year_first]
-        if (short := rest[~rest.str.contains(r"^[^:]*\d{4}")]).size:
+        if (short := rest[~rest.str.contains(_YEAR)]).size:
             raise UnclearText(f"the order and century of {short.iloc[0]!r} are not clear. {remedy}")
         pairs = rest.str.extract(r"^(?:\w+,? )?(\d\d?)[-/.](\d\d?)[-/.]").dropna().astype(int)
         day_first, month_first = (pairs > 12).any()

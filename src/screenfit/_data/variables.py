@@ -87,8 +87,8 @@ def _levels_as_numbers(part: Part, features: Source) -> Part:
     if has_more.any() and not part.is_ordered:
         raise ValueError(
             f"Column {features.name_of(part.positions()[has_more.argmax()])!r} of X is text or "
-            "categorical with more than two levels, which have no slope. Make it dummies or an "
-            "ordered categorical, or use screen(X, y) with method='lr'."
+            "categorical with more than two levels, which have no slope. Use screen(X, y) with "
+            "method='lr', or if the levels have an order, make the column an ordered categorical."
         )
     values = np.where(has_more, codes - low, codes > low) if has_more.any() else codes > low
     values = values.astype(codes.dtype if has_more.any() else np.int8)

@@ -9,8 +9,10 @@ from .._data import (
     frame_of_fields,
     has_fields,
     import_extra,
+    is_annotated,
     is_bed,
     is_frame,
+    is_pydata_sparse,
     is_sliced,
     take_columns,
 )
@@ -114,7 +116,7 @@ class Screener(SelectorMixin, BaseEstimator):
             validate_data(self, frame_of_fields(X, "X"), reset=reset, skip_check_array=True)
             return X
         kept = is_frame(X) or is_sliced(X) or is_bed(X) or np.ma.isMaskedArray(X)
-        if kept or device_of(X) is not CPU:
+        if kept or is_annotated(X) or is_pydata_sparse(X) or device_of(X) is not CPU:
             return validate_data(self, X, reset=reset, skip_check_array=True)
         if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US":
             X = np.array(X, dtype=object)  # NumPy would turn NaN and numbers into text

@@ -66,8 +66,7 @@ def _refuse_quotients(recipe: FormulaRecipe) -> None:
         if all(recipe.levels.get(code, ()) is None for code in codes):
             raise ValueError(
                 f"In a formula '/' nests one factor in another, but {some(codes)} hold numbers. "
-                f"To divide write I({codes[0]} / {codes[-1]}). If they are labels write "
-                f"C({codes[0]}) / C({codes[-1]})."
+                "To divide, write it inside I(...). If they are labels, put each inside C(...)."
             )
 
 

@@ -82,7 +82,7 @@ def _parts(
         labels = np.fromiter(dtype.categories, object, len(dtype.categories))
         yield coded_part(codes, labels, positions, bool(dtype.ordered))
     elif isinstance(dtype, pd.SparseDtype) and _fills_with_zero(dtype):
-        yield Part(_sparse_matrix(_arrays(pick()), len(frame)), positions)
+        yield Part(sparse.canonical(pick().sparse.to_coo().tocsc()), positions)
     elif isinstance(dtype, pd.StringDtype) or str(arrow) in ("string", "large_string"):
         arrays = _arrays(pick())
         joined = (np.concatenate(arrays[block], dtype=object) for block in column_blocks(shape))
@@ -124,15 +124,6 @@ def _numbers(frame: pd.DataFrame, dtype: Any) -> np.ndarray:
 
 def _arrays(frame: pd.DataFrame) -> list[Any]:
     return [column.array for _, column in frame.items()]
-
-
-def _sparse_matrix(arrays: list[Any], rows: int) -> sparse.Sparse:
-    """What `DataFrame.sparse.to_coo` gives, in a third of its time."""
-    indices = [array.sp_index.indices for array in arrays]
-    columns = np.repeat(np.arange(len(arrays), dtype=np.int32), list(map(len, indices)))
-    values = np.concatenate([array.sp_values for array in arrays])
-    flipped = sparse.Entries(columns, np.concatenate(indices), values)
-    return sparse.from_entries(flipped, (len(arrays), rows)).T
 
 
 def _without_arrow(frame: pd.DataFrame) -> pd.DataFrame:
