@@ -199,6 +199,7 @@ def test_dates_count_in_days():
     fit = sf.ols(frame[["day"]], frame.y)
     assert_allclose(fit.coef[1], sf.ols(np.arange(150), frame.y).coef[1])
     assert_allclose(fit.predict(frame.astype({"day": "M8[ns]"})), fit.fitted)
+    assert_allclose(fit.predict(frame.iloc[3]), fit.fitted[3:4])
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ class DataTable:
                 f"{self.argument} has several columns named {name!r}. Rename or drop all but one."
             )
         column = self._data[self._labels[name]]
-        if column is None or np.isscalar(column):  # a dict may hold one row as plain values
+        if np.isscalar(column) or not hasattr(column, "__len__"):  # a dict may hold a single row
             return [column]
         return column if device_of(column) is CPU else to_host(column)
 

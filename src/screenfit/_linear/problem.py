@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Device, choose_device, device_of, worth_skipping
+from .._backend import CPU, Array, Device, choose_device, device_of, worth_skipping
 from .._blocks import Scheduler
 from .._data import (
     INTERCEPT,
@@ -117,7 +117,7 @@ def plain_problem(
     `weights` and the host codes `clusters` are (rows,) or (fits, rows). NaN leaves a row out. The
     results stay on the device that does the work.
     """
-    device = choose_device(options.device, device_of(x))
+    device = choose_device(options.device, CPU if hasattr(x, "read") else device_of(x))
     x = x if hasattr(x, "read") else Numbers(Part(x))
     many = y.ndim >= len(x.shape)
     y = Numbers(Part(y if many else y[..., None]))
