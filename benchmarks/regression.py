@@ -123,7 +123,7 @@ def single():
         seconds, found = timed(partial(ours, X, y, **options), 0.5)
         peer, expected = timed(by_statsmodels, 0.5)
         check(found, expected)
-        yield Comparison(work + name, "statsmodels", seconds, peer, 1)
+        yield Comparison(work + name, "statsmodels", seconds, peer)
 
 
 def sparse():
