@@ -1,8 +1,10 @@
-"""How often screen_and_fit and max(T) report a false feature, and how often a true one.
+"""How often each default test reports a false feature, and how often a true one.
 
-python -m benchmarks.error_rates                    # every case
-python -m benchmarks.error_rates skewed --runs 200  # one case, sooner
-python -m benchmarks.error_rates --scan             # `scan`, on nulls that strain its errors
+python -m benchmarks.error_rates                     # screen_and_fit and max(T), in every case
+python -m benchmarks.error_rates skewed --runs 100   # one case, sooner
+python -m benchmarks.error_rates --scan              # scan and screen, beside the standard tests
+python -m benchmarks.error_rates --scan counts 1000  # the rows that have those words
+python -m benchmarks.error_rates --strata            # screen(strata=), beside Mantel-Haenszel
 """
 
 import argparse
@@ -10,15 +12,20 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import scipy.signal
+import scipy.special
 
 import screenfit as sf
 
+from .single_tests import report_scans, report_strata
+
 ROWS, FEATURES, ALPHA = 400, 500, 0.05
-BLOCK = 10  # correlated features come in blocks, and each true feature opens one
-ACTIVE = np.array([0, 10, 20])
+BLOCK = 10  # correlated features come in blocks
+ACTIVE = np.array([20, 120, 220])
+COVARIATE = scipy.special.ndtri(np.arange(0.5, ROWS) / ROWS)
 SPREADING = np.arange(495, 500)  # the features that set the variance of a heteroskedastic y
 CLUSTERS = np.repeat(np.arange(80), ROWS // 80)
-SPLIT_RUNS = 5  # 50 splits get one run in this many
+SPLIT_RUNS = 8  # 50 splits get one run in this many
 
 
 def genotypes(rng):
@@ -36,6 +43,43 @@ def correlated(rng):
     """Normal, with a correlation of 0.7 within each block."""
     shared = np.repeat(rng.normal(size=(ROWS, FEATURES // BLOCK)), BLOCK, axis=1)
     return np.sqrt(0.7) * shared + np.sqrt(0.3) * rng.normal(size=(ROWS, FEATURES))
+
+
+def neighbours(rng):
+    """Normal, with a correlation of 0.8 between each feature and the next."""
+    return scipy.signal.lfilter([0.6], [1, -0.8], rng.normal(size=(ROWS, FEATURES + 20)))[:, 20:]
+
+
+def linked(rng, rows=ROWS, width=FEATURES):
+    """Genotypes whose two haplotypes change slowly along the chromosome."""
+    liability = rng.normal(size=(2, rows, width + 60))
+    liability = scipy.signal.lfilter([np.sqrt(1 - 0.95**2)], [1, -0.95], liability)[:, :, 60:]
+    return (liability > rng.uniform(0, 0.8, width)).sum(axis=0, dtype=np.int8)
+
+
+def shared_factors(rng):
+    """Half of each feature's variance comes from three factors that all features share."""
+    loadings = rng.normal(size=(3, FEATURES))
+    factors = rng.normal(size=(ROWS, 3)) @ (loadings / np.linalg.norm(loadings, axis=0))
+    return factors + rng.normal(size=(ROWS, FEATURES))
+
+
+def one_factor(rng):
+    """Every two features have a correlation of 0.5."""
+    return rng.normal(size=(ROWS, 1)) + rng.normal(size=(ROWS, FEATURES))
+
+
+def with_correlates(rng):
+    """Each true feature is followed by one that is it plus noise."""
+    X = rng.normal(size=(ROWS, FEATURES))
+    X[:, ACTIVE + 1] += X[:, ACTIVE]
+    return X
+
+
+def confounded(rng):
+    """Genotypes whose frequencies follow the covariate."""
+    log_odds = -1 + COVARIATE[:, None] * rng.normal(size=FEATURES)
+    return rng.binomial(2, scipy.special.expit(log_odds)).astype(np.int8)
 
 
 def clustered(rng):
@@ -74,6 +118,10 @@ def binary(rng, X, signal):
     return liability > np.quantile(liability, 10 / 11)
 
 
+def confounded_cases(rng, X, signal):
+    return rng.random(ROWS) < scipy.special.expit(-1.5 + 2 * COVARIATE + signal)
+
+
 def clustered_normal(rng, X, signal):
     return signal + (rng.normal(size=80)[CLUSTERS] + rng.normal(size=ROWS)) / np.sqrt(2)
 
@@ -89,12 +137,14 @@ class Case:
     response: object
     effect: float  # of one standard deviation of a true feature, in those of the noise
     missing: float = 0.0
+    signs: tuple = (1, 1, 1)
+    by_max_t: bool = True  # which tests each feature alone, and so cannot tell causes from others
 
     def draw(self, seed, with_signal):
         rng = np.random.default_rng([seed, with_signal])
         X = self.features(rng)
         true = X[:, ACTIVE] - X[:, ACTIVE].mean(axis=0)
-        signal = with_signal * self.effect * (true / true.std(axis=0)).sum(axis=1)
+        signal = with_signal * self.effect * (true / true.std(axis=0)) @ self.signs
         y = self.response(rng, X, signal)
         if self.missing:
             X = np.where(rng.random(X.shape) < self.missing, np.nan, X)
@@ -107,6 +157,7 @@ class Case:
 
 CASES = {
     "normal": Case("Normal y", genotypes, normal, 0.45),
+    "modest": Case("Modest effects", genotypes, normal, 0.35),
     "skewed": Case("Skewed y", genotypes, skewed, 0.45),
     "heteroskedastic": Case("Heteroskedastic y", genotypes, heteroskedastic, 0.45),
     "binary": Case("1:10 binary y", genotypes, binary, 1.5),
@@ -117,7 +168,13 @@ CASES = {
         "Rare features, skewed and heteroskedastic y", rare, skewed_heteroskedastic, 0.45
     ),
     "rare-binary": Case("Rare features, 1:10 binary y", rare, binary, 1.0),
-    "correlated": Case("Correlated features", correlated, normal, 0.7),
+    "correlated": Case("Blocks of correlated features", correlated, normal, 0.7, by_max_t=False),
+    "neighbours": Case("Correlated neighbours", neighbours, normal, 0.4, by_max_t=False),
+    "linkage": Case("Linkage", linked, normal, 0.4, by_max_t=False),
+    "factors": Case("Shared factors", shared_factors, normal, 0.55, by_max_t=False),
+    "hidden": Case("A hidden feature", one_factor, normal, 0.9, signs=(1, 1, -1), by_max_t=False),
+    "confounded": Case("Confounded cases", confounded, confounded_cases, 1.4, by_max_t=False),
+    "causes-missing": Case("Missing causes", with_correlates, normal, 1.0, 0.1, by_max_t=False),
     "missing": Case("20% of X missing", genotypes, normal, 0.55, missing=0.2),
     "clustered": Case("Clustered features and y", clustered, clustered_normal, 0.7),
     "by-cluster": Case("Features of whole clusters", by_cluster, clustered_normal, 1.5),
@@ -126,7 +183,12 @@ CASES = {
 
 
 def split_hits(case, X, y, seed, **options):
-    return sf.screen_and_fit(X, y, clusters=case.clusters, seed=seed, **options).significant
+    """Each finding, with the features that it stands for."""
+    covariates = COVARIATE if case.features is confounded else None
+    result = sf.screen_and_fit(
+        X, y, covariates=covariates, clusters=case.clusters, seed=seed, **options
+    )
+    return [{hit, *np.flatnonzero(result.proxy == hit)} for hit in result.significant]
 
 
 def max_t_hits(case, X, y, seed):
@@ -138,7 +200,7 @@ def max_t_hits(case, X, y, seed):
     hits = sf.screen(X, y, keep="fwer", permutations=199, seed=seed, **options).selected
     # This tests independence, so it is right to find a feature that only spreads y.
     spread = case.response in (heteroskedastic, skewed_heteroskedastic)
-    return np.setdiff1d(hits, SPREADING) if spread else hits
+    return [{hit} for hit in (np.setdiff1d(hits, SPREADING) if spread else hits)]
 
 
 def measure(case, find, runs):
@@ -147,84 +209,43 @@ def measure(case, find, runs):
     for seed in range(runs):
         for with_signal in (0, 1):
             hits = find(case, *case.draw(seed, with_signal), seed)
-            width = BLOCK if case.features is correlated else 1
-            true = np.isin(hits // width, ACTIVE // width) & bool(with_signal)
-            false[with_signal] += not true.all()
-            found += np.isin(ACTIVE, hits[true]).mean()
+            causes = set(ACTIVE[: len(ACTIVE) * with_signal])
+            false[with_signal] += not all(group & causes for group in hits)
+            found += len(causes & set().union(*hits)) / len(ACTIVE)
     return *(false / runs), found / runs
-
-
-def scan_rates(runs):
-    """The share of noise responses that get a Bonferroni hit, on 1,000 rows and 1,000 features."""
-    rng, shape = np.random.default_rng(0), (1_000, runs)
-    features = {
-        "Common": rng.binomial(2, rng.uniform(0.1, 0.5, 1_000), (1_000, 1_000)),
-        "Rare": rng.random((1_000, 1_000)) < rng.uniform(0.001, 0.03, 1_000),
-        "Lognormal": rng.lognormal(size=(1_000, 1_000)),
-    }
-
-    def spread(X):
-        """5 where any of ten features is above its median and in its top 3%, and otherwise 1."""
-        top = (X[:, :10] >= np.quantile(X[:, :10], 0.97, axis=0)) & (
-            X[:, :10] > np.median(X[:, :10], axis=0)
-        )
-        return 1 + 4 * top.any(axis=1, keepdims=True)
-
-    responses = {
-        "Normal": lambda X: rng.normal(size=shape),
-        "1 case in 100": lambda X: rng.permuted(np.indices(shape)[0] < 10, axis=0),
-        "Lognormal": lambda X: rng.lognormal(size=shape),
-        "Exponential": lambda X: rng.exponential(size=shape),
-        "Gamma with skewness 1": lambda X: rng.gamma(4, size=shape),
-        "t with 3 df": lambda X: rng.standard_t(3, shape),
-        "0, 1 or 2, as 90 : 8 : 2": lambda X: rng.choice(3, shape, p=[0.9, 0.08, 0.02]),
-        "Normal, spread by features": lambda X: rng.normal(size=shape) * spread(X),
-        "Exponential, spread by features": lambda X: (rng.exponential(size=shape) - 1) * spread(X),
-    }
-    print("Percentages of runs with a false hit: classical / the default / guarded.\n")
-    print(f"| y | {' | '.join(f'{name} features' for name in features)} |\n|---|---|---|---|")
-    for title, draw in responses.items():
-        cells = []
-        for X in features.values():
-            X, rates = X.astype(np.float32), []
-            Y = draw(X)
-            for cov in ("classical", None, "guarded"):
-                pvalue = sf.scan(X, Y, cov=cov).pvalue
-                hit = np.nanmin(pvalue, axis=0) * np.sum(~np.isnan(pvalue), axis=0) <= ALPHA
-                rates.append(f"{100 * hit.mean():.0f}")
-            cells.append(" / ".join(rates))
-        print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
-    parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--scan", action="store_true", help="measure scan instead")
+    parser.add_argument("--strata", action="store_true", help="measure screens within strata")
     arguments = parser.parse_args()
     if arguments.scan:
-        return scan_rates(arguments.runs)
+        return int(report_scans(arguments.runs, arguments.cases) > 0)
+    if arguments.strata:
+        return int(report_strata(arguments.runs) > 0)
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases {sorted(unknown)}")
     methods = [
         (split_hits, arguments.runs),
-        (partial(split_hits, keep=10), arguments.runs),
         (partial(split_hits, splits=50), -(-arguments.runs // SPLIT_RUNS)),
         (max_t_hits, arguments.runs),
     ]
     print("Percentages: a false hit on noise / a false hit beside true features / power.\n")
-    print("| Case | 1 split | 1 split, keep=10 | 50 splits | max(T) |\n|---|---|---|---|---|")
+    print("| Case | 1 split | 50 splits | max(T) |\n|---|---|---|---|")
     failed = False
     for case in map(CASES.get, arguments.cases or CASES):
         cells = []
-        for find, runs in methods:
+        for find, runs in methods[: 2 + case.by_max_t]:
             *errors, power = measure(case, find, runs)
             # A method that finds nothing makes no errors, and must not pass for that.
             wrong = max(errors) > ALPHA + 3 * np.sqrt(ALPHA * (1 - ALPHA) / runs) or power < 0.1
             failed |= wrong
             rates = " / ".join(f"{100 * one:.1f}" for one in errors)
             cells.append(f"{rates} / {100 * power:.0f}" + " FAILED" * bool(wrong))
-        print(f"| {case.title} | {' | '.join(cells)} |", flush=True)
+        print(f"| {case.title} | {' | '.join([*cells, ''][:3])} |", flush=True)
     return int(failed)
 
 

@@ -28,13 +28,15 @@ def from_table(table):
     return np.repeat(level.ravel(), table.ravel()), np.repeat(klass.ravel(), table.ravel())
 
 
-def assert_same_screen(found, expected):
+def assert_same_screen(found, expected, same_order=True):
+    """Labels in no order have no mean, so `enriched` can differ from that of their codes."""
     for name in ("df", "n_obs", "n_levels", "binned", "ranking", "selected"):
         assert_array_equal(to_host(getattr(found, name)), to_host(getattr(expected, name)), name)
     for name in ("score", "statistic", "log_pvalue"):
         ours, theirs = (to_host(getattr(one, name)) for one in (found, expected))
         assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12, err_msg=name)
-    assert_array_equal(found.enriched, expected.enriched)
+    if same_order:
+        assert_array_equal(found.enriched, expected.enriched)
 
 
 def mixed_columns(seed=0, rows=300):
@@ -57,3 +59,16 @@ def mixed_columns(seed=0, rows=300):
     )
     X[:, ::4][rng.random(X[:, ::4].shape) < 0.05] = np.nan
     return X, y
+
+
+def firth(design, y):
+    """Firth's logistic estimates, by direct maximisation of the penalised likelihood."""
+    from scipy.optimize import minimize
+
+    def loss(coef):
+        log_odds = design @ coef
+        weights = np.exp(-np.logaddexp(0, log_odds) - np.logaddexp(0, -log_odds))
+        penalty = np.linalg.slogdet(design.T * weights @ design)[1] / 2
+        return np.sum(np.logaddexp(0, log_odds) - y * log_odds) - penalty
+
+    return minimize(loss, np.zeros(design.shape[1]), jac="3-point", options={"gtol": 1e-8}).x

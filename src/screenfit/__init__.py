@@ -11,6 +11,8 @@ _HOMES = {
     "compare": "_ols.compare",
     "FitStatus": "_linear.estimates",
     "FTest": "_ols.hypotheses",
+    "logit": "_ols.logit",
+    "LogitResult": "_ols.logit",
     "ols": "_ols.api",
     "OLSResult": "_ols.result",
     "Prediction": "_ols.predict",
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
     from ._ols.api import ols as ols
     from ._ols.compare import compare as compare
     from ._ols.hypotheses import FTest as FTest
+    from ._ols.logit import LogitResult as LogitResult
+    from ._ols.logit import logit as logit
     from ._ols.predict import Prediction as Prediction
     from ._ols.result import Coefficients as Coefficients
     from ._ols.result import OLSResult as OLSResult

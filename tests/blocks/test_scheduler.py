@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info
 
 import screenfit as sf
 from screenfit._backend.devices import CPU, choose_device
-from screenfit._blocks.scheduler import Scheduler
+from screenfit._blocks.scheduler import Scheduler, _thread_pools
 from tests.reference import assert_same_screen, mixed_columns
 
 
@@ -73,6 +73,23 @@ def test_n_jobs_caps_threads_and_blas_is_restored():
     seen = Scheduler(CPU, 1).run(lambda *_: (threading.get_ident(), max(blas_threads())), range(4))
     assert set(seen) == {(threading.get_ident(), 1)}
     assert blas_threads() == before
+
+
+def test_each_worker_limits_openmp_for_itself():
+    pytest.importorskip("sklearn.cluster")  # which loads an OpenMP runtime
+    _thread_pools.cache_clear()
+
+    def openmp_threads(*_):
+        return max(one["num_threads"] for one in threadpool_info() if one["user_api"] == "openmp")
+
+    before = openmp_threads()
+    assert set(Scheduler(CPU, 2).run(openmp_threads, range(4))) == {1}
+    assert openmp_threads() == before
+
+
+def test_one_job_means_one_thread_between_the_passes_too():
+    with Scheduler(CPU, 1).activate():
+        assert {one["num_threads"] for one in threadpool_info() if one["user_api"] == "blas"} == {1}
 
 
 def test_calls_from_several_threads_agree(backend, limit_work_space):

@@ -193,7 +193,7 @@ def test_polars_text_and_nulls_read_as_pandas_does():
     theirs = pl.DataFrame(
         {"text": text, "flag": flags, "enum": pl.Series(text, dtype=pl.Enum(order))}
     )
-    ours = pd.DataFrame({"text": text, "flag": flags, "enum": pd.Categorical(text, order)})
+    ours = pd.DataFrame({"text": text, "flag": flags, "enum": pd.Categorical(text, order, True)})
     result = sf.screen(theirs, pl.Series(y))
     assert_same_screen(result, sf.screen(ours, y))
     assert sf.count_tables(theirs, y).levels("enum").tolist() == order

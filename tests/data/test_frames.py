@@ -142,7 +142,7 @@ def test_a_column_reads_as_its_clean_values(backend, name):
     before = frame.copy()
     expected = sf.screen(pandas_frame(clean), Y)
     for given in (frame, before):  # a copy has its columns in blocks
-        assert_same_screen(sf.screen(given, Y, device=backend.device), expected)
+        assert_same_screen(sf.screen(given, Y, device=backend.device), expected, "2**" not in name)
     pd.testing.assert_frame_equal(frame, before)
     if not expected.binned[1]:
         assert_array_equal(sf.count_tables(frame, Y)["x"], crosstab(np.asarray(clean), Y))
@@ -155,7 +155,7 @@ def test_parquet_readers_agree(name):
     for read in READERS.values():
         frame = read(pandas_frame(make()))
         found = sf.screen(frame, Y, keep=2)
-        assert_same_screen(found, expected)
+        assert_same_screen(found, expected, "2**" not in name)
         assert found.transform(frame).shape == (ROWS, 2)
         assert type(found.transform(frame)).__module__[:6] == type(frame).__module__[:6]
 
@@ -220,7 +220,7 @@ def test_each_column_may_have_its_own_categories(backend):
     frame = pd.DataFrame({at: one.as_unordered() if at % 4 else one for at, one in cut.items()})
     codes = np.column_stack([gappy(one.codes) for one in cut.values()])
     assert len(read_predictors(frame).parts) < 8
-    assert_same_screen(sf.screen(frame, Y, device=backend.device), sf.screen(codes, Y))
+    assert_same_screen(sf.screen(frame, Y, device=backend.device), sf.screen(codes, Y), False)
     assert sf.count_tables(frame, Y).levels(77).tolist() == cut[77].categories.tolist()
 
 
@@ -349,7 +349,7 @@ def test_text_arrays_in_blocks(monkeypatch, dtype, order, labels):
     stored = [one.encode() for one in labels] if dtype == "S" else labels
     codes = np.sort(np.random.default_rng(0).integers(0, 3, (ROWS, 9)), axis=1)
     text = np.asarray(np.array(stored, dtype)[codes], order=order)
-    assert_same_screen(sf.screen(text, Y), sf.screen(codes, Y))
+    assert_same_screen(sf.screen(text, Y), sf.screen(codes, Y), False)
     assert sf.count_tables(text, Y).levels(4).tolist() == labels
 
 

@@ -145,8 +145,8 @@ def test_many_levels_and_classes_match_scipy(backend, container, missing):
     tables = sf.count_tables(container(X), y, **options)
     for j, x in enumerate(seen.T):
         assert_array_equal(tables[j], crosstab(x, y))
-        top = tables[j][-1] / np.maximum(tables[j].sum(axis=0), 1)
-        assert result.enriched[j] == top.argmax()
+        values = np.where(x == -9, x[x > -9].min() - 1, x)  # missing is one below the rest
+        assert result.enriched[j] == pd.Series(values).groupby(y).mean().idxmax()
 
 
 def test_count_tables_carry_the_users_labels():

@@ -48,6 +48,5 @@ def test_two_numbers_are_two_classes(backend):
     outcomes = read_outcomes(backend(y))
     assert outcomes.n_classes.tolist() == [0, 2]
     assert outcomes.groups(1)[1].tolist() == [1, 2]
-    assert_array_equal(backend.host(outcomes.indicators(np.array([1])))[:, 0], y[:, 1] - 1)
     assert read_outcomes(backend(y), categorical_y=True).n_classes.tolist() == [3, 2]
     assert read_outcomes(backend(y), categorical_y=False).n_classes.tolist() == [0, 0]

@@ -82,12 +82,14 @@ def test_options_of_ols_work_on_a_store(backend, limit_work_space, option):
 
 
 @pytest.mark.parametrize("splits", [1, 4])
-def test_screen_and_fit_reads_a_store_twice(backend, limit_work_space, splits):
+def test_screen_and_fit_reads_a_store_a_few_times_however_many_splits(
+    backend, limit_work_space, splits
+):
     limit_work_space(200_000)
     X, _, y, covariates = late_study()
     store = Chunked(X, (70, 8))
     check_screen_and_fit(store, X, y, backend.device, splits=splits, covariates=covariates, keep=4)
-    assert store.reads.max() == 2
+    assert store.reads.max() <= 12  # twice for each round, and for the components and rivals
 
 
 @pytest.mark.parametrize("chunks", [(2000, 3), (64, 16), (7, 200), (300, 150)])

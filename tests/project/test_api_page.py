@@ -39,10 +39,11 @@ def members():
         *(function(X, y) for function in (sf.screen, sf.count_tables, sf.scan, sf.screen_and_fit)),
         *(function(X, y, top=2) for function in (sf.screen, sf.scan_hits)),
         *(fit, fit["x0"], fit.anova(), fit.predict(X[:, :2], "confidence")),
+        sf.logit(X[:, -2:], y),
     ]
     fitted = [name for name in vars(selector) if name.endswith("_")]
     own = {name for name in vars(sf.Screener) if not name.startswith("set_")}
-    return {type(one).__name__: (one, set(dir(one)) - {"assemble"}) for one in results} | {
+    return {type(one).__name__: (one, set(dir(one)) - {"assemble", "of"}) for one in results} | {
         "Screener": (selector, {*fitted, *own} - {"fit_transform"}),
         "FitStatus": (sf.FitStatus, sf.FitStatus.__members__),
         "ScreenfitWarning": (sf.ScreenfitWarning, vars(sf.ScreenfitWarning)),

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 import screenfit as sf
 
-COVS = [None, None, "classical", "HC0", "HC1", "HC2", "HC3", "guarded"]
+COVS = ["classical", "HC0", "HC1", "HC2", "HC3", "guarded"]
 COLUMNS = [
     lambda rng, n: rng.binomial(2, 0.3, n),
     lambda rng, n: rng.random(n) < 0.1,
@@ -78,7 +78,7 @@ def by_statsmodels(x, y, Z, cov):
     return fit.params[-1], stderr, float(test.pvalue), len(y)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_scans_equal_statsmodels(monkeypatch, seed):
     pytest.importorskip("statsmodels")
     rng = np.random.default_rng(seed)
@@ -88,13 +88,29 @@ def test_random_scans_equal_statsmodels(monkeypatch, seed):
     if sp.issparse(data) or getattr(data, "dtype", None) in (np.int8, np.float32, np.float64):
         monkeypatch.setattr("screenfit._backend.dispatch.FORCED", bool(rng.integers(2)))
     monkeypatch.setattr("screenfit._backend.devices.WORK_BYTES", rng.choice([4_000, 50_000, 10**8]))
-    monkeypatch.setattr("screenfit._scan.plan.BAND_ROWS", rng.choice([16, 10**4]))
     options = {"covariates": Z, "cov": cov, "missing_value": missing_value}
     with warnings.catch_warnings(action="ignore"):
         result, hits = sf.scan(data, Y, **options), sf.scan_hits(data, Y, top=3, **options)
-        kinds = [cov or ("guarded" if len(set(y[y == y])) == 2 else "classical") for y in Y.T]
-        expected = [[by_statsmodels(x, y, Z, kinds[at]) for at, y in enumerate(Y.T)] for x in X.T]
+        expected = [[by_statsmodels(x, y, Z, cov) for y in Y.T] for x in X.T]
     found = np.stack([result.coef, result.stderr, result.pvalue, result.n_obs], axis=-1)
     np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-12)
     best = np.sort(result.pvalue[~np.isnan(result.pvalue)])[:3]
     np.testing.assert_allclose(hits.pvalue, best, rtol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_default_scans_depend_on_no_container_block_or_other_column(monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    X, Y, Z = draw(rng)
+    Y = np.where(rng.random(Y.shape[1]) < 0.5, np.exp(2 * Y), Y)
+    data, missing_value = contain(rng, X)
+    with warnings.catch_warnings(action="ignore"):
+        alone = [sf.scan(x, Y, covariates=Z) for x in X.T]
+        monkeypatch.setattr("screenfit._backend.devices.WORK_BYTES", rng.choice([4_000, 10**8]))
+        options = {"covariates": Z, "missing_value": missing_value}
+        result, hits = sf.scan(data, Y, **options), sf.scan_hits(data, Y, top=3, **options)
+    for name in ("coef", "stderr", "log_pvalue", "n_obs"):
+        expected = np.concatenate([getattr(one, name) for one in alone])
+        np.testing.assert_allclose(getattr(result, name), expected, 1e-6, 1e-9, err_msg=name)
+    np.testing.assert_allclose(hits.pvalue, np.sort(result.pvalue[result.pvalue >= 0])[:3], 1e-6)
+    np.testing.assert_allclose(hits.coef, result.coef[hits.feature, hits.response], 1e-6)

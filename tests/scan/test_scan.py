@@ -11,7 +11,7 @@ from scipy import stats
 
 import screenfit as sf
 from screenfit._backend.devices import to_host
-from screenfit._scan.sparse import SparseScanBlock
+from screenfit._data.layouts.sparse import SparseBlock
 from tests.datasets import arabidopsis, words
 
 FIELDS = ["coef", "stderr", "tvalue", "pvalue", "correlation", "df_resid", "n_obs"]
@@ -116,42 +116,58 @@ def test_blocks_never_change_a_result(seed, work_bytes, cov):
 
 
 @pytest.mark.parametrize("cov", ["HC1", "HC2", "guarded"])
-def test_rare_sparse_features_get_robust_errors_without_a_visit_to_each_cell(
+def test_sparse_robust_errors_without_covariates_visit_only_the_stored_cells(
     backend, kernels, monkeypatch, cov
 ):
     rng = np.random.default_rng(5)
-    X = (rng.random((6_000, 120)) < np.geomspace(2e-4, 0.02, 120)) * rng.integers(1, 4, (6_000, 1))
-    X, Z = X.astype(float), rng.normal(size=(6_000, 2))
-    Y = rng.normal(size=(6_000, 2)) * np.exp(Z / 2) + Z[:, :1] + 2 * X[:, 60:61]
-    X[17, 3], X[:, 4], Y[:9] = np.nan, 50 + Z[:, 0] ** 2, np.nan
-    expected, visited, read = sf.scan(X, Y, covariates=Z, cov=cov), [], SparseScanBlock._dense
-    monkeypatch.setattr(
-        SparseScanBlock, "_dense", lambda one: visited.append(one.width) or read(one)
-    )
+    X = (rng.random((3_000, 60)) < np.geomspace(2e-4, 0.02, 60)) * rng.integers(1, 4, (3_000, 1))
+    X = X.astype(float)
+    Y = rng.normal(size=(3_000, 2)) * (1 + X[:, 50:52])
+    X[17, 3], X[:, 4], Y[:9] = np.nan, 50 + rng.normal(size=3_000), np.nan
+    expected, visited, read = sf.scan(X, Y, cov=cov), [], SparseBlock.floats
+
+    def counted(block, columns, *rows):
+        visited.extend(() if rows else columns)
+        return read(block, columns, *rows)
+
+    monkeypatch.setattr(SparseBlock, "floats", counted)
     data = backend.sparse(sp.csr_array(X))
-    assert_same(sf.scan(data, Y, covariates=Z, cov=cov, device=backend.device), expected)
-    assert 2 <= sum(visited) < 60
+    assert_same(sf.scan(data, Y, cov=cov, device=backend.device), expected)
+    assert 4 in visited and len(set(visited)) < 10
 
 
 def test_sparse_robust_errors_that_vanish_are_not_left_to_rounding():
     rows = np.arange(6_000)
     X, group = rows[:, None] % 100 == np.arange(50, 100), rows % 100 < 2
     result = sf.scan(sp.csr_array(X), group * np.sin(rows), covariates=group, cov="HC0")
-    assert result.stderr.max() < 1e-14
+    assert np.isnan(result.stderr).all()
 
 
 @pytest.mark.parametrize("layout", ["C", "F", "sparse"])
-@pytest.mark.parametrize("work_bytes", [6_000, 10**8])
-def test_bands_of_rows_add_up(backend, kernels, limit_work_space, monkeypatch, layout, work_bytes):
-    X, Y, Z = genotypes(width=4, gaps=0.05)
+def test_nearly_dependent_columns_in_small_blocks(backend, kernels, limit_work_space, layout):
+    X, Y, Z = genotypes(width=8, gaps=0.05)
     Y[:30, 0], Z[:, 2] = np.nan, Z[:, 1] + 1e-3 * Z[:, 2]
     X[:, 3] = Z[:, 0] + 1e-4 * X[:, 3]
-    monkeypatch.setattr("screenfit._scan.plan.BAND_ROWS", 20)
-    monkeypatch.setattr("screenfit._scan.blocks.OUTVOTED_ROWS", 20)
-    limit_work_space(work_bytes, divides=work_bytes < 10**8)
+    limit_work_space(3_000)
     data = backend.sparse(sp.csr_array(X)) if layout == "sparse" else backend(X.copy(layout))
     result = sf.scan(data, backend(Y), covariates=backend(Z), cov="HC3", device=backend.device)
     assert_equals_loop(result, X, Y, Z, "HC3", rtol=1e-7)
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC1", "guarded"])
+@pytest.mark.parametrize("layout", ["C", "sparse"])
+def test_a_factor_of_many_levels_equals_its_dummies(backend, cov, layout):
+    X, Y, Z = genotypes(120, 7, covariates=2)
+    site = np.arange(120) % 35
+    X[::7, 2], X[:, 3], X[:, 4], X[site == 3, 5] = np.nan, site % 4, X[:, 4] + 9, np.nan
+    frame = pd.DataFrame({"a": Z[:, 0], "site": pd.Categorical(site), "b": Z[:, 1]})
+    data = backend.sparse(sp.csr_array(X)) if layout == "sparse" else backend(X)
+    result = sf.scan(data, backend(Y), covariates=frame, cov=cov, device=backend.device)
+    dummies = np.c_[Z, site[:, None] == np.arange(1, 35)]
+    for name, expected in vars(sf.scan(X, Y, covariates=dummies, cov=cov)).items():
+        if name in FIELDS:
+            np.testing.assert_allclose(to_host(getattr(result, name)), expected, 1e-8, err_msg=name)
+    assert "36 covariate terms" in repr(result) and np.isnan(to_host(result.coef)[3]).all()
 
 
 def test_responses_that_miss_different_rows_share_a_pass(backend):
@@ -162,17 +178,17 @@ def test_responses_that_miss_different_rows_share_a_pass(backend):
     assert_equals_loop(result, X, Y, Z, "guarded")
 
 
-def test_tall_covariates_are_never_copied_whole(monkeypatch):
+def test_a_factor_of_many_levels_gets_no_dummies(monkeypatch):
     rng = np.random.default_rng(7)
-    site, y = rng.integers(0, 40, 300_000), rng.normal(size=300_000)
+    site, y = rng.integers(0, 4_000, 300_000), rng.normal(size=300_000)
     X, covariates = np.c_[rng.integers(0, 3, (300_000, 2)), site], pd.Categorical(site)
     monkeypatch.setattr("screenfit._backend.dispatch.FORCED", False)
-    sf.scan(X[:500], y[:500], covariates=covariates[:500])
+    sf.scan(X[:9_000], y[:9_000], covariates=covariates[:9_000])
     tracemalloc.start()
     result = sf.scan(X, y, covariates=covariates, n_jobs=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 8 * 300_000 * 40 / 3
+    assert peak < 8 * 300_000 * 40
     cells = pd.DataFrame(np.c_[X[:, :2], y])
     *x, left = (cells - cells.groupby(site).transform("mean")).to_numpy().T
     np.testing.assert_allclose(result.coef, [*(left @ v / (v @ v) for v in x), np.nan], rtol=1e-9)
@@ -181,7 +197,7 @@ def test_tall_covariates_are_never_copied_whole(monkeypatch):
 def test_guarded_errors_are_those_of_ols():
     X, Y, Z = genotypes(gaps=0.05)
     X[:, :3] = np.arange(70)[:, None] < [1, 4, 9]
-    result = sf.scan(X, Y[:, 0] > 0, covariates=Z)
+    result = sf.scan(X, Y[:, 0] > 0, covariates=Z, cov="guarded")
     fits = [sf.ols(np.c_[Z, x], Y[:, 0] > 0, cov="guarded") for x in X.T]
     np.testing.assert_allclose(result.stderr, [fit.stderr[-1] for fit in fits], rtol=1e-9)
     np.testing.assert_allclose(result.pvalue, [fit.pvalue[-1] for fit in fits], rtol=1e-9)
@@ -237,14 +253,21 @@ def test_dates_count_in_days():
     assert_same(sf.scan(dates, Y), sf.scan(X, Y))
 
 
-def test_each_response_gets_its_own_errors(backend):
-    X, Y, Z = genotypes(responses=3)
-    Y[:, 1] = np.where(Y[:, 1] > 1, 7, -2)
+def test_each_response_gets_its_own_model(backend):
+    X, Y, Z = genotypes(200, responses=4)
+    Y[:, 1], Y[:, 2], Y[:, 3] = (
+        np.where(Y[:, 1] > 1, 7, -2),
+        np.exp(Y[:, 2]),
+        Y[:, 3] + Z[:, 0] ** 2,
+    )
     result = sf.scan(backend(X), backend(Y), covariates=backend(Z))
-    assert result.cov.tolist() == ["classical", "guarded", "classical"]
-    for at, cov in enumerate(result.cov):
-        expected = [one_fit(x, Y[:, at], Z, cov)[1] for x in X.T]
-        np.testing.assert_allclose(backend.host(result.stderr)[:, at], expected)
+    assert result.model.tolist() == ["linear", "logistic", "linear", "linear"]
+    for at in range(4):
+        alone = sf.scan(X, Y[:, at], covariates=Z)
+        for name in FIELDS:
+            found = backend.host(getattr(result, name))[:, at]
+            np.testing.assert_allclose(found, getattr(alone, name), 1e-7, err_msg=name)
+    assert result.to_frame().odds_ratio.notna().tolist() == [False, True, False, False] * 9
 
 
 def test_two_classes_of_text_count_the_later_as_one():
@@ -253,8 +276,8 @@ def test_two_classes_of_text_count_the_later_as_one():
     labels = np.where(case, "sick", "healthy").astype(object)
     labels[4] = None
     result = sf.scan(X, labels)
-    assert_same(result, sf.scan(X, np.where(np.arange(70) == 4, np.nan, case), cov="guarded"))
-    assert "y is 1 for 'sick'" in repr(result)
+    assert_same(result, sf.scan(X, np.where(np.arange(70) == 4, np.nan, case)))
+    assert "is 1 for 'sick'" in repr(result)
     assert "1 row left out" in repr(result)
 
 
@@ -266,7 +289,7 @@ def test_guard_needs_five_rows_off_the_commonest_value(backend, off, start):
     X[10:35, 3] = np.nan
     y = np.arange(60) % 3 == 0
     for data in (backend(X), backend.sparse(sp.csr_array(X))):
-        result = sf.scan(data, y, device=backend.device)
+        result = sf.scan(data, y, cov="guarded", device=backend.device)
         assert np.isnan(to_host(result.pvalue)).tolist() == [off < 5] * 4
         assert np.isfinite(to_host(result.coef)).all()
 
@@ -411,7 +434,7 @@ def test_result_is_frozen_and_pickles_without_the_input():
     stored = pickle.dumps(result)
     assert len(stored) < 5_000
     assert repr(pickle.loads(stored)) == repr(result)
-    assert repr(result).splitlines()[4].startswith("<script>")
+    assert repr(result).splitlines()[6].startswith("<script>")
     assert "<script>" not in result._repr_html_()
     with pytest.raises(ValueError, match="read-only"):
         result.coef[0] = 0
@@ -442,7 +465,7 @@ def test_flowering_time(backend, data_folder):
     X, y = arabidopsis(data_folder)
     components = np.linalg.svd(X - X.mean(axis=0), full_matrices=False)[0][:, :5]
     X = X[:, ::9]
-    result = sf.scan(backend(X), backend(y), covariates=backend(components))
+    result = sf.scan(backend(X), backend(y), covariates=backend(components), cov="classical")
     assert_equals_loop(result, X.astype(float), y, components, "classical")
 
 
@@ -473,6 +496,12 @@ def test_no_hits_and_no_rule(backend):
     assert "0 hits from 18 tests" in repr(hits)
     with pytest.raises(ValueError, match="top or max_pvalue"):
         sf.scan_hits(X, Y)
+
+
+def test_hits_whose_names_repeat_have_their_positions():
+    X, Y, _ = genotypes()
+    hits = sf.scan_hits(X, Y[:, 0], top=3, names=["."] * 9)
+    assert hits.to_frame().position.tolist() == hits.feature.tolist() and "position" in repr(hits)
 
 
 @given(st.integers(0, 10**6), st.integers(2, 12), st.integers(4, 70))

@@ -44,7 +44,7 @@ TEXT = pd.DataFrame({"colour": list("abcd") * 5})
         (X, Y, {"method": "kolmogorov", "keep": "fdr"}, "only by permutation"),
         (X, Y, {"keep": "fwer", "permutations": 9}, "at least 19"),
         (TEXT, Y, {"method": "kolmogorov"}, "Column 'colour' of X is text"),
-        (X, TEXT, {"method": "correlation"}, "numeric or two-class y"),
+        (X, TEXT, {"method": "correlation"}, "numeric or have two classes"),
     ],
 )
 def test_bad_input_is_named(x, y, options, message):

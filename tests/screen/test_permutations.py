@@ -36,8 +36,8 @@ def test_shuffles_are_uniform_within_strata_and_alike_on_every_device(backend, k
     [
         {},
         {"missing": "level"},
-        {"strata": np.arange(120) % 3},
-        {"method": "chi2", "strata": np.arange(120) // 70},
+        {"strata": np.arange(120) % 3, "calibrate": False},
+        {"method": "chi2", "strata": np.arange(120) // 70, "calibrate": False},
         {"categorical": True},
         {"method": "kolmogorov"},
         {"method": "correlation"},
@@ -52,7 +52,7 @@ def test_permutation_pvalues_match_a_loop(backend, kernels, container, options):
     found = sf.screen(container(X), y, permutations=15, device=backend.device, **options)
     field = "score" if options.get("method") == "correlation" else "statistic"
     matched = sum(
-        getattr(sf.screen(X, one, calibrate=False, **options), field)
+        getattr(sf.screen(X, one, **options | {"calibrate": False}), field)
         >= getattr(found, field) - 1e-8
         for one in shuffles(y, options.get("strata", 0), 15)
     )
@@ -96,15 +96,29 @@ def test_strata_add_up_and_remove_confounding(backend):
     assert_allclose(backend.host(linear.pvalue), sf.scan(X, y, covariates=names).pvalue)
 
 
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("method", ["lr", "chi2"])
+def test_permutations_within_strata_rank_as_the_screen_does(backend, container, method):
+    """A shuffle's own screen ranks it against the data, when they are two columns of one X."""
+    rng = np.random.default_rng(0)
+    X, y, strata = rng.binomial(2, 0.3, (120, 5)), rng.integers(0, 2, 120), np.arange(120) % 8
+    options = {"strata": strata, "method": method}
+    found = sf.screen(container(X), y, permutations=15, device=backend.device, **options)
+    rows = Shuffler(strata, 0, CPU).shuffle(np.arange(120.0), slice(0, 15), np.nan).astype(int)
+    labels = Shuffler(strata, 0, CPU).shuffle(y, slice(0, 15), -1)
+    assert_array_equal(y[rows], labels)
+    for x, pvalue in zip(X.T, found.perm_pvalue, strict=True):
+        ranking = sf.screen(np.c_[x[np.argsort(rows)].T, x], y, **options).ranking
+        assert pvalue == (1 + ranking.tolist().index(15)) / 16
+
+
 def test_covariates_are_regressed_out_of_y(backend):
     rng = np.random.default_rng(0)
     z = rng.normal(size=(500, 2))
     X = z[:, :1] + rng.normal(size=(500, 4))
     y = 3 * z[:, 0] + rng.normal(size=500)
-    design = np.column_stack([np.ones(500), z])
-    residuals = y - design @ np.linalg.lstsq(design, y)[0]
     found = sf.screen(backend(X), backend(y), covariates=backend(z))
-    assert_allclose(backend.host(found.statistic), sf.screen(X, residuals).statistic)
+    assert_allclose(backend.host(found.statistic), sf.screen(X, y, covariates=z).statistic)
     assert sf.screen(X, y).pvalue.max() < 1e-10 < 0.01 < backend.host(found.pvalue).min()
 
 

@@ -38,7 +38,7 @@ def test_the_best_are_those_of_the_whole_screen(backend, limit_work_space, optio
     X, y = mixed_columns()
     X = np.hstack([X, X[:, 30:32]])  # ties
     whole = sf.screen(X, y, **options)
-    limit_work_space(100_000)
+    limit_work_space(100_000 if options.get("method") != "correlation" else 10_000)
     with warnings.catch_warnings(action="ignore", category=sf.ScreenfitWarning):
         hits = sf.screen(backend(X), backend(y), top=top, **options)
     best = whole.ranking[:top]

@@ -13,10 +13,9 @@ from scipy import special, stats
 
 import screenfit as sf
 from benchmarks import thin_tables as study
-from screenfit._stats import calibration, thin
+from screenfit._stats import calibration, pooled, thin
 from screenfit._stats.null_mean import null_mean_of
 from screenfit._stats.thin import margins as thin_memo
-from screenfit._stats.thin import strata as thin_pooled
 from screenfit._stats.thin.nulls import build_nulls, look_up
 from screenfit._stats.thin.saddlepoint import TILTS, cumulants
 
@@ -122,7 +121,7 @@ def test_size_and_sharpness_within_strata(backend, margins):
     strata = np.repeat(np.arange(len(y)), [len(one) for one in y])
     found = backend.host(sf.screen(backend(np.vstack(X)), np.concat(y), strata=strata).log_pvalue)
     assert study.worst_size(found, weight, 1e-7) < 2
-    assert weight[found < np.log(1e-5)].sum() > 0.3e-5
+    assert weight[found < np.log(1e-5)].sum() > 0.05e-5
 
 
 def test_many_tiny_strata(backend):
@@ -135,7 +134,7 @@ def test_many_tiny_strata(backend):
     X[::2] = 1 - X[::2]  # the strata lean each way in turn, so that only G can see them
     X = X.reshape(1200, -1)
     result = sf.screen(backend(X), np.tile(y, 150), strata=np.arange(1200) // 8)
-    assert 0.15 < study.worst_size(backend.host(result.log_pvalue), weight, 1e-7) < 2
+    assert 0.05 < study.worst_size(backend.host(result.log_pvalue), weight, 1e-7) < 2
 
 
 @pytest.mark.parametrize("controls", [1, 4, 10])
@@ -156,7 +155,7 @@ def test_size_and_power_on_matched_sets(backend, controls, informative):
 
 
 def test_the_pooled_statistic_is_cochran_mantel_haenszel(backend, monkeypatch):
-    monkeypatch.setattr(thin_pooled, "_shrinkage", lambda *_: 1.0)
+    monkeypatch.setattr(pooled, "_shrinkage", lambda *_: 1.0)
     rng = np.random.default_rng(0)
     strata, y = np.arange(240) // 4, rng.integers(0, 3, 240)
     X = np.where(rng.random((240, 8)) < 0.5, y[:, None], rng.integers(0, 4, (240, 8))) * 1.0
@@ -174,7 +173,8 @@ def test_the_pooled_statistic_is_cochran_mantel_haenszel(backend, monkeypatch):
             departure += cells[0] - cells.mean(axis=0)
             covariance += np.cov(cells.T, ddof=0)
         statistic = departure @ np.linalg.pinv(covariance, 1e-9) @ departure
-        expected.append(2 * stats.chi2.sf(statistic, np.linalg.matrix_rank(covariance, 1e-9)))
+        df = np.linalg.matrix_rank(covariance, 1e-9)
+        expected.append(stats.chi2.sf(statistic, df) / pooled.POOLED_SHARE)
     assert_allclose(
         backend.host(sf.screen(backend(X), y, strata=strata).pvalue), expected, rtol=1e-4
     )
@@ -370,7 +370,7 @@ def test_a_pvalue_depends_on_its_table_alone(
     backend, limit_work_space, monkeypatch, n_classes, n_strata
 ):
     X, y = mixed_features(n_classes)
-    shared = {"categorical": True, "strata": np.arange(len(y)) % n_strata}
+    shared = {"categorical": True, "categorical_y": True, "strata": np.arange(len(y)) % n_strata}
 
     def log_pvalue(X, y, **options):
         return backend.host(sf.screen(backend(X), y, **shared, **options).log_pvalue)

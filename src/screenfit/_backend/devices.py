@@ -14,7 +14,7 @@ Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 
 WORK_BYTES = 192 << 20
-_HOST_TYPES = (np.ndarray, np.generic)
+_HOST_TYPES = (list, tuple, np.ndarray, np.generic)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _job_cells: ContextVar[int] = ContextVar("job_cells", default=0)
 
 def is_large(size: int, least: int = LARGE_CELLS) -> bool:
     """For `when`. A large job is worth its kernels even where it is cut into small steps."""
-    return size > (least >> 6 if _job_cells.get() > 2 * LARGE_CELLS else least)
+    return size > (least >> 6 if _job_cells.get() > 4 * LARGE_CELLS else least)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .devices import CPU, Array, device_of, namespace, to_host
-from .dispatch import fusable
+from .dispatch import fusable, is_large
 from .ops import any_true, gather, special
 
 UNDERFLOW = 1e-280  # below this a tail is taken in logs
@@ -40,7 +40,7 @@ def chi2_log_tail(statistic: Array, df: Array) -> Array:
     return log_tail
 
 
-@fusable("special", when=lambda tvalue, df: tvalue.size >= 1 << 13)
+@fusable("special", when=lambda tvalue, df: is_large(tvalue.size, 1 << 16))
 def t_tail(tvalue: Array, df: Array | float) -> tuple[Array, Array]:
     """The two-sided p-value of t and its natural log. NaN in either argument gives NaN.
 

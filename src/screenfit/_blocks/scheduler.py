@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cache
 from itertools import pairwise
 from numbers import Integral
@@ -32,6 +32,13 @@ class Scheduler:
     def alone(self) -> "Scheduler":
         """For work within a task, which has one thread and shows no progress."""
         return Scheduler(self.device, 1, progress=False)
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        """For a whole call: its device is current, and `n_jobs=1` holds between its runs too."""
+        is_single = self.device.threaded and self._capped and self.workers == 1
+        with self.device.activate(), one_blas_thread() if is_single else nullcontext():
+            yield
 
     def split(
         self, count: int, item_bytes: float, cpu_bytes: int = 32 << 20, scanned_bytes: float = 0
@@ -111,7 +118,7 @@ class Scheduler:
             with context:
                 return task(item)
 
-        pool = ThreadPoolExecutor(self.workers, thread_name_prefix="screenfit")
+        pool = ThreadPoolExecutor(self.workers, "screenfit", _limit_openmp)
         pending: deque[Future] = deque()
         try:
             for item in items:
@@ -160,23 +167,26 @@ _limiting = threading.Lock()
 
 @contextmanager
 def _limit_blas(threads: int) -> Iterator[None]:
-    """The count is global, and only the thread that set it can restore it. Others leave it be."""
-    if not _limiting.acquire(blocking=False):
+    """BLAS's own count is global, so only the first thread to come sets and restores it."""
+    with ExitStack() as stack:
+        stack.enter_context(_limit_openmp(threads))
+        if _limiting.acquire(blocking=False):
+            stack.callback(_limiting.release)
+            stack.enter_context(_thread_pools("blas").limit(limits=threads))
         yield
-        return
-    try:
-        with _blas_controller().limit(limits=threads):
-            yield
-    finally:
-        _limiting.release()
+
+
+def _limit_openmp(threads: int = 1) -> Any:
+    """A BLAS that runs on OpenMP, as MKL does, has a count for each calling thread."""
+    return _thread_pools("openmp").limit(limits=threads)
 
 
 @cache
-def _blas_controller() -> Any:
+def _thread_pools(kind: str) -> Any:
     import scipy.linalg  # noqa: F401  (the controller sees only libraries that are loaded)
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api=kind)
 
 
 @contextmanager

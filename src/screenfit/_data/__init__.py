@@ -35,6 +35,7 @@ from .design import (
     plain_term,
     side_by_side,
 )
+from .excerpt import excerpt
 from .frames import frame_of_fields, has_fields, is_frame, is_pandas
 from .groups import (
     Clusters,
@@ -47,8 +48,9 @@ from .groups import (
     stacked_clusters,
 )
 from .layouts import block_of
-from .layouts.block import Block, Codes, Sortable, SortedRows
+from .layouts.block import Block, Codes, Products, Sortable, SortedRows, Weighting, tiles
 from .layouts.dense import DenseCodes, count_values
+from .layouts.products import VOTED_ROWS, centred_tiles
 from .layouts.sparse import SparseCodes
 from .levels import (
     FEW_LEVELS,
@@ -60,8 +62,8 @@ from .levels import (
     is_missing,
     read_levels,
 )
-from .outcomes import Outcomes, read_outcomes, read_y
-from .response import Classes, Labelings, Response, interval_labels, read_response
+from .outcomes import Outcomes, read_outcomes
+from .response import Classes, Labelings, Response, are_many_labels, interval_labels, read_response
 from .source import MISSING_CODE, Part, Source, as_floats
 from .stacks import (
     ALL,
@@ -78,4 +80,4 @@ from .stacks import (
 )
 from .stores import DaskStore, Key, as_matrix
 from .subset import match_columns, take_columns
-from .variables import parse_terms, read_numbers, read_predictors
+from .variables import levels_as_numbers, parse_terms, read_numbers, read_predictors

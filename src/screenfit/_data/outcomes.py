@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, namespace, pick, to_host
+from .._backend import Array, namespace, to_host
 from .checks import check_flag, some
 from .containers import Vector, one_column, read_features
 from .design import in_days
-from .source import MISSING_CODE, Part, Source
+from .source import MISSING_CODE, Source
 from .stacks import ALL, count_axes, settle
 from .text import Role, parse_text
 from .variables import warn_of_codes
@@ -90,14 +90,6 @@ class Outcomes:
                     values[:, at] = np.where(codes == MISSING_CODE, np.nan, codes)
         return values
 
-    def indicators(self, columns: np.ndarray) -> Array:
-        """Responses of two classes as float64: 0 for the first class, 1 for the second, or NaN."""
-        with self.source.home.activate():
-            xp = self.source.home.xp
-            cells = xp.astype(pick(self.values, ALL, columns), xp.float64)
-            low, _ = _extremes(cells)
-            return xp.where(cells == cells, xp.astype(cells > low, xp.float64), xp.nan)
-
     def refuse_several_classes(self, remedy: str = "Use screen(X, y)") -> None:
         """For a model that needs numbers or two classes. `remedy` says what takes more."""
         if len(several := np.flatnonzero(self.n_classes > 2)):
@@ -120,16 +112,6 @@ def read_outcomes(y: Any, categorical_y: bool | None = None, numeric: bool = Fal
     if not categorical_y:
         warn_of_codes(source, "y")
     return Outcomes(source, count_axes(y) == 1, categorical_y, role == Role.NUMBERS)
-
-
-def read_y(y: Any, categorical_y: bool | None = None, numeric: bool = False) -> Vector:
-    """The only response, with an ordered scale as its numbers if `numeric`."""
-    outcomes = read_outcomes(y, categorical_y, numeric)
-    vector = outcomes.vector()
-    is_scale = outcomes.numeric and vector.part.is_ordered
-    if is_scale and not outcomes.n_classes[0]:
-        return replace(vector, part=Part(outcomes.values))
-    return vector
 
 
 def _extremes(cells: Array) -> tuple[Array, Array]:

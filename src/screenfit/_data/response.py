@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, Device, device_of, in_c_order, namespace, sum_by, to_host
-from .checks import as_text, some
+from .checks import as_text, some, warn
 from .containers import Vector
 from .levels import MAX_WHOLE_LEVELS, OrderedColumns, dense_codes, read_levels
 from .source import MISSING_CODE
-from .text import look_like_labels
+
+LABEL_FILL = 0.9  # the share of the numbers up to the largest label that must be in use
+MOST_PLAIN_LABELS = 25  # more labels of about equal counts could as well be an even score
+THIN_TAIL_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -38,17 +41,51 @@ def read_response(y: Vector, bins: int, categorical: bool | None) -> Response:
             "Leave categorical_y out, or convert y to numbers."
         )
     if numeric and categorical is None:
-        categorical = y.part.dates is None and _look_like_classes(labels, int(np.sum(codes >= 0)))
+        categorical = y.part.dates is None and _are_classes(codes, labels, True)
     if numeric and not categorical and len(labels) > 1:
         return _cut(codes, labels, bins)
     return Response(codes, labels, False)
 
 
-def _look_like_classes(distinct: np.ndarray, rows: int) -> bool:
-    distinct = distinct.astype(float)
+def are_many_labels(y: Vector) -> bool:
+    """Whether y holds numbers that only label classes, and too many to be a count or a rating."""
+    codes, distinct = y.groups()
+    is_number = y.part.labels is None and y.part.dates is None
+    return is_number and len(distinct) > MAX_WHOLE_LEVELS and _are_classes(codes, distinct, False)
+
+
+def _are_classes(codes: np.ndarray, distinct: np.ndarray, in_doubt: bool) -> bool:
+    """A few whole numbers are classes. So are more from 0 or 1 up, unless they look measured.
+
+    The counts of a measurement's values change smoothly from each value to the next, and those of
+    labels do not. Where that cannot tell them apart, the answer is `in_doubt`, with a warning.
+    """
+    distinct, count = distinct.astype(float), len(distinct)
     if not np.all(np.isfinite(distinct) & (np.floor(distinct) == distinct)):
         return False
-    return len(distinct) <= MAX_WHOLE_LEVELS or look_like_labels(distinct, rows)
+    if count <= MAX_WHOLE_LEVELS:
+        return True
+    sizes = np.bincount(codes[codes != MISSING_CODE])
+    is_filled = distinct[0] in (0, 1) and count >= LABEL_FILL * (distinct[-1] - distinct[0] + 1)
+    if not is_filled or 2 * count > sizes.sum():
+        return False
+    roots = np.sqrt(sizes)  # whose variance is 1/4 by chance alone
+    # This is von Neumann's ratio, which is near 1 if the sizes are in no order.
+    roughness = np.mean(np.diff(roots) ** 2) / max(2 * roots.var(), 1e-9)
+    is_smooth = roots.var() > 0.1 and roughness < max(0.25, 1 - 3 / np.sqrt(count))
+    has_thin_tail = sizes[-3:].min() <= THIN_TAIL_ROWS
+    is_smooth |= has_thin_tail and sizes[-count // 3 :].mean() < sizes.mean() / 2  # on few rows
+    if is_smooth and sizes.max() > 1.5 * max(sizes[0], sizes[-1]):  # a bell
+        return False
+    if not (is_smooth or (count > MOST_PLAIN_LABELS and 0.1 < roots.var() < 0.5)):
+        return True
+    read, other = ("classes", "a measurement") if in_doubt else ("a measurement", "labels")
+    remedy = "pass categorical_y=False" if in_doubt else "test one class against the rest"
+    warn(
+        f"y holds the whole numbers {distinct[0]:.0f} to {distinct[-1]:.0f}, and was read as "
+        f"{read}. If they are {other}, {remedy}."
+    )
+    return in_doubt
 
 
 def _cut(ranks: np.ndarray, distinct: np.ndarray, bins: int) -> Response:

@@ -225,9 +225,3 @@ def _narrowest(values: np.ndarray) -> np.dtype:
     """Genotypes and other small whole numbers take one byte each."""
     is_small = values.dtype.kind == "f" and (np.abs(values) < 100).all() and not (values % 1).any()
     return np.dtype(np.int8) if is_small else values.dtype
-
-
-def look_like_labels(distinct: np.ndarray, rows: int) -> bool:
-    """Whether distinct whole numbers may be the numbers of classes."""
-    low, count = distinct.min(), len(distinct)
-    return bool(low in (0, 1) and 0.9 * (distinct.max() - low + 1) <= count <= rows / 2)

@@ -44,9 +44,12 @@ def read_predictors(
         features = mark_missing(parse_text(features, "X", roles, remedy), missing_value)
     if missing_value is None:
         warn_of_codes(features, "X", "pass missing_value={}")
-    if numeric:
-        return features.with_parts(_levels_as_numbers(part, features) for part in features.parts)
-    return features
+    return levels_as_numbers(features) if numeric else features
+
+
+def levels_as_numbers(features: Source) -> Source:
+    """Two levels as 0 and 1, and more ordered categories as 0, 1, 2. Other levels are refused."""
+    return features.with_parts(_levels_as_numbers(part, features) for part in features.parts)
 
 
 def parse_terms(features: Source, argument: str, numbers: np.ndarray | None = None) -> Source:

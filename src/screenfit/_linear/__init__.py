@@ -12,8 +12,21 @@ from .covariance import (
 from .estimates import ByDesign, ByResponse, Estimates, FitStatus, each, frozen
 from .fit import NEARLY_DEPENDENT, fit_problem
 from .linear_fit import LinearFit
+from .logistic import fit_logistic, probabilities
+from .logit import LogitFit, fit_logit
 from .minor_count import minor_count
 from .moments import fingerprint
+from .null import (
+    Covariates,
+    NullModel,
+    check_finite,
+    fit_classes,
+    fit_numbers,
+    infinite_cell,
+    null_models,
+    read_covariates,
+    too_few_rows,
+)
 from .plan import Stack, plan_stacks
 from .problem import ONE_RESPONSE, FitOptions, Model, Problem, plain_problem
 from .read import RowBlock

@@ -6,7 +6,7 @@ takes time and memory linear in the rows, however many levels there are.
 
 from dataclasses import dataclass
 
-from .._backend import Array, cluster_sums, cluster_weights, namespace
+from .._backend import Array, Sparse, cluster_sums, cluster_weights, device_of, namespace, sparse
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,14 @@ class FixedEffect:
         """The sum (stack, count) of the weights (stack, rows) in each level."""
         codes = namespace(weights).broadcast_to(self.codes, weights.shape)
         return cluster_weights(weights, codes, self.count)
+
+    def indicator(self, weights: Array) -> Sparse:
+        """The matrix (count, rows) that gives the coordinates of columns in the levels' basis."""
+        device = device_of(weights)
+        xp, totals = device.xp, self.totals(weights[None, :])[0, :]
+        values = weights / xp.sqrt(xp.take(xp.where(totals > 0, totals, 1.0), self.codes))
+        entries = sparse.Entries(self.codes, device.arange(weights.shape[0]), values)
+        return sparse.from_entries(entries, (self.count, weights.shape[0]))
 
     def means(self, values: Array, weights: Array) -> Array:
         """For each row of `values` (stack, rows, columns), the weighted mean of its level.

@@ -118,22 +118,41 @@ def ols(
     """
     covariance = read_covariance(cov, clusters is not None, lags)
     check_choice("solver", solver, ("auto", "cholesky", "qr"))
-    intercept = check_flag("intercept", intercept)
     options = FitOptions(covariance, solver, device, n_jobs, check_flag("progress", progress))
     extras = Extras(weights, clusters, by, absorb)
+    problem, estimates = read_and_fit(X, y, data, intercept, names, extras, options)
+    return OLSResult(estimates, problem, problem.device.name)
+
+
+def read_and_fit(
+    X: Any,
+    y: Any,
+    data: Any,
+    intercept: bool,
+    names: Sequence[str] | None,
+    extras: Extras,
+    options: FitOptions,
+    classes: bool = False,
+    missing_value: float | str | None = None,
+) -> tuple[Problem, Estimates]:
+    """The problem that the arguments state, and its fit. With `classes`, y becomes 0 or 1."""
+    intercept, function = check_flag("intercept", intercept), "logit" if classes else "ols"
     if isinstance(X, str):
+        if missing_value is not None:
+            raise ValueError("missing_value is not for a formula. Replace it by NaN in the data.")
         if (y is None) == (data is None):
             raise TypeError("A formula needs data=, a data frame, and no y: it names its response.")
         if not intercept:
             raise ValueError("A formula decides its own intercept: write 'y ~ 0 + ...' for none.")
-        read = partial(formula_problem, X, y if data is None else data, extras, options)
+        read = partial(formula_problem, X, y if data is None else data, extras, options, classes)
     elif y is None or data is not None:
         raise TypeError(
-            "Call ols(X, y) with arrays or frames, or ols('y ~ a + b', data=frame) with a formula; "
-            f"got X of type {type(X).__name__} and {'no y' if y is None else 'data='}."
+            f"Call {function}(X, y) with arrays or frames, or {function}('y ~ a + b', data=frame) "
+            f"with a formula; got X of type {type(X).__name__} and "
+            f"{'no y' if y is None else 'data='}."
         )
     else:
-        read = partial(array_problem, X, y, intercept, extras, options)
+        read = partial(array_problem, X, y, intercept, extras, options, classes, missing_value)
     problem = read() if names is None else _renamed(read(), names)
     check_size(problem.model, problem.home)
     estimates = fit_problem(problem)
@@ -141,7 +160,7 @@ def ols(
         problem = read(used)
         estimates = fit_problem(problem)
     report(estimates)
-    return OLSResult(estimates, problem, problem.device.name)
+    return problem, estimates
 
 
 def _rows_that_set_levels(problem: Problem, estimates: Estimates) -> np.ndarray | None:

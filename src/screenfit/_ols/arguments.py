@@ -34,6 +34,7 @@ from .._data import (
     read_features,
     read_groups,
     read_numbers,
+    read_outcomes,
     read_stack,
     settle,
     some,
@@ -68,7 +69,12 @@ class Extras(NamedTuple):
 
 
 def formula_problem(
-    text: str, data: Any, extras: Extras, options: FitOptions, used: np.ndarray | None = None
+    text: str,
+    data: Any,
+    extras: Extras,
+    options: FitOptions,
+    classes: bool = False,
+    used: np.ndarray | None = None,
 ) -> Problem:
     """The problem that a formula states. Only the `used` rows give its factors their levels."""
     from .._data import formula
@@ -82,7 +88,10 @@ def formula_problem(
         )
     if (right.absorbed or extras.absorb is not None) and not right.intercept:
         right = replace(right, terms=((), *right.terms))  # the effects make a dummy redundant too
-    y = Side(*formula.formula_response(left, table, scope))
+    if classes:
+        y = two_classes(Side(*formula.formula_design(left, table, scope, is_response=True)))
+    else:
+        y = Side(*formula.formula_response(left, table, scope))
     x = Side(*formula.formula_design(right, table, scope, used), CPU, table.index)
     effects = formula.formula_effects(right, table, scope)
     problem = _assemble(x, y, y.layout.width > 1, right.intercept, extras, table, options, effects)
@@ -95,6 +104,8 @@ def array_problem(
     intercept: bool,
     extras: Extras,
     options: FitOptions,
+    classes: bool = False,
+    missing_value: float | str | None = None,
     used: np.ndarray | None = None,
 ) -> Problem:
     """The problem of an X and a y. Only the `used` rows give columns of text their levels."""
@@ -106,8 +117,14 @@ def array_problem(
             X = table.select([name for name in table.names if name not in taken])
         if isinstance(y, list) and (responses := key_names(y, table)):
             y = table.select(list(responses))
-    x = read_design(X, intercept or extras.absorb is not None, used=used)
-    response, many = _read_response(look_up("y", y, table), max(count_axes(X), 2))
+    x = read_design(
+        X, intercept or extras.absorb is not None, used=used, missing_value=missing_value
+    )
+    if classes:
+        labels = read_outcomes(look_up("y", y, table)).source
+        response, many = two_classes(Side(*matrix_design(labels, False), CPU, labels.index)), False
+    else:
+        response, many = _read_response(look_up("y", y, table), max(count_axes(X), 2))
     return _assemble(x, response, many, intercept, extras, table, options, {})
 
 
@@ -210,12 +227,17 @@ def over(matrix: Any, batch: tuple[int, ...]) -> Any:
 
 
 def read_design(
-    X: Any, intercept: bool, known: Any = None, argument: str = "X", used: np.ndarray | None = None
+    X: Any,
+    intercept: bool,
+    known: Any = None,
+    argument: str = "X",
+    used: np.ndarray | None = None,
+    missing_value: float | str | None = None,
 ) -> Side:
     if count_axes(X) > 2:
         stack, home = any_stack(X, argument)
         return Side(stack, Layout(stack.shape[-1]), home)
-    features = read_features(X, argument)
+    features = read_features(X, argument, missing_value)
     numbers = known and ~np.isin(np.arange(features.shape[1]), list(known.levels))
     features = parse_terms(features, argument, numbers)
     return Side(*matrix_design(features, intercept, known, used), features.home, features.index)
@@ -232,6 +254,25 @@ def _read_response(y: Any, design_axes: int) -> tuple[Side, bool]:
     if not isinstance(matrix, Numbers) or matrix.part.is_stored:  # blocks are cut from one array
         matrix = Numbers(Part(matrix.read(ALL, ALL, ALL, CPU)[0]))
     return Side(matrix, layout, features.home, features.index), many
+
+
+def two_classes(y: Side) -> Side:
+    """A response of numbers or dummies as 0 and 1, with its two labels as the layout's recipe."""
+    values = y.matrix.read(ALL, ALL, ALL, CPU)[0]
+    factors = [levels for levels in y.layout.recipe.levels.values() if levels]
+    labels = factors[0] if factors else tuple(np.unique(values[~np.isnan(values)]).tolist())
+    if len(labels) != 2 or len(y.layout.terms) > 1:
+        held = f"the values {some(labels)}" if len(y.layout.terms) == 1 else "several columns"
+        raise ValueError(
+            f"y must be one response with two classes, but it has {held}. Use ols for numbers, or "
+            "model one class against the rest, as in y == 'case'."
+        )
+    last = values[:, -1:]
+    indicator = last if factors else np.where(np.isnan(last), np.nan, last == labels[1])
+    labels = tuple(
+        int(one) if isinstance(one, float) and one.is_integer() else one for one in labels
+    )
+    return y._replace(matrix=Numbers(Part(indicator)), layout=Layout(1, recipe=labels))
 
 
 def _is_stack(values: Any, rows: int) -> bool:

@@ -11,6 +11,7 @@ from .._backend import CPU, Array, choose_device, to_host
 from .._data import (
     MISSING_CODE,
     DataTable,
+    Matrix,
     MatrixRecipe,
     Vector,
     count_axes,
@@ -186,6 +187,13 @@ def _as_rows(model: Model, X: Any) -> Any:
         return X
     X = settle(X, "X_new")
     return X if count_axes(X) else X[None]
+
+
+def new_design(model: Model, X: Any) -> Matrix:
+    """The design of new rows, for a model that was made without a formula."""
+    X = _as_rows(model, X)
+    is_table = isinstance(X, Mapping) or (count_axes(X) == 2 and is_frame(X))
+    return _read_design(model, None, X, DataTable(X, "covariates") if is_table else None).matrix
 
 
 def _read_design(

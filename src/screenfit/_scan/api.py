@@ -5,41 +5,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import CPU, Array, Device, any_true, choose_device, is_kind, to_host
+from .._backend import choose_device, is_kind
 from .._blocks import Scheduler
 from .._data import (
-    ALL,
-    MISSING_CODE,
-    Matrix,
-    Numbers,
-    Part,
-    Source,
-    as_floats,
+    Outcomes,
     check_choice,
     check_count,
     check_flag,
     check_fraction,
     check_room,
     check_rows,
-    count_axes,
     in_days,
-    matrix_design,
-    parse_terms,
     read_features,
     read_outcomes,
     read_predictors,
-    settle,
     some,
     warn,
 )
-from .._linear import COVARIANCES
+from .._linear import COVARIANCES, check_finite, read_covariates
 from .._report import plural
-from .blocks import as_indicators
-from .null import BAND_BYTES
-from .result import ScanHits, ScanResult, ScanSetting
-from .run import HitList, ScanFindings, ScanJob, Tests, infinite_cell, run_all, too_few_rows
-
-HELD_BYTES = 16 << 20
+from .hits import HitList
+from .pvalues import TestOptions, Tests
+from .result import ScanHits, ScanResult, ScanSetting, inflation_factor
+from .run import ScanFindings, ScanJob, all_tests
 
 
 def scan(
@@ -56,8 +44,10 @@ def scan(
 ) -> ScanResult:
     """Fit y ~ 1 + covariates + X[:, j] for every column j, and test that its slope is 0.
 
-    Rows are assumed to be independent. Classical errors also assume one error variance and, for
-    rare or skewed features, errors that are near to normal.
+    Two classes get a logistic model and a score test. Numbers get least squares and a t test. The
+    rows must be independent, but the noise need not be normal: a small p-value that a few rows
+    decide comes from the saddlepoint tail of the noise that y really has. Where y is clearly
+    curved in a covariate, the model gains a spline of it. The printed result says what was done.
 
     Parameters
     ----------
@@ -68,9 +58,10 @@ def scan(
     covariates : (n,) or (n, q), optional
         In every fit beside the intercept. Text and categorical columns become dummies.
     cov : {None, "classical", "HC0", "HC1", "HC2", "HC3", "guarded"}
-        The standard errors. None is "classical", but "guarded" for a response that has two values
-        or heavy-tailed residuals. "guarded" takes the larger of the classical and HC3 errors, and
-        gives no p-value to a feature with fewer than 5 rows off its commonest value.
+        Naming one asks for the plain linear model with those standard errors, for any y.
+        "classical" gives the numbers of PLINK and statsmodels. "guarded" takes the larger of the
+        classical and HC3 errors, and gives no p-value to a feature whose minor count (the rows
+        that differ from its most common value) is under 5.
     missing_value : number or string, optional
         Marks missing cells of X, beside NaN. Each fit uses exactly the rows on which its feature,
         its response and all covariates are present.
@@ -84,6 +75,19 @@ def scan(
     ScanResult
         Arrays of shape (p,) or (p, m), where X lives. A feature that is constant on its rows, or
         that the covariates determine, is NaN and does not count in `adjusted`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import screenfit as sf
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.binomial(2, 0.3, (2000, 500))
+    >>> case = rng.random(2000) < 1 / (1 + np.exp(2 - 0.7 * X[:, 7]))
+    >>> result = sf.scan(X, case)
+    >>> np.flatnonzero(result.adjusted("bonferroni") < 0.05).tolist()
+    [7]
+    >>> round(float(result.coef[7]), 1)  # the log odds ratio
+    0.5
     """
     inputs = _read(X, y, covariates, cov, missing_value, names, device, n_jobs, progress)
     home, width, count = inputs.job.features.home, inputs.job.features.shape[1], inputs.y.shape[1]
@@ -93,8 +97,8 @@ def scan(
         home,
         "Use scan_hits(X, y, top=...) or scan_hits(X, y, max_pvalue=...) to keep only the hits.",
     )
-    tests, findings = run_all(inputs.job, home)
-    if inputs.one_response:
+    tests, findings = all_tests(inputs.job, home)
+    if inputs.y.is_vector:
         tests = Tests(*(one[:, 0] for one in tests))
     return ScanResult(**tests._asdict(), **inputs.describe(findings))
 
@@ -129,6 +133,17 @@ def scan_hits(
     ScanHits
         Smallest p-value first, ties by feature and then by response. A pair that `scan` gives no
         p-value is never a hit, and does not count in `n_tests`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import screenfit as sf
+    >>> rng = np.random.default_rng(0)
+    >>> X, Y = rng.binomial(2, 0.3, (300, 500)), rng.normal(size=(300, 40))
+    >>> Y[:, 3] += X[:, 7]
+    >>> hits = sf.scan_hits(X, Y, max_pvalue=1e-8)
+    >>> hits.feature.tolist(), hits.response.tolist(), hits.n_tests
+    ([7], [3], 20000)
     """
     if top is None and max_pvalue is None:
         raise ValueError(
@@ -138,42 +153,44 @@ def scan_hits(
     most = None if top is None else check_count("top", top, 1)
     limit = 1.0 if max_pvalue is None else check_fraction("max_pvalue", max_pvalue, 5e-8)
     inputs = _read(X, y, covariates, cov, missing_value, names, device, n_jobs, progress)
-    hits = HitList(most, math.log(limit), inputs.job.features.home)
-    findings = inputs.job.run(hits.sift, hits.add)
-    return ScanHits(**hits.finish(), n_tests=hits.n_tests, **inputs.describe(findings))
+    features = inputs.job.features
+    hits = HitList(most, math.log(limit), (features.shape[1], inputs.y.shape[1]), features.home)
+    described = inputs.describe(inputs.job.run(hits.sift, hits.add, hits.log_limit))
+    inflation = inflation_factor(np.concatenate(hits.sample))
+    return ScanHits(**hits.finish(), n_tests=hits.n_tests, inflation=inflation, **described)
 
 
 class _Inputs(NamedTuple):
     job: ScanJob
-    y: Source
-    one_response: bool
-    counted_class: Any  # the class of a lone text response that counts as 1
-    terms: tuple[str, ...]  # the names of the covariates' columns, dummies included
+    y: Outcomes
 
     def describe(self, findings: ScanFindings) -> dict[str, Any]:
         """Warn of what the scan found amiss, and give the fields that both results have."""
+        job, y = self
         if findings.aliased.any():
-            aliased = [self.terms[at] for at in np.flatnonzero(findings.aliased)]
+            aliased = [job.covariates.names[at] for at in np.flatnonzero(findings.aliased)]
             warn(
                 "Left out of the covariates, being constant or a combination of earlier ones on "
                 f"the rows in use: {some(aliased)}. The results equal those without."
             )
         if findings.unfit:
-            unfit = [self.y.name_of(at) for at in sorted(findings.unfit)]
+            unfit = [y.source.name_of(at) for at in sorted(findings.unfit)]
             warn(
                 "These columns of y are constant, missing or determined by the covariates, so "
                 f"their results are NaN: {some(unfit)}."
             )
-        kinds = findings.cov.astype(str)
-        features, terms = self.job.features, len(self.terms)
-        setting = ScanSetting(
-            features.shape, features.names, terms, findings.rows, self.counted_class
-        )
+        findings.warn_of_outliers(y.source)
+        covariance, labels = job.options.covariance, None
+        if y.shape[1] == 1 and job.two_classes[0]:
+            labels = (
+                y.groups()[1] if covariance is None or y.vector().part.labels is not None else None
+            )
+        features, terms = job.features, job.covariates.terms
         return {
-            "responses": None if self.one_response else self.y.names,
-            "cov": str(kinds[0]) if (kinds == kinds[0]).all() else kinds,
-            "device": self.job.scheduler.device.name,
-            "_setting": setting,
+            "responses": None if y.is_vector else y.source.names,
+            "cov": "classical" if covariance is None else covariance.name,
+            "device": job.scheduler.device.name,
+            "_setting": ScanSetting(features.shape, features.names, terms, labels, findings),
         }
 
 
@@ -188,80 +205,20 @@ def _read(
     n_jobs: int | None,
     progress: bool,
 ) -> _Inputs:
-    check_choice("cov", cov, [None, *(name for name in COVARIANCES if name != "CR1")])
-    y = settle(y, "y")
+    check_choice("cov", cov, [None, "classical", "HC0", "HC1", "HC2", "HC3", "guarded"])
     features = in_days(read_predictors(X, missing_value, names, numeric=True))
-    outcomes = read_outcomes(y, numeric=True)
-    responses = in_days(outcomes.source)
-    if all(part.is_ordered for part in responses.parts):
-        responses = responses.with_parts([Part(outcomes.values)])
+    responses = read_outcomes(y, numeric=True)
     none = covariates is None or getattr(covariates, "shape", ())[1:] == (0,)
     given = None if none else read_features(covariates, "covariates")
     check_rows(X=features, y=responses, covariates=given)
     working = choose_device(device, features.home)
     scheduler = Scheduler(working, n_jobs, check_flag("progress", progress))
-    with responses.home.activate():
-        values, counted_class = _response_values(responses)
-    design, terms = covariate_design(given, features.shape[0])
-    job = ScanJob(features, values, design, scheduler, cov)
-    return _Inputs(job, responses, count_axes(y) == 1, counted_class, terms)
-
-
-def _response_values(y: Source) -> tuple[Array, Any]:
-    """y as an (n, m) array of numbers, and the class that counts as 1 if y is one text column."""
-    pieces, counted_class = [], None
-    for part in y.parts:
-        if part.labels is None:
-            read = part.read if part.missing_value is None else part.read_floats
-            pieces.append(read(slice(None), y.home))
-            continue
-        indicators, crowded = as_indicators(part.data)
-        if len(crowded):
-            codes = np.unique(part.data[:, crowded[0]])
-            name = y.name_of(part.positions()[crowded[0]])
-            raise ValueError(
-                f"{'y' if y.shape[1] == 1 else f'Column {name!r} of y'} has the classes "
-                f"{some(part.labels[codes[codes >= 0]])}, but must be numeric or have two classes. "
-                "Convert numbers stored as text, test one class against the rest, or use "
-                "screen(X, y)."
-            )
-        pieces.append(as_floats(indicators, MISSING_CODE))
-        if y.shape[1] == 1 and part.data.max() >= 0:
-            counted_class = part.labels[part.data.max()]
-    values = pieces[0]
-    if len(pieces) > 1:  # only host data come in several parts
-        values = np.empty(y.shape)
-        for part, piece in zip(y.parts, pieces, strict=True):
-            values[:, part.columns] = piece
-    if is_kind(values, "real floating"):
-        _check_finite(Numbers(Part(values)), y.home, "y", y.name_of)
-    return values, counted_class
-
-
-def covariate_design(covariates: Source | None, rows: int) -> tuple[Matrix, tuple[str, ...]]:
-    """Covariates as an (n, q) matrix, text as dummies, and the names of its columns."""
-    if covariates is None:
-        return Numbers(Part(np.empty((rows, 0)))), ()
-    matrix, layout = matrix_design(parse_terms(covariates, "covariates"), intercept=True)
-    if layout.width + 3 > rows:
-        raise too_few_rows(rows, layout.width)
-    with covariates.home.activate():
-        if 8 * rows * layout.width <= HELD_BYTES:  # each model reads them several times
-            matrix = Numbers(Part(matrix.read(ALL, ALL, ALL, covariates.home)[0, ...]))
-        _check_finite(matrix, covariates.home, "covariates", layout.names.__getitem__)
-    return matrix, layout.names
-
-
-def covariate_values(covariates: Source | None, rows: int) -> tuple[Array, tuple[str, ...]]:
-    """As `covariate_design`, with the matrix as one float64 array."""
-    matrix, names = covariate_design(covariates, rows)
-    home = CPU if covariates is None else covariates.home
-    with home.activate():
-        return matrix.read(ALL, ALL, ALL, home)[0, ...], names
-
-
-def _check_finite(matrix: Matrix, home: Device, argument: str, name_of: Any) -> None:
-    for rows in Scheduler(home, 1).split(matrix.shape[0], 8 * matrix.shape[1], BAND_BYTES):
-        if any_true(infinite := home.xp.isinf(matrix.read(ALL, rows, ALL, home))):
-            _, row, column = np.argwhere(to_host(infinite))[0]
-            raise infinite_cell(argument, rows.start + row, name_of(column))
+    responses.refuse_several_classes()
+    with responses.source.home.activate():
+        if is_kind(responses.values, "real floating"):
+            check_finite(responses.values, "y", responses.source.name_of)
+    with working.activate():
+        design = read_covariates(given, features.shape[0], working)
+    options = TestOptions(None if cov is None else COVARIANCES[cov])
+    job = ScanJob(features, responses.values, responses.n_classes == 2, design, scheduler, options)
+    return _Inputs(job, responses)

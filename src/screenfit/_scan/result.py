@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, device_of, stable_argsort, t_quantile, to_host
+from .._backend import Array, device_of, special, stable_argsort, t_quantile, to_host
 from .._data import check_choice, check_fraction
 from .._report import (
     SHOWN_ROWS,
@@ -21,6 +21,10 @@ from .._report import (
     plural,
 )
 from .._stats import CORRECTIONS, adjust
+from .run import SCORE, ScanFindings
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 COLUMNS = ("coef", "stderr", "tvalue", "pvalue", "log_pvalue", "correlation", "df_resid", "n_obs")
 
@@ -31,8 +35,17 @@ class ScanSetting(NamedTuple):
     shape: tuple[int, int]  # of X
     names: np.ndarray | None
     n_covariates: int
-    rows: np.ndarray  # for each response, the rows on which it and all covariates are present
-    counted_class: Any
+    classes: np.ndarray | None  # the labels of a lone response that was read as two classes
+    findings: ScanFindings
+
+
+def inflation_factor(log_pvalue: Array) -> float:
+    """The median of the tests' chi-square statistics on 1 df, over its value under the null."""
+    known = to_host(log_pvalue).ravel()
+    if not len(known := known[~np.isnan(known)]):
+        return math.nan
+    z = special("ndtri_exp", np.array([np.median(known) - math.log(2), math.log(0.25)]))
+    return float((z[0] / z[1]) ** 2)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +59,7 @@ class _Tests(Result):
     df_resid: Array
     n_obs: Array
     responses: np.ndarray | None
-    cov: str | np.ndarray
+    cov: str
     device: str
     _setting: ScanSetting
 
@@ -55,6 +68,16 @@ class _Tests(Result):
         """The column names of X, on the host; "x0", "x1" and so on if it has none."""
         return all_names(self._setting.names, self._setting.shape[1])
 
+    @property
+    def model(self) -> str | np.ndarray:
+        """Either "linear" or "logistic", or an array of those if the responses differ."""
+        kinds = np.where(self._setting.findings.tail == SCORE, "logistic", "linear")
+        return str(kinds[0]) if (kinds == kinds[0]).all() else kinds
+
+    def _is_logistic(self) -> np.ndarray:
+        """A host mask that broadcasts against `coef`."""
+        return self._setting.findings.tail == SCORE
+
     def _names_at(self, features: np.ndarray) -> np.ndarray:
         return names_at(self._setting.names, features)
 
@@ -62,25 +85,48 @@ class _Tests(Result):
         return {name: value for name, value in vars(self).items() if name != "names"}
 
     def conf_int(self, level: float = 0.95) -> Array:
-        """Intervals for `coef` from the t distribution, along a last axis of 2."""
+        """Intervals for `coef` along a last axis of 2: from t, or if logistic from the normal."""
         level, device = check_fraction("level", level, 0.95), device_of(self.coef)
         xp = device.xp
         with device.activate():
-            reach = t_quantile((1 + level) / 2, self.df_resid) * self.stderr
+            df = xp.astype(self.df_resid, xp.float64)
+            df = xp.where(device.put(self._is_logistic()), xp.inf, df)
+            reach = t_quantile((1 + level) / 2, df) * self.stderr
             reach = xp.where(xp.isnan(self.pvalue), xp.nan, reach)
             return xp.stack([self.coef - reach, self.coef + reach], axis=-1)
+
+    def _frame(self, labels: dict[str, np.ndarray]) -> "pd.DataFrame":
+        import pandas as pd
+
+        columns = labels | {name: to_host(getattr(self, name)).ravel() for name in COLUMNS}
+        if (self._setting.findings.tail == SCORE).any():
+            ends = to_host(self.conf_int())
+            logs = {"": to_host(self.coef), "_lower": ends[..., 0], "_upper": ends[..., 1]}
+            with np.errstate(over="ignore"):
+                for end, values in logs.items():
+                    ratios = np.where(self._is_logistic(), np.exp(values), np.nan)
+                    columns[f"odds_ratio{end}"] = ratios.ravel()
+        return pd.DataFrame(columns)
+
+    def _names_repeat(self) -> bool:
+        names = self._setting.names
+        return names is not None and len(set(map(str, names))) < len(names)
 
     def _labels(self, feature: np.ndarray, response: np.ndarray | None) -> dict[str, np.ndarray]:
         most = len(feature) >= self._setting.shape[1]
         labels = {"feature": self.names[feature] if most else self._names_at(feature)}
+        if self._names_repeat():
+            labels["position"] = feature
         if response is not None:
             labels["response"] = response if self.responses is None else self.responses[response]
         return labels
 
-    def _show(self, labels: dict[str, np.ndarray], at: np.ndarray, footer: list[str]) -> Table:
+    def _show(
+        self, labels: dict[str, np.ndarray], at: np.ndarray, footer: list[str], inflation: float
+    ) -> Table:
         """The tests at the flat positions `at`."""
-        (rows, width), _, covariates, used, counted_class = self._setting
-        device = device_of(self.coef)
+        (rows, width), _, covariates, classes, findings = self._setting
+        device, used = device_of(self.coef), findings.rows
         with device.activate():
             shown = {
                 name: to_host(device.xp.take(_flat(getattr(self, name)), device.put(at)))
@@ -89,13 +135,24 @@ class _Tests(Result):
         columns: dict[str, Any] = {**labels, **shown}
         columns["pvalue"] = format_pvalues(columns.pop("log_pvalue"))
         columns["n_obs"] = columns.pop("n_obs")
-        errors = self.cov if isinstance(self.cov, str) else "guarded or classical"
+        if (findings.tail == SCORE).all():
+            del columns["tvalue"]
+            with np.errstate(over="ignore"):
+                columns["odds_ratio"] = np.exp(columns["coef"])
+            columns |= {name: columns.pop(name) for name in ("pvalue", "n_obs")}
         header = [
-            f"{plural(rows, 'row')}, {plural(covariates, 'covariate term')}, "
-            f"{errors} errors, on {self.device}"
+            f"{plural(rows, 'row')}, {plural(covariates, 'covariate term')}, on {self.device}"
         ]
-        if counted_class is not None:
-            header.append(f"y is 1 for '{format_label(counted_class)}' and 0 for the other class")
+        if classes is not None:
+            first, second = map(format_label, classes.tolist())
+            header.append(f"y was read as two classes, and is 1 for '{second}' and 0 for '{first}'")
+        elif len(used) == 1:
+            header.append("y was read as numbers")
+        header += findings.describe(self.cov)
+        if not math.isnan(inflation):
+            footer.append(
+                f"The inflation factor λ is {inflation:.2f}, and would be near 1 for noise."
+            )
         if lost := rows - int(used.min()):
             most = "" if used.min() == used.max() else "up to "
             header.append(f"{most}{plural(lost, 'row')} left out for a missing y or covariate")
@@ -110,30 +167,32 @@ class ScanResult(_Tests):
     Attributes
     ----------
     coef, stderr, tvalue, pvalue, log_pvalue
-        `pvalue` is two-sided, and `log_pvalue` is its natural log, finite where it underflows.
+        `coef` is the slope, or the log odds ratio in a logistic model, and `tvalue` is its ratio
+        to `stderr`. `pvalue` is two-sided, and by default allows for noise that is not normal, so
+        it need not be the tail of `tvalue`. `log_pvalue` is finite where it underflows.
     correlation
         Of the feature and the response, with the covariates projected out of both.
     df_resid, n_obs
         The residual degrees of freedom and the rows of each fit.
     names, responses
         The column names of X, and those of y if it is a frame.
-    cov
-        The kind of standard error; an array, one for each response, if they differ.
+    model, cov
+        The kind of model and of standard error.
     """
+
+    @cached_property
+    def inflation(self) -> float:
+        """The genomic inflation factor λ. Well above 1, it suggests a missing covariate."""
+        return inflation_factor(self.log_pvalue)
 
     def adjusted(self, method: str = "bh") -> Array:
         """P-values adjusted by "bh", "holm" or "bonferroni", all tests being one family."""
         check_choice("method", method, CORRECTIONS)
         return adjust(self.pvalue, method)
 
-    def to_frame(self) -> Any:
-        """A pandas frame with a row for each feature, or for each feature and response."""
-        import pandas as pd
-
-        labels = self._labels_at(np.arange(math.prod(self.coef.shape)))
-        return pd.DataFrame(
-            labels | {name: to_host(getattr(self, name)).ravel() for name in COLUMNS}
-        )
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each test. A logistic model adds odds ratios and their 95% intervals."""
+        return self._frame(self._labels_at(np.arange(math.prod(self.coef.shape))))
 
     def plot(self, kind: str = "manhattan", *, response: Any = None, **options: Any) -> Any:
         """Draw a "manhattan" or "qq" plot, and return its Axes. `ax=` draws on one of yours.
@@ -175,11 +234,11 @@ class ScanResult(_Tests):
         if total > SHOWN_ROWS:
             footer[0] += f" These are the best {SHOWN_ROWS}; to_frame() has all."
         if untested:
-            rare = ", too rare" if "guarded" in np.atleast_1d(self.cov) else ""
+            rare = ", too rare" if self.cov == "guarded" else ""
             footer.append(
                 f"{untested:,} could not be tested: constant{rare} or determined by the covariates."
             )
-        return self._show(self._labels_at(best), best, footer)
+        return self._show(self._labels_at(best), best, footer, self.inflation)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -187,12 +246,13 @@ class ScanHits(_Tests):
     """The hits of a scan, best first, with the fields of `ScanResult` as 1-D arrays.
 
     `feature` and `response` hold each hit's positions in X and y, and `n_tests` counts all the
-    tests that were made.
+    tests that were made. `inflation` is the factor λ of an evenly spaced sample of them.
     """
 
     feature: Array
     response: Array
     n_tests: int
+    inflation: float
 
     def __len__(self) -> int:
         return int(self.feature.shape[0])
@@ -208,21 +268,21 @@ class ScanHits(_Tests):
             share = max(len(self), 1) / max(self.n_tests, 1)
             return device.xp.minimum(adjust(self.pvalue, method) / share, 1.0)
 
-    def to_frame(self) -> Any:
-        """A pandas frame with a row for each hit."""
-        import pandas as pd
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each hit. A logistic model adds odds ratios and 95% intervals."""
+        return self._frame(self._labels(to_host(self.feature), to_host(self.response)))
 
-        labels = self._labels(to_host(self.feature), to_host(self.response))
-        return pd.DataFrame(labels | {name: to_host(getattr(self, name)) for name in COLUMNS})
+    def _is_logistic(self) -> np.ndarray:
+        return super()._is_logistic()[to_host(self.response)]
 
     def _table(self) -> Table:
         count = min(len(self), SHOWN_ROWS)
-        response = to_host(self.response[:count]) if len(self._setting.rows) > 1 else None
+        response = to_host(self.response[:count]) if len(self._setting.findings.rows) > 1 else None
         footer = f"{plural(len(self), 'hit')} from {plural(self.n_tests, 'test')}."
         if len(self) > count:
             footer += f" These are the best {count}; to_frame() has all."
         labels = self._labels(to_host(self.feature[:count]), response)
-        return self._show(labels, np.arange(count), [footer])
+        return self._show(labels, np.arange(count), [footer], self.inflation)
 
 
 def _flat(array: Array) -> Array:

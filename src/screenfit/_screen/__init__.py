@@ -1,11 +1,12 @@
 """`screen` and `count_tables`: scores, tests and ranks features one at a time."""
 
 from .api import screen
-from .covariates import finite_numbers, regress_out
+from .covariates import binned_residuals, measurements
 from .job import RESULT_BYTES, ScreenJob, Target, check_feature_room, make_reading, make_scheduler
 from .methods import METHODS
+from .methods.correlation import correlation_scores
 from .methods.method import ClassMethod, Method
-from .prune import NO_PROXY, Pruner
+from .prune import NO_PROXY
 from .result import ScreenResult, Setting
 from .scores import AllScores, Findings
-from .select import KEY_TIE, KEY_UNITS, candidates, check_keep, default_size, rank
+from .select import KEY_TIE, candidates, check_keep, default_size, rank, rank_key

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Array, to_host
+from .._backend import CPU, Array, namespace, to_host
 from .._blocks import Scheduler
 from .._data import (
     Source,
@@ -17,9 +17,9 @@ from .._data import (
     check_room,
     check_rows,
     read_features,
+    read_outcomes,
     read_predictors,
     read_vector,
-    read_y,
     warn,
 )
 from .job import RESULT_BYTES, ScreenJob, check_feature_room, make_reading, make_scheduler
@@ -27,7 +27,10 @@ from .methods import METHODS
 from .prune import NO_PROXY, Pruner
 from .result import ScreenHits, ScreenResult, Setting
 from .scores import AllScores, Findings, Kept
-from .select import RULE_CORRECTIONS, BestScores, candidates, check_keep, rank
+from .select import KEY_TIE, RULE_CORRECTIONS, BestScores, candidates, check_keep, rank, rank_key
+
+MAX_PERMUTATIONS = 10_000_000
+MOSTLY_TIED = 0.5  # of the selected features
 
 
 def screen(
@@ -91,9 +94,11 @@ def screen(
     min_count : int
         A feature with fewer rows off its commonest value is not tested.
     strata : (n,) groups, optional
-        Test within these groups, such as batches, adding up the statistics and df.
+        Test within these groups, such as batches. The statistics and df are added up, and the
+        p-value also looks for an effect that the groups share (Cochran-Mantel-Haenszel).
     covariates : (n,) or (n, q), optional
-        Regressed out of a continuous y first.
+        Allowed for as in `scan`. The methods that count need a y of numbers, whose residuals they
+        rank among rows of like fitted value, breaking ties by `seed`.
     prune : float, optional
         Skip a feature whose squared association with one already selected exceeds this.
     permutations, seed : int
@@ -108,6 +113,14 @@ def screen(
     ScreenResult, or ScreenHits with `top`
         A feature that cannot be tested (constant, all missing or under `min_count`) has score 0
         and a NaN p-value. It ranks last, is never selected and does not count in `adjusted`.
+
+    Examples
+    --------
+    >>> import screenfit as sf
+    >>> X, y, active = sf.simulate(n=400, p=2000)
+    >>> result = sf.screen(X, y, keep="fwer")
+    >>> sorted(result.selected.tolist()) == active.tolist()
+    True
     """
     check_choice("method", method, METHODS)
     check_choice("rank_by", rank_by, (None, "tail", "score"))
@@ -117,10 +130,14 @@ def screen(
     options = (
         check_flag("calibrate", calibrate),
         check_count("min_count", min_count, 1),
-        None if categorical_y is None else check_flag("categorical_y", categorical_y),
         check_count("permutations", permutations, 0),
         check_count("seed", seed, 0),
     )
+    if permutations > MAX_PERMUTATIONS:
+        raise ValueError(
+            f"permutations must be at most {MAX_PERMUTATIONS:,}; got {permutations:,}. For smaller "
+            "p-values than those can give, use pvalue, which is calibrated without permutations."
+        )
     chosen = METHODS[method]
     if not chosen.has_pvalues:
         _check_needs_no_pvalues(method, keep, rank_by, permutations)
@@ -132,7 +149,7 @@ def screen(
         )
 
     features = read_predictors(X, missing_value, names, categorical, chosen.needs_numbers)
-    response = read_y(y, categorical_y, chosen.needs_numeric_y)
+    response = read_outcomes(y, categorical_y, chosen.needs_numeric_y or covariates is not None)
     groups = None if strata is None else read_vector(strata, "strata")
     given = None if covariates is None else read_features(covariates, "covariates")
     check_rows(X=features, y=response, strata=groups, covariates=given)
@@ -141,11 +158,10 @@ def screen(
     _check_size(features, scheduler, top, holds_all)
     reading = make_reading(features, bins, categorical, missing)
     job = ScreenJob(features, reading, scheduler, *options)
-    holds_all = chosen.needs_all_scores(job)
     chosen.check_source(job)
     rank_by = rank_by or chosen.rank_by
 
-    with scheduler.device.activate():
+    with scheduler.activate():
         score = partial(chosen.screen, job, response, groups, given)
         every = AllScores(features.shape[1], scheduler.device)
         if top is None:
@@ -158,6 +174,8 @@ def screen(
         ranking = rank(scores, rank_by)
         admitted, most = candidates(found, ranking, keep, rows, alpha)
         selected: Array = admitted[: min(most, admitted.shape[0])]
+        if not isinstance(keep, str):
+            _warn_of_ties(rank_key(scores, rank_by), admitted, most)
         proxy = None
         if prune is not None:
             selected, proxy = _prune(features, found, to_host(admitted), most, prune, scheduler)
@@ -219,8 +237,24 @@ def _check_size(features: Source, scheduler: Scheduler, top: int | None, holds_a
         return
     remedy = "Pass top=100_000, say, to keep only the best."
     if holds_all:
-        remedy += " That saves memory only without permutations and, for correlations, min_count."
+        remedy += " That saves memory only without permutations."
     check_feature_room(features, scheduler, RESULT_BYTES, remedy)
+
+
+def _warn_of_ties(keys: Array, admitted: Array, most: int) -> None:
+    """On very few rows many features have the same table, and only their order can part them."""
+    if not 0 < most < admitted.shape[0]:
+        return
+    xp = namespace(keys)
+    around = admitted[int(most * (1 - MOSTLY_TIED)) : min(2 * most + 1, admitted.shape[0])]
+    first, last = to_host(xp.take(keys, xp.concat([around[:1], around[-1:]]))).tolist()
+    if last - first <= KEY_TIE:
+        tied = int(xp.count_nonzero(xp.abs(keys - last) <= KEY_TIE))
+        warn(
+            f"{tied:,} features tie at the cut-off, so the order of the columns decided most of "
+            f"the {most:,} that were selected. There are too few rows to tell them apart: keep "
+            "more features, or choose by significance with keep='fdr'."
+        )
 
 
 def _warn_of_dropped(

@@ -19,9 +19,9 @@ from .._data import (
     check_rows,
     interval_labels,
     label_values,
+    read_outcomes,
     read_predictors,
     read_response,
-    read_y,
 )
 from .._report import SHOWN_ROWS, Result, Table, as_objects, plural
 from .job import ScreenJob, make_reading, make_scheduler, make_target
@@ -154,9 +154,26 @@ def count_tables(
     n_jobs: int | None = None,
     progress: bool = True,
 ) -> CountTables:
-    """Count each column's levels against the classes of y. The arguments are those of `screen`."""
+    """Count each column's levels against the classes of y.
+
+    Parameters
+    ----------
+    X, y, bins, categorical, categorical_y, missing, missing_value, names, device, n_jobs, progress
+        As in `screen`, which reads X and y in the same way.
+
+    Returns
+    -------
+    CountTables
+
+    Examples
+    --------
+    >>> import screenfit as sf
+    >>> tables = sf.count_tables({"dose": [0, 0, 1, 1, 1]}, ["ill", "well", "well", "well", "ill"])
+    >>> tables["dose"].tolist()
+    [[1, 1], [1, 2]]
+    """
     features = read_predictors(X, missing_value, names, categorical)
-    vector = read_y(y, categorical_y)
+    vector = read_outcomes(y, categorical_y).vector()
     check_rows(X=features, y=vector)
     scheduler = make_scheduler(features, device, n_jobs, progress)
     as_classes = None if categorical_y is None else check_flag("categorical_y", categorical_y)

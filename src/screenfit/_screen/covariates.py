@@ -1,28 +1,115 @@
-"""What the covariates leave of y."""
+"""Turns y into classes for a screen, and allows for covariates by way of the null model.
+
+Binning plain residuals would let the covariates back in, through ties and unequal spread. So each
+row is ranked only among rows of about the same fitted value. Those ranks are uniform whatever the
+covariates are, and tables of their bins can be calibrated and permuted like any others.
+"""
+
+import math
 
 import numpy as np
 
-from .._backend import Array, to_host
-from .._data import Vector
-from .._scan import infinite_cell, span_of
+from .._backend import CPU, to_host
+from .._blocks import Scheduler
+from .._data import Outcomes, Part, Response, Source, Vector, are_many_labels, read_response
+from .._linear import Covariates, NullModel, check_finite, fit_numbers, read_covariates
+from .._report import plural
+from .job import ScreenJob
+
+SLICE_ROWS, LEAST_SLICE_ROWS = 40, 8
+TIED_SHARE = 0.1  # if one value holds more of y, a slice must be narrow for its ranks to be fair
+ROWS_PER_PATTERN = 4
+TIE_STREAM = 0x71E5  # keeps the order of ties apart from other uses of the seed
 
 
-def finite_numbers(y: Vector) -> np.ndarray:
-    values = to_host(y.floats())
-    if np.isinf(values).any():
-        raise infinite_cell("y", int(np.isinf(values).argmax()), 0)
-    return values
-
-
-def regress_out(y: np.ndarray, design: Array) -> np.ndarray:
-    """What an intercept and the covariates leave of y; NaN where any of them is missing."""
-    design = to_host(design)
-    present = ~(np.isnan(y) | np.isnan(design).any(axis=1))
-    unit, scale = span_of(design.T, present[None, :]).project_out(y[None, None, :])
-    if np.isnan(scale).all():
+def classes_of(
+    job: ScreenJob, y: Outcomes, strata: Vector | None, covariates: Source | None
+) -> tuple[Response, list[str]]:
+    """The classes of y, or of what the covariates leave of it, and notes on how they were found."""
+    if covariates is None:
+        response = read_response(y.vector(), job.reading.bins, y.declared)
+        return response, [response.describe()]
+    values = measurements(y)
+    if values is None:
+        remedy = (
+            "method='correlation', which gives a logistic score test"
+            if y.n_classes[0] == 2
+            else "categorical_y=False if y is a measurement"
+        )
         raise ValueError(
-            f"The covariates determine y on the {present.sum():,} rows where all are present, so "
+            f"covariates need a y of numbers for this method, but y was read as "
+            f"{len(y.groups()[1]):,} classes. Pass groups as strata=, or use {remedy}."
+        )
+    design = read_covariates(covariates, len(values), CPU, strata)
+    used = design.complete & ~np.isnan(values)
+    (model,) = fit_numbers(values[:, None], design, used, Scheduler(CPU, 1))
+    if np.isnan(model.lengths[0]):
+        raise ValueError(
+            f"The covariates determine y on the {model.count:,} rows where all are present, so "
             "nothing is left to screen for. Check that y is not among them."
         )
-    # Rounding keeps rows that agree in y and the covariates tied.
-    return np.where(present, unit[0, 0].round(13) * scale[0, 0], np.nan)
+    response = binned_residuals(model, values, job.reading.bins, job.seed)
+    terms = plural(design.terms, "covariate term")
+    curves = [f"with a spline of {name}" for name in model.covariates.curve_names()]
+    return response, [response.describe(), f"{terms} regressed out of y", *curves]
+
+
+def measurements(y: Outcomes) -> np.ndarray | None:
+    """A lone y as floats on the host, unless it is two classes or the labels of more."""
+    vector = y.vector()
+    if y.n_classes[0] or (y.declared is None and are_many_labels(vector)):
+        return None
+    values = to_host(y.values).astype(float)
+    check_finite(values, "y", y.source.name_of)
+    return values[:, 0]
+
+
+def binned_residuals(model: NullModel, y: np.ndarray, bins: int, seed: int) -> Response:
+    """Bins of the residuals' percentiles within slices, for a least-squares model on the host."""
+    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(TIE_STREAM,)))
+    rows, residuals = np.flatnonzero(model.used), model.residuals[model.used, 0]
+    value_of, repeats = np.unique(y[rows], return_inverse=True, return_counts=True)[1:]
+    slices = _patterns(model.covariates, rows)
+    if slices is None:
+        size = SLICE_ROWS
+        if repeats.max() > TIED_SHARE * len(rows):
+            size = int(np.clip(math.sqrt(len(rows)), LEAST_SLICE_ROWS, SLICE_ROWS))
+        fitted = (y[rows] - y[rows].mean()) / model.lengths[0] - residuals
+        place = _ranks(np.zeros(len(rows), int), _tied(fitted), rng)
+        slices = place * max(round(len(rows) / size), 1) // len(rows)
+
+    if model.noise is not None:
+        residuals = residuals / model.noise.scales[model.noise.scale_of[0], rows]
+    alike = np.unique(slices * len(repeats) + value_of, return_inverse=True)[1]
+    shared = (np.bincount(alike, residuals) / np.bincount(alike))[alike]
+    percent = np.full(len(y), np.nan)
+    ranks = _ranks(slices, _tied(shared), rng) + rng.random(len(rows))
+    percent[rows] = 100 * ranks / np.bincount(slices)[slices]
+    return read_response(Vector(Part(percent[:, None])), bins, False)
+
+
+def _patterns(covariates: Covariates, rows: np.ndarray) -> np.ndarray | None:
+    """A number for each row's combination of covariates, unless there are too many of those."""
+    effect, patterns = covariates.effect, np.zeros(len(rows), np.int64)
+    for column in [
+        *covariates.values.T[: len(covariates.names)],
+        *([effect.codes] if effect else []),
+    ]:
+        distinct, own = np.unique(column[rows], return_inverse=True)
+        distinct, patterns = np.unique(patterns * len(distinct) + own, return_inverse=True)
+        if ROWS_PER_PATTERN * len(distinct) >= len(rows):
+            return None
+    return patterns
+
+
+def _tied(values: np.ndarray) -> np.ndarray:
+    """The values, rounded so that those which differ only by rounding errors are equal."""
+    return np.round(values * (math.pi * 1e9 / max(np.abs(values).max(), 1e-300)))
+
+
+def _ranks(slices: np.ndarray, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each value's rank from 0 within its slice, with ties broken at random."""
+    order, sizes = np.lexsort((rng.random(len(values)), values, slices)), np.bincount(slices)
+    ranks = np.empty(len(values), np.int64)
+    ranks[order] = np.arange(len(values)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return ranks

@@ -37,7 +37,6 @@ class ScreenJob:
     scheduler: Scheduler
     calibrate: bool = True
     min_count: int = 1
-    categorical_y: bool | None = None
     permutations: int = 0
     seed: int = 0
 

@@ -41,7 +41,8 @@ def under_labelings(
 ) -> Iterator[LabeledValues]:
     """Evaluate `of_tables` for each labeling and column, and add up its values over the strata.
 
-    `of_product` may give the same values, as (labelings, columns), without building the tables.
+    The values may have leading axes. `of_product` may give the same values, as (labelings,
+    columns), without building the tables.
     """
     strata = 1 if labelings.holds_out_last else tabulator.strata
     labelings = on_rows_of(group.classes, labelings, tabulator)
@@ -59,13 +60,16 @@ def under_labelings(
         if labelings.holds_out_last:
             counts, totals = counts[:, :-1, :], totals[:-1]
         tables = Tables.of_grid(group.by_level(counts), totals if group.counts_every_row else None)
-        return xp.reshape(of_tables(tables), product.inner.shape[2:])
+        values = of_tables(tables)
+        return xp.reshape(values, (*values.shape[:-1], *product.inner.shape[2:]))
 
     xp, count, is_dense = classes.device.xp, labelings.codes.shape[0], isinstance(codes, DenseCodes)
-    column_bytes = count * (16 + codes.slots * size * (4 if of_product else 40))
+    column_bytes = count * (
+        16 + codes.slots * size * (4 if of_product else 40 if strata == 1 else 100)
+    )
     column_bytes += is_dense * 8 * classes.rows
     in_stratum = [slice(first, first + size) for first in range(0, size * strata, size)]
-    in_stratum = [one for one in in_stratum if np.count_nonzero(classes.totals_on_host[one]) > 1]
+    in_stratum = [one for one in in_stratum if classes.totals_on_host[one].any()]
     for columns in tabulator.job.scheduler.split(
         codes.width, column_bytes, (32 - 16 * is_dense) << 20
     ):
@@ -121,7 +125,7 @@ def _one_by_one(
         yield (
             group.positions,
             slice(first, first + len(some)),
-            device.xp.stack([*map(evaluate, some)]),
+            device.xp.stack([*map(evaluate, some)], axis=-2),
         )
 
 

@@ -106,7 +106,10 @@ class ScreenResult(Result):
 
     @cached_property
     def enriched(self) -> np.ndarray:
-        """On the host, the class most over-represented in each feature's highest level, or None."""
+        """On the host, the class in which each feature has the highest mean, or None.
+
+        For levels in no order, it is the class most over-represented in the last of them.
+        """
         return read_only(self._classes_of(to_host(self._enriched)))
 
     def adjusted(self, method: str = "bh") -> Array:

@@ -57,6 +57,7 @@ class CountedColumns:
     levels: Levels
     classes: Classes  # of the rows that the codes have
     counts: Array | None  # (slots, classes, columns), unless there are too many slots
+    in_order: bool  # whether the levels are numbers or ordered categories
 
     @cached_property
     def codes(self) -> Codes:
@@ -92,6 +93,32 @@ class CountedColumns:
     @property
     def counts_every_row(self) -> bool:
         return self.missing_is_level or not self.missing_slots
+
+    def level_values(self, level_totals: Array) -> Array:
+        """Values (levels, columns) whose mean says in which class a column is high.
+
+        Levels in order count up from the lowest: by their values, or by their places if they are
+        bins. A level for missing values is one below the others. In no order, only the last counts.
+        """
+        device, count = self.classes.device, level_totals.shape[0]
+        xp, place = device.xp, device.arange(count, dtype=device.xp.float64)[:, None]
+        if count <= 2:
+            return xp.broadcast_to(place, level_totals.shape)
+        if not self.in_order:
+            last = xp.max(xp.where(level_totals > 0, place, 0.0), axis=0)
+            return xp.astype(place == last, xp.float64)
+        added = int(self.missing_is_level and self.missing_slots > 0)
+        values = xp.astype(self.levels.lowest[: count - added, :], xp.float64)
+        values = values - values[:1, :]
+        values = xp.where(
+            ~self.levels.binned & (values[-1, :] < 1e290), values, place[: count - added, :]
+        )
+        if added:
+            lowest = xp.min(xp.where(level_totals[1:, :] > 0, values, values[-1, :]), axis=0)
+            values = xp.concat(
+                [xp.zeros_like(lowest)[None, :], xp.maximum(values - lowest, 0.0) + 1]
+            )
+        return xp.broadcast_to(values, level_totals.shape)
 
     def by_level(self, counts: Array) -> Array:
         """Counts by slot as counts by level. Missing values are left out or come first."""
@@ -156,6 +183,7 @@ class Tabulator:
             Levels(shared, shared, device.zeros(1, device.xp.bool)),
             self.classes,
             counts,
+            _in_order(block.part),
         )
         return counted, others
 
@@ -186,14 +214,21 @@ class Tabulator:
             make_codes, counts = some.count(levels, missing_slots)
             as_level, classes = reading.missing_is_level, some.classes
             return CountedColumns(
-                positions[at], make_codes, missing_slots, as_level, levels, classes, counts
+                positions[at],
+                make_codes,
+                missing_slots,
+                as_level,
+                levels,
+                classes,
+                counts,
+                _in_order(part),
             )
 
         rest = np.arange(len(positions))
         if as_levels.any():
             few = to_host(few_values(ordered, scheduler.device.put(as_levels), False)[1])
             many, rest = rest[as_levels & ~few], rest[~as_levels | few]
-            row_bytes = MANY_LEVEL_ROW_BYTES + 8 * (self.strata - 1)
+            row_bytes = MANY_LEVEL_ROW_BYTES * min(self.strata, 2)
             for some in scheduler.split(len(many), self.classes.rows * row_bytes, SORTED_BYTES):
                 at = many[some]
                 levels = read_levels(ordered.take(at), reading.bins, as_levels[at], False)
@@ -233,6 +268,10 @@ class Tabulator:
         most = FEW_LEVELS if any_values else MAX_WHOLE_LEVELS
         values = block.common_values(most, not any_values, self.classes.count)
         return values[np.argsort(~is_missing(values, block.part.missing_value), kind="stable")]
+
+
+def _in_order(part: Part) -> bool:
+    return part.labels is None or part.is_ordered
 
 
 def _group_by_levels(levels: np.ndarray, classes: int) -> Iterator[np.ndarray]:

@@ -2,4 +2,15 @@
 
 from .calibration import Calibration, TableTest
 from .multiplicity import CORRECTIONS, adjust, adjust_rising
+from .pooled import PooledTest, pooled_cells
+from .score_tails import (
+    COEFFICIENT_BINS,
+    BernoulliSums,
+    Bins,
+    NoiseTables,
+    ResampledSums,
+    bin_rows,
+    solve_saddlepoint,
+    two_sided_log_tail,
+)
 from .tables import Tables, lookup_sum, most_enriched, pearson

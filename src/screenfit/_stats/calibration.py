@@ -12,7 +12,7 @@ from .tables import CountTerms, Tables
 from .thin import SMOOTH_FLOOR, thin_log_tail
 from .thin.margins import MarginMemo, Margins
 from .thin.nulls import build_nulls
-from .thin.strata import MAX_DF, SummedNulls, pooled_log_tail
+from .thin.strata import MAX_DF, SummedNulls
 
 THICK_COUNT = 20.0  # with this much expected in every cell, the chi-square tail is sharp
 SMALL_TABLE = 200
@@ -65,8 +65,6 @@ class Calibration:
             smooth = log_tail if tables.strata == 1 else _widened_tail(g, tail_df, scale)
             test = test._replace(log_pvalue=xp.maximum(smooth, log_probability + SMOOTH_FLOOR))
             log_pvalue = self._sharpen(tables, test, mean, log_probability)
-        if (pooled := pooled_log_tail(tables)) is not None:
-            log_tail, log_pvalue = (_either(one, *pooled) for one in (log_tail, log_pvalue))
         return TableTest(g, df, scale, log_tail, xp.minimum(log_pvalue, 0.0))
 
     def _sharpen(
@@ -104,12 +102,6 @@ class Calibration:
             else:
                 own = np.maximum(self.sums.log_tail(margins, g, mean, smooth), floor)
         return put_columns(test.log_pvalue, features, device.put(own))
-
-
-def _either(log_tail: Array, applies: Array, other: Array) -> Array:
-    """Bonferroni's test with two chances, where the other applies."""
-    xp = namespace(log_tail)
-    return xp.where(applies, xp.minimum(log_tail, other) + math.log(2), log_tail)
 
 
 def _widened_tail(g: Array, df: Array, scale: Array) -> Array:

@@ -39,6 +39,8 @@ class Tables:
     that occur, and `keys` says which: level * classes + class.
 
     With strata there is a table for each stratum and feature, the first stratum's tables first.
+    If they have keys, each numbers just the levels that occur in it, and `shared_levels` says which
+    of the feature's levels each cell has.
     """
 
     cells: Array  # (cells, tables)
@@ -47,6 +49,7 @@ class Tables:
     keys: Array | None = None
     strata: int = 1
     stratum_totals: Array | None = None  # (classes, strata), if all features share them
+    shared_levels: Array | None = None
 
     @classmethod
     def of_grid(cls, counts: Array, class_totals: Array | None, strata: int = 1) -> "Tables":
@@ -90,11 +93,17 @@ class Tables:
         keys = codes * count + (by_row // count * grid + by_row % count)
         keys, cells = count_runs(xp.where(counted, keys, -1))
         cells, keys = xp.where(keys >= 0, cells, 0), xp.maximum(keys, 0)
+        shared_levels = keys // count
         if strata > 1:
             cells, keys = _side_by_side(cells, keys % grid, keys // grid, strata)
+            shared_levels = keys // count
+            rises = xp.astype(shared_levels[1:, :] > shared_levels[:-1, :], xp.int64)
+            keys = xp.cumulative_sum(rises, axis=0, include_initial=True) * count + keys % count
+            levels = cells.shape[0]
         shared = None if class_totals is None else xp.reshape(class_totals, (strata, -1)).T
         own = _add_up(cells, keys % count, count) if shared is None or strata > 1 else shared
-        return cls(cells, _add_up(cells, keys // count, levels), own, keys, strata, shared)
+        level_totals = _add_up(cells, keys // count, levels)
+        return cls(cells, level_totals, own, keys, strata, shared, shared_levels)
 
     @property
     def width(self) -> int:
@@ -107,6 +116,15 @@ class Tables:
             return values
         xp = namespace(values)
         return xp.sum(xp.reshape(values, (*values.shape[:-1], self.strata, -1)), axis=-2)
+
+    @cached_property
+    def pooled_level_totals(self) -> Array:
+        """(levels, features) rows in each level, over all strata."""
+        if self.shared_levels is None or self.strata == 1:
+            return self.total(self.level_totals)
+        xp, shape = namespace(self.cells), (-1, self.width // self.strata)
+        levels = xp.reshape(self.shared_levels, shape)
+        return _add_up(xp.reshape(self.cells, shape), levels, int(xp.max(levels)) + 1)
 
     @cached_property
     def n_obs(self) -> Array:
@@ -134,22 +152,15 @@ class Tables:
         by_level = xp.astype(take(self.level_totals, keys // count, axis=0), xp.float64)
         return by_level * xp.astype(take(self.class_totals, keys % count, axis=0), xp.float64)
 
-    def row(self, level: Array) -> Array:
-        """(classes, features) counts of one given level of each feature."""
-        xp, count = namespace(self.cells), self.class_totals.shape[0]
-        if self.keys is not None:
-            wanted = xp.where(self.keys // count == level, self.cells, 0)
-            return _add_up(wanted, self.keys % count, count)
-        return level_row(self.grid(), level)
-
-
-@fusable("counts", when=lambda grid, level: is_large(grid.size, 1 << 18))
-def level_row(grid: Array, level: Array) -> Array:
-    """`out[k, j] = grid[level[j], k, j]`."""
-    xp, row = namespace(grid), grid[-1, ...]
-    for at in range(int(xp.min(level)), grid.shape[0] - 1):
-        row = xp.where(level == at, grid[at, ...], row)
-    return row
+    def class_sums(self, values: Array) -> Array:
+        """(classes, tables) sums over the rows, of a value (levels, features) for each level."""
+        xp, count = namespace(values), self.class_totals.shape[0]
+        if self.keys is None or self.shared_levels is None:
+            values = xp.tile(values, (1, self.strata))
+            return xp.sum(xp.astype(self.grid(), xp.float64) * values[:, None, :], axis=0)
+        levels = xp.reshape(self.shared_levels, (-1, values.shape[1]))
+        own = xp.reshape(xp.take_along_axis(values, levels, axis=0), self.cells.shape)
+        return _sum_at(own * xp.astype(self.cells, xp.float64), self.keys % count, count)
 
 
 def _side_by_side(cells: Array, keys: Array, stratum: Array, strata: int) -> tuple[Array, Array]:
@@ -180,14 +191,20 @@ def count_runs(values: Array) -> tuple[Array, Array]:
     return xp.take_along_axis(ordered, last, axis=0), counts
 
 
-def _add_up(weights: Array | None, index: Array, size: int) -> Array:
-    """(size, columns) int32 totals of the weights (or counts) at each index, column by column."""
+def _sum_at(weights: Array | None, index: Array, size: int) -> Array:
+    """(size, columns) totals of the weights (or counts) at each index, column by column."""
     device = device_of(index)
     xp, width = device.xp, index.shape[1]
     flat = xp.reshape(index * width + device.arange(width), (-1,))
     if weights is not None:
         weights = xp.astype(xp.reshape(weights, (-1,)), xp.float64)
-    return xp.reshape(xp.astype(sum_by(flat, size * width, weights), xp.int32), (size, width))
+    return xp.reshape(sum_by(flat, size * width, weights), (size, width))
+
+
+def _add_up(counts: Array | None, index: Array, size: int) -> Array:
+    """`_sum_at`, as int32."""
+    xp = namespace(index)
+    return xp.astype(_sum_at(counts, index, size), xp.int32)
 
 
 class Likelihood(NamedTuple):
@@ -287,24 +304,27 @@ def pearson(tables: Tables) -> Array:
     )
 
 
-def most_enriched(tables: Tables, level: Array) -> Array:
-    """The class with the most rows in the given level, relative to what independence predicts."""
-    if tables.strata == 1:
-        return first_largest_ratio(tables.row(level), tables.class_totals)
-    xp = namespace(level)
-    row = tables.row(xp.tile(level, (tables.strata,)))
-    in_level = xp.astype(xp.sum(row, axis=0, dtype=row.dtype), xp.float64)
-    expected = xp.astype(tables.class_totals, xp.float64) * (
-        in_level / xp.astype(xp.maximum(tables.n_obs, 1), xp.float64)
-    )
-    # In fixed point, a tie between classes falls the same way in any order of addition.
-    units = xp.astype(expected * 2.0**30 + 0.5, xp.int64)
-    return first_largest_ratio(tables.total(row), tables.total(units))
+def most_enriched(tables: Tables, values: Array) -> Array:
+    """The class with the highest mean of a value (levels, features) that each level has.
+
+    The values are not negative. With strata, each row is compared with its own stratum's mean.
+    """
+    if tables.strata == 1 and tables.keys is None:
+        return highest_mean(tables.grid(), values, tables.class_totals)
+    xp, sums = namespace(values), tables.class_sums(values)
+    totals = xp.astype(tables.class_totals, xp.float64)
+    mean = xp.sum(sums, axis=0) / xp.maximum(xp.sum(totals, axis=0), 1.0)
+    excess, totals = tables.total(sums - totals * mean), tables.total(totals)
+    # Rounded, so that a tie between classes falls the same way in any order of addition.
+    excess = xp.round(excess / totals * (2.0**30 / xp.maximum(xp.max(values, axis=0), 1e-290)))
+    return xp.argmax(xp.where(totals > 0, excess, -xp.inf), axis=0)
 
 
-@fusable("counts", when=lambda top, bottom: is_large(top.size, 1 << 17))
-def first_largest_ratio(top: Array, bottom: Array) -> Array:
-    """For each column, the first row with the largest `top / bottom`. 0 / 0 counts as 0."""
-    xp = namespace(top)
-    bottom = xp.astype(bottom, xp.float64)
-    return xp.argmax(xp.astype(top, xp.float64) / xp.where(bottom > 0, bottom, 1.0), axis=0)
+@fusable("counts", when=lambda grid, *_: is_large(grid.size, 1 << 18))
+def highest_mean(grid: Array, values: Array, class_totals: Array) -> Array:
+    """For each table, the first class with the highest mean value. 0 / 0 counts as 0."""
+    xp = namespace(grid)
+    sums = xp.astype(grid[0, ...], xp.float64) * values[0, :]
+    for level in range(1, grid.shape[0]):
+        sums += xp.astype(grid[level, ...], xp.float64) * values[level, :]
+    return xp.argmax(sums / xp.astype(xp.maximum(class_totals, 1), xp.float64), axis=0)

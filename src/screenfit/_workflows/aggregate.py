@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._screen import NO_PROXY
-from .split_fits import SplitTests
+from .._stats import adjust
+from .held_out import FeatureTests
+from .terms import Terms
 
 LEAST_QUANTILE = 0.05
 
@@ -16,9 +18,10 @@ class Verdict(NamedTuple):
     """What is kept of one split."""
 
     selected: np.ndarray
-    tests: SplitTests
-    skipped: np.ndarray
-    stand_ins: np.ndarray
+    terms: Terms
+    tests: FeatureTests
+    skipped: np.ndarray  # near copies of a selected feature
+    stand_ins: np.ndarray  # that feature, for each of them
 
 
 class Combined(NamedTuple):
@@ -27,16 +30,9 @@ class Combined(NamedTuple):
     selected: np.ndarray
     log_pvalue: np.ndarray
     frequency: np.ndarray
-    coef: np.ndarray
-
-
-def log_holm(log_pvalue: np.ndarray) -> np.ndarray:
-    """Holm's adjustment in logs, which cannot underflow. What was not tested gets p = 1."""
-    order = np.argsort(log_pvalue)[: np.count_nonzero(~np.isnan(log_pvalue))]
-    adjusted = np.zeros(len(log_pvalue))
-    stepped = log_pvalue[order] + np.log(np.arange(len(order), 0, -1))
-    adjusted[order] = np.minimum(np.maximum.accumulate(stepped), 0.0)
-    return adjusted
+    coef: np.ndarray  # these three are medians over the splits that have them
+    stderr: np.ndarray
+    df: np.ndarray
 
 
 def combine(verdicts: Sequence[Verdict]) -> Combined:
@@ -51,7 +47,8 @@ def combine(verdicts: Sequence[Verdict]) -> Combined:
         listed, return_index=True, return_inverse=True, return_counts=True
     )
     starts = np.cumsum(times) - times
-    adjusted = np.concatenate([log_holm(one.tests.log_pvalue) for one in verdicts])
+    adjusted = np.concatenate([adjust(one.tests.log_pvalue, "holm", logs=True) for one in verdicts])
+    adjusted[np.isnan(adjusted)] = 0.0  # what was not tested has p = 1
     ordered = adjusted[np.lexsort((adjusted, feature))]
     log_pvalue = ordered
     if splits > 1:
@@ -61,13 +58,16 @@ def combine(verdicts: Sequence[Verdict]) -> Combined:
         counts = k >= LEAST_QUANTILE * splits - 1e-9
         np.minimum.at(log_pvalue, np.sort(feature)[counts], scaled[counts])
 
-    coef = np.concatenate([one.tests.coef for one in verdicts])
-    known = np.bincount(feature[~np.isnan(coef)], minlength=len(selected))
-    coef = coef[np.lexsort((coef, feature))]  # NaN last
-    median = (coef[starts + np.maximum(known - 1, 0) // 2] + coef[starts + known // 2]) / 2
+    def median(field: str) -> np.ndarray:
+        values = np.concatenate([getattr(one.tests, field) for one in verdicts])
+        known = np.bincount(feature[~np.isnan(values)], minlength=len(selected))
+        values = values[np.lexsort((values, feature))]  # NaN last
+        return (values[starts + np.maximum(known - 1, 0) // 2] + values[starts + known // 2]) / 2
+
     # Rounded, so that p-values tied by Holm's steps fall in the same order on every device.
     order = np.lexsort((first, -times, log_pvalue.round(8)))
-    return Combined(selected[order], log_pvalue[order], times[order] / splits, median[order])
+    medians = (median(field)[order] for field in ("coef", "stderr", "df"))
+    return Combined(selected[order], log_pvalue[order], times[order] / splits, *medians)
 
 
 def proxies(verdicts: Sequence[Verdict], width: int) -> np.ndarray:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, to_host
-from .._ols import OLSResult
+from .._backend import Array, device_of, t_quantile, to_host
+from .._data import check_fraction
+from .._ols import LogitResult, OLSResult
 from .._report import (
     SHOWN_ROWS,
     Formatted,
@@ -18,6 +19,9 @@ from .._report import (
     plural,
 )
 from .._screen import NO_PROXY, ScreenResult
+from .model import SplitModel
+
+SHOWN_DOUBTFUL = 3
 
 
 class FirstSplit(NamedTuple):
@@ -39,16 +43,18 @@ class ScreenFitResult(Result):
         For each input feature, adjusted for the whole family; 1 if it was not selected or tested.
     frequency
         For each input feature, the share of splits that selected it.
-    coef
-        For each input feature, its coefficient (the median, over the splits that fitted it). NaN
-        if it was not fitted, or has several dummies: see `fit` for those.
+    coef, stderr
+        For each input feature, its coefficient and standard error (the medians, over the splits
+        that fitted it). NaN if it was not fitted, or has several dummies: see `fit` for those.
+        In a logistic model the coefficient is a log odds ratio.
     proxy
-        For each input feature, the one that stands for it if it was pruned, and otherwise -1.
+        For each input feature, the finding that it is a rival of, or the selected feature that it
+        nearly repeats, and otherwise -1.
     selected, significant
         Positions of the features that any split selected, smallest p-value first, and of those
         with `pvalue <= alpha`.
     screen, fit
-        The two steps of the first split, with p-values that are not adjusted.
+        The first split's first round and its model, with p-values that are not adjusted.
     screening_rows, fitting_rows
         The positions of the rows that those two steps used.
     """
@@ -57,16 +63,18 @@ class ScreenFitResult(Result):
     log_pvalue: Array
     frequency: Array
     coef: Array
+    stderr: Array
     proxy: Array
     selected: Array
     significant: Array
     screen: ScreenResult
-    fit: OLSResult
     screening_rows: Array
     fitting_rows: Array
     splits: int
     alpha: float
     device: str
+    _df: np.ndarray  # of the interval of each of `selected`
+    _model: SplitModel
     _first: FirstSplit
     _header: tuple[str, ...]
     _footer: tuple[str, ...]
@@ -75,6 +83,27 @@ class ScreenFitResult(Result):
     def names(self) -> np.ndarray:
         """The column names on the host; "x0", "x1" and so on if X has none."""
         return self.screen.names
+
+    @property
+    def fit(self) -> OLSResult | LogitResult:
+        """The first split's model of the covariates and the selected terms, on its fitting rows."""
+        return self._model.fit
+
+    def predict(self, X_new: Any, covariates: Any = None) -> Array:
+        """What `fit` predicts for new rows that have the columns of X: means, or probabilities.
+
+        Frames are matched by name. A missing value, or a label that the fit never saw, is filled as
+        in the fit. A model with covariates needs them for the new rows too.
+        """
+        return self._model.predict(X_new, covariates)
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Intervals (features, 2) for `coef`. They hold one at a time, not for the whole family."""
+        level, df = check_fraction("level", level, 0.95), np.full(self.coef.shape[0], np.nan)
+        df[to_host(self.selected)] = self._df
+        reach = t_quantile((1 + level) / 2, df) * to_host(self.stderr)
+        with (home := device_of(self.coef)).activate():
+            return home.put(to_host(self.coef)[:, None] + reach[:, None] * [-1, 1])
 
     def to_frame(self) -> Any:
         """A pandas frame with a row for each feature, in input order.
@@ -95,6 +124,8 @@ class ScreenFitResult(Result):
                 "log_pvalue": to_host(self.log_pvalue),
                 "frequency": frequency,
                 "coef": to_host(self.coef),
+                "stderr": to_host(self.stderr),
+                **dict(zip(("lower", "upper"), to_host(self.conf_int()).T, strict=True)),
                 "terms": first.terms,
                 "raw_pvalue": np.exp(first.log_pvalue),
                 "alone_pvalue": np.exp(first.log_alone),
@@ -113,39 +144,39 @@ class ScreenFitResult(Result):
 
     def _table(self) -> Table:
         hits, chosen = self.significant.shape[0], self.selected.shape[0]
-        best = to_host(self.selected)[: min(max(SHOWN_ROWS, hits), 2 * SHOWN_ROWS)]
+        best = to_host(self.selected)[: min(hits or SHOWN_DOUBTFUL, 2 * SHOWN_ROWS)]
         first, proxy = self._of_first_split(best), to_host(self.proxy)
-        coef = to_host(self.coef)[best]
+        effects = np.c_[to_host(self.coef), to_host(self.conf_int())][best]
+        effect = "coef"
+        if isinstance(self.fit, LogitResult):
+            effect, effects = "odds_ratio", np.exp(np.minimum(effects, 700.0))
         columns: dict[str, Any] = {"feature": self.screen._names_at(best)}
+        for name, values in zip((effect, "2.5%", "97.5%"), effects.T.tolist(), strict=True):
+            columns[name] = [Formatted("" if one != one else format_cell(one, 3)) for one in values]
+        columns["pvalue"] = format_pvalues(to_host(self.log_pvalue)[best])
+        footer = ["pvalue allows for the search through all features."]
         if self.splits > 1:
             columns["frequency"] = to_host(self.frequency)[best]
-        elif (first.terms != 1).any():
-            columns["terms"] = first.terms
-        if not np.isnan(coef).all():
-            columns["coef"] = _without_nan([format_cell(one) for one in coef.tolist()])
-        columns["pvalue"] = format_pvalues(to_host(self.log_pvalue)[best])
-        if self.splits == 1:
-            columns["raw_pvalue"] = _without_nan(format_pvalues(first.log_pvalue))
-        columns["alone_pvalue"] = _without_nan(format_pvalues(first.log_alone))
+            footer[0] += " frequency is the share of splits that chose one."
         copies = [self.screen._names_at(np.flatnonzero(proxy == one)) for one in best]
         if any(map(len, copies)):
             columns["stands_for"] = [_listed(names) for names in copies]
-
-        raw = "the others are not" if self.splits == 1 else "alone_pvalue (first split) is not"
-        footer = [f"pvalue is adjusted for the whole family of features; {raw}.", *self._footer]
-        if len(best) < chosen:
-            footer.insert(0, f"The best {len(best)} of {chosen:,} selected; to_frame() has all.")
-        title = (
-            f"Screen and fit: {hits:,} of {plural(len(proxy), 'feature')} significant at "
-            f"{self.alpha:g}"
-        )
-        return Table(title, self._header, columns, footer)
+            footer.append(
+                "The data cannot tell a feature from those it stands for: any may be the cause."
+            )
+        if np.isnan(effects[:, 0]).any() and (first.terms > 1).any():
+            footer.append("A feature without one effect has several dummies; see fit.")
+        if not hits and chosen:
+            footer.insert(
+                0, f"None is significant. These are the best of the {chosen:,} that were tested."
+            )
+        elif len(best) < chosen:
+            footer.insert(0, f"{chosen - len(best):,} more were tested; to_frame() has all.")
+        among = plural(len(proxy), "feature")
+        title = f"Screen and fit: {hits:,} of {among} significant at {self.alpha:g}"
+        return Table(title, self._header, columns, [*footer, *self._footer])
 
 
 def _listed(names: np.ndarray) -> str:
     more = f" and {len(names) - 2:,} more" if len(names) > 3 else ""
     return ", ".join(map(format_label, names[:2] if more else names)) + more
-
-
-def _without_nan(cells: list[Any]) -> list[Formatted]:
-    return [Formatted("" if cell == "NaN" else cell) for cell in cells]

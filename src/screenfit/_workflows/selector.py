@@ -51,6 +51,13 @@ class Screener(SelectorMixin, BaseEstimator):
         The whole result, with its ranking, table and plots.
     n_features_in_, feature_names_in_
         As in scikit-learn.
+
+    Examples
+    --------
+    >>> import screenfit as sf
+    >>> X, y, _ = sf.simulate(n=200, p=500)
+    >>> sf.Screener(keep=5).fit_transform(X, y).shape
+    (200, 5)
     """
 
     def __init__(

@@ -49,6 +49,13 @@ def simulate(
     -------
     X, y, active
         A named tuple of NumPy arrays.
+
+    Examples
+    --------
+    >>> import screenfit as sf
+    >>> X, y, active = sf.simulate(n=100, p=500)
+    >>> X.shape, y.shape
+    ((100, 500), (100,))
     """
     rates = _probabilities("probabilities", probabilities)
     if rates.ndim != 2 or len(rates) < 2:
@@ -105,6 +112,13 @@ def selection_metrics(result: Any, active: Any) -> dict[str, float]:
         `keep="ratio"`. MS: its size. dc and di: how many in it are active, and are not. CZ: the
         share of inactive features left out. IZ: the share of active features left out. CP1: 1 if
         it holds every active feature. CP2: the share of them that it holds.
+
+    Examples
+    --------
+    >>> import screenfit as sf
+    >>> X, y, active = sf.simulate(n=2000, p=500)
+    >>> sf.selection_metrics(sf.screen(X, y), active)["MMS"] == len(active)
+    True
     """
     if not hasattr(result, "ranking"):
         raise TypeError(f"result must come from screen(X, y); got a {type(result).__name__}.")

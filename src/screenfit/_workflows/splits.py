@@ -1,157 +1,207 @@
-"""Divides the rows in two, and prepares y for screening from the screening rows alone."""
+"""Runs the splits of `screen_and_fit`, and puts together what they found."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import f_tail, to_host
-from .._data import MISSING_CODE, Part, Response, Source, Vector, as_numbers, read_response, some
-from .._linear import MIN_MINOR_COUNT
+from .._backend import CPU, Array, to_host
+from .._blocks import Scheduler
+from .._data import some
+from .._linear import Covariance
 from .._report import plural
-from .._scan import covariate_values
-from .._screen import Target, finite_numbers, regress_out
+from .._screen import NO_PROXY, Findings, ScreenResult, Setting, candidates, rank
+from .aggregate import Verdict, combine, proxies
+from .components import Components, find_components
+from .filling import Filling
+from .held_out import HeldOut
+from .model import fit_model
+from .result import FirstSplit, ScreenFitResult
+from .rivals import Finding, find_rivals
+from .rounds import Rounds
+from .selection import Selection
 
-MIN_CLUSTERS = 2 * MIN_MINOR_COUNT + 2  # so that each half has enough for a feature to vary
-RISK_GROUPS = 4
-RISK_LEVEL = 0.01  # strata cost power, so the covariates must first show that they matter
-STREAM = 0x5F17  # keeps the splits apart from data that were simulated with the same seed
-
-
-@dataclass(frozen=True)
-class Split:
-    screening: np.ndarray  # positions of rows, rising
-    fitting: np.ndarray
-
-
-@dataclass(frozen=True)
-class Study:
-    """All that is known of the rows apart from X, on the host."""
-
-    y: np.ndarray  # as it is fitted
-    classes: Response | None  # None if y is to be cut into intervals
-    covariates: np.ndarray
-    covariate_names: tuple[str, ...]
-    clusters: np.ndarray | None
-    usable: np.ndarray  # the rows on which none of these is missing
-    bins: int
-    note: str  # how y is fitted
-
-    def split(self, seed: int, number: int) -> Split:
-        """Line the rows or clusters up by class, ties at random, and deal them out in pairs."""
-        rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(STREAM, number)))
-        rows = self.usable
-        classes = np.zeros(len(rows), int) if self.classes is None else self.classes.codes[rows]
-        if self.clusters is None:
-            order = rng.permutation(len(rows))
-            narrow = classes.astype(np.min_scalar_type(classes.max()))  # these sort by radix
-            screened = np.zeros(len(rows), bool)
-            screened[order[np.argsort(narrow[order], kind="stable")[1::2]]] = True
-        else:
-            cluster = self.clusters[rows]
-            sizes, totals = np.bincount(cluster), np.bincount(cluster, classes)
-            order = np.lexsort((rng.random(len(sizes)), sizes, totals))
-            firsts = np.arange(len(sizes) % 2, len(sizes), 2)
-            screened = np.isin(cluster, order[firsts + rng.integers(2, size=len(firsts))])
-        return Split(rows[screened], rows[~screened])
-
-    def seen(self, split: Split) -> np.ndarray:
-        """y as the screen may see it: NaN off the screening rows."""
-        y = np.full(len(self.y), np.nan)
-        y[split.screening] = self.y[split.screening]
-        return y
-
-    def target(self, split: Split) -> tuple[Target, str]:
-        """The classes to screen against, and a note on what became of the covariates."""
-        y, terms = self.seen(split), plural(self.covariates.shape[1], "covariate term")
-        adjusted = bool(self.covariates.shape[1] and np.ptp(y[split.screening]))
-        left = regress_out(y, self.covariates) if adjusted else y
-        if self.classes is None:
-            response = read_response(as_vector(left), self.bins, False)
-            return Target(response, None, 1), f"{terms} regressed out of y" * adjusted
-        codes = np.where(np.isnan(y), MISSING_CODE, self.classes.codes)
-        response = Response(codes, self.classes.labels, False)
-        if not (adjusted and _explained(y, left, self.covariates.shape[1])):
-            return Target(response, None, 1), ""
-        # A class has no residual to cut, so rows are compared with rows of like expected y.
-        expected = ((y - left) / np.nanstd(y)).round(8)
-        strata = read_response(as_vector(expected), RISK_GROUPS, False)
-        count = len(strata.labels)
-        return Target(response, strata.codes, count), f"tested within {count} strata of {terms}"
+MOST_SPLITS = 64  # that share their passes over X
+ROW_BYTES = 400  # of work space, for each row of each of those splits
 
 
-def as_vector(values: np.ndarray) -> Vector:
-    return Vector(Part(values[:, None]))
+class Prepared(NamedTuple):
+    """A split's fitting rows, with the missing values filled."""
+
+    held_out: HeldOut
+    filling: Filling
+    design: np.ndarray  # the covariates, and then the selected terms
+    controls: np.ndarray  # the covariates, their curves and the principal components
+
+    @classmethod
+    def of(
+        cls, selection: Selection, components: Components, covariance: Covariance | None
+    ) -> "Prepared":
+        study, rows = selection.study, selection.split.fitting
+        design = np.c_[study.covariates, selection.terms.columns(selection.cells)]
+        filling = Filling.of(design[study.usable])
+        controls = study.covariates
+        if controls.shape[1] and selection.features:
+            controls = study.null_model(rows).covariates.values
+        controls = np.c_[controls, components.without(selection.features, selection.cells)][rows]
+        clusters = None if study.clusters is None else selection.fitting_units.codes
+        return cls(
+            HeldOut(study.y[rows], clusters, covariance),
+            filling,
+            filling.fill(design[rows]),
+            controls,
+        )
+
+    def columns(self, selection: Selection) -> np.ndarray:
+        return self.design[:, selection.study.covariates.shape[1] :]
 
 
-def _explained(y: np.ndarray, residuals: np.ndarray, terms: int) -> bool:
-    rows, rss = int(np.count_nonzero(~np.isnan(y))), np.nansum(residuals**2)
-    df = max(rows - terms - 1, 1)
-    fvalue = (rows * np.nanvar(y) / rss - 1) * df / terms
-    return bool(f_tail(np.array([fvalue]), terms, df)[0][0] < RISK_LEVEL)
+def run_splits(
+    rounds: Rounds, covariance: Covariance | None, count: int, missing_value: object
+) -> ScreenFitResult:
+    study, source, scheduler = rounds.study, rounds.job.source, rounds.job.scheduler
+    size = int(np.clip(CPU.work_bytes() // (ROW_BYTES * len(study.y)), 1, MOST_SPLITS))
+    on_host, verdicts = Scheduler(CPU, scheduler.workers, scheduler.progress), list[Verdict]()
 
+    def verdict(selection: Selection) -> Verdict:
+        own = Prepared.of(selection, components, covariance)
+        tests = own.held_out.test(own.controls, own.columns(selection), selection.terms)
+        copies = np.array(list(selection.copies.items()), np.int64).reshape(-1, 2).T
+        return Verdict(np.array(selection.features, np.int64), selection.terms, tests, *copies)
 
-def read_study(
-    y: Vector,
-    covariates: Source | None,
-    clusters: Vector | None,
-    bins: int,
-    categorical_y: bool | None,
-) -> Study:
-    values, note = _fitted_values(y, categorical_y)
-    design, names = covariate_values(covariates, len(values))
-    design = to_host(design)
-    present = ~(np.isnan(values) | np.isnan(design).any(axis=1))
-    codes = None
-    if clusters is not None:
-        codes = clusters.groups()[0]
-        present &= codes != MISSING_CODE
-        codes[present] = np.unique(codes[present], return_inverse=True)[1]
-    usable = np.flatnonzero(present)
-    _check_size(len(usable), len(values), len(names), None if codes is None else codes[usable])
-    _check_varies(values[usable])
-    response = read_response(y, bins, categorical_y)
+    for start in range(0, count, size):
+        splits = [study.split(rounds.job.seed, at) for at in range(start, min(start + size, count))]
+        found, own_kinds, selections = rounds.select(splits)
+        if not start:
+            screened, kinds, first = found, own_kinds, selections[0]
+            components = find_components(source, kinds.is_text, study.usable)
+        verdicts += on_host.run(verdict, selections)
 
-    return Study(
-        values, None if response.binned else response, design, names, codes, usable, bins, note
+    combined, width, home = combine(verdicts), source.shape[1], source.home
+    significant = combined.selected[np.exp(combined.log_pvalue) <= rounds.alpha]
+    findings = [_as_first_coded(position, verdicts) for position in significant.tolist()]
+    rivals, proxy = find_rivals(source, study, kinds, findings, scheduler), proxies(verdicts, width)
+    proxy[list(rivals)], proxy[significant] = list(rivals.values()), NO_PROXY
+
+    def spread(values: np.ndarray, blank: float) -> Array:
+        whole = np.full(width, blank)
+        whole[combined.selected] = values
+        return home.put(whole)
+
+    prepared = Prepared.of(first, components, covariance)
+    model = fit_model(
+        source, first, prepared.filling, prepared.design, covariance, scheduler, missing_value
+    )
+    return ScreenFitResult(
+        pvalue=spread(np.exp(combined.log_pvalue), 1.0),
+        log_pvalue=spread(combined.log_pvalue, 0.0),
+        frequency=spread(combined.frequency, 0.0),
+        coef=spread(combined.coef, np.nan),
+        stderr=spread(combined.stderr, np.nan),
+        proxy=home.put(proxy),
+        selected=home.put(combined.selected),
+        significant=home.put(significant),
+        screen=_first_screen(rounds, screened, first),
+        screening_rows=home.put(first.split.screening),
+        fitting_rows=home.put(first.split.fitting),
+        splits=count,
+        alpha=rounds.alpha,
+        device=scheduler.device.name,
+        _df=combined.df,
+        _model=model,
+        _first=_first_split(first, verdicts[0], prepared),
+        _header=_header(rounds, first, covariance, count, components),
+        _footer=_footer(rounds, first, verdicts[0], count),
     )
 
 
-def _fitted_values(y: Vector, categorical_y: bool | None) -> tuple[np.ndarray, str]:
-    if y.part.labels is None and not categorical_y:
-        with_days = y if y.part.dates is None else Vector(as_numbers(y.part).part)
-        return finite_numbers(with_days), ""
-    codes, labels = y.groups()
-    if len(labels) > 2:
-        raise ValueError(
-            f"y has the classes {some(labels)}, but a linear model needs numbers or two classes. "
-            "Use screen(X, y), which takes any number, or test one class against the rest, as in "
-            f"y == {some(labels[:1])}."
-        )
-    if y.part.labels is None:
-        return finite_numbers(y), ""
-    return np.where(codes == MISSING_CODE, np.nan, codes), f"{some(labels[1:])} counts as 1"
+def _as_first_coded(position: int, verdicts: list[Verdict]) -> Finding:
+    verdict = next(one for one in verdicts if position in one.selected)
+    return Finding(
+        position, verdict.terms.take(verdict.selected[verdict.terms.feature] == position)
+    )
 
 
-def _check_size(rows: int, given: int, terms: int, clusters: np.ndarray | None) -> None:
-    least = max(2 * MIN_MINOR_COUNT + 2, 4 * (terms + 2))
-    if rows < least:
-        lost = f" (of {given:,}) with y, covariates and cluster all present" * (rows < given)
-        with_terms = f" with {plural(terms, 'covariate term')}" * bool(terms)
-        raise ValueError(
-            f"X has {plural(rows, 'row')}{lost}, and screen_and_fit{with_terms} needs at least "
-            f"{least:,}, since it fits on half of them. Use scan or screen, which use all rows."
-        )
-    if clusters is not None and (count := int(clusters.max()) + 1) < MIN_CLUSTERS:
-        raise ValueError(
-            f"clusters has {plural(count, 'group')}, and screen_and_fit needs at least "
-            f"{MIN_CLUSTERS}, since it estimates errors from half of them. Pass a few batches or "
-            "sites as text in covariates= instead."
-        )
+def _first_split(selection: Selection, verdict: Verdict, prepared: Prepared) -> FirstSplit:
+    terms, columns = selection.terms, prepared.columns(selection)
+    covariates = prepared.design[:, : selection.study.covariates.shape[1]]
+    masks = [terms.feature == at for at in range(len(verdict.selected))]
+    alone = [prepared.held_out.test(covariates, columns[:, own], terms.take(own)) for own in masks]
+    widths, log_alone = (
+        np.array([own.sum() for own in masks], int),
+        np.array([one.log_pvalue[0] for one in alone]),
+    )
+    return FirstSplit(verdict.selected, widths, verdict.tests.log_pvalue, log_alone)
 
 
-def _check_varies(y: np.ndarray) -> None:
-    if (off := len(y) - int(np.unique(y, return_counts=True)[1].max())) < 2:
-        raise ValueError(
-            f"y has one value on all{' but one of' * off} the {len(y):,} rows in use, so it cannot "
-            "vary in both halves of a split. Check how the rows were chosen."
+def _first_screen(rounds: Rounds, found: Findings, first: Selection) -> ScreenResult:
+    """The first round, as `screen` would give it for the screening rows."""
+    source, method, scheduler = rounds.numbers, rounds.method, rounds.job.scheduler
+    ranking, rows = rank(found.scores, method.rank_by), len(first.split.screening)
+    admitted, most = candidates(found, ranking, rounds.keep, max(rows, 2), rounds.alpha)
+    selected, proxy = to_host(admitted)[:most], None
+    if rounds.limits.prune is not None:
+        proxy = np.full(source.shape[1], NO_PROXY)
+        proxy[list(first.copies)] = list(first.copies.values())
+        selected = to_host(admitted)[: most + len(first.copies)]
+        selected = selected[proxy[selected] == NO_PROXY][:most]
+    notes = (*found.notes, f"{plural(len(first.split.fitting), 'row')} held out")
+    return ScreenResult.assemble(
+        source.home,
+        found,
+        ranking,
+        selected,
+        proxy,
+        method=method.name,
+        rank_by=method.rank_by,
+        device=scheduler.device.name,
+        _setting=Setting(rows, rows, notes, found.class_labels, source.names),
+    )
+
+
+def _header(
+    rounds: Rounds,
+    first: Selection,
+    covariance: Covariance | None,
+    count: int,
+    components: Components,
+) -> tuple[str, ...]:
+    study, split = rounds.study, first.split
+    rows = f"{len(split.fitting):,}"
+    if study.clusters is not None:
+        rows += f" in {first.fitting_units.count:,} clusters"
+    model = (
+        "a logistic model" if covariance is None else f"least squares with {covariance.name} errors"
+    )
+    read = "y was read as numbers"
+    if study.classes is not None:
+        read = f"y was read as 2 classes, and {some(study.classes[1:])} counts as 1"
+        if covariance is not None and set(study.y[study.usable]) != {0, 1}:
+            read = "y was read as two numbers"
+    controls = [plural(study.covariates.shape[1], "covariate term")] * bool(
+        study.covariates.shape[1]
+    )
+    controls += [plural(components.scores.shape[1], "principal component") + " of X"] * bool(
+        components.scores.shape[1]
+    )
+    return (
+        f"Chosen by iterative {rounds.method.title} on {len(split.screening):,} rows, and "
+        f"tested by {model} on the other {rows}",
+        f"{read}; {plural(count, 'split')}, on {rounds.job.scheduler.device.name}"
+        + f"; the tests allow for {' and '.join(controls)}" * bool(controls),
+    )
+
+
+def _footer(rounds: Rounds, first: Selection, verdict: Verdict, count: int) -> tuple[str, ...]:
+    lines, where = [], " in the first split" * (count > 1)
+    kept = plural(len(first.features), "feature")
+    if untested := int(np.isnan(verdict.tests.log_pvalue).sum()):
+        lines.append(
+            f"{untested:,} could not be tested{where}: too rare on the fitting rows, or aliased."
         )
+    if first.cut_short:
+        lines.append(f"Selection stopped at {kept}{where}: the fit could bear no more terms.")
+    elif len(first.features) == rounds.limits.most and not isinstance(rounds.keep, int):
+        lines.append(f"Selection stopped at {kept}{where}. A larger number for keep allows more.")
+    if lost := len(rounds.study.y) - len(rounds.study.usable):
+        lines.append(f"{plural(lost, 'row')} left out for a missing y, covariate or cluster.")
+    return tuple(lines)

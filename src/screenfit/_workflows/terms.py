@@ -1,20 +1,19 @@
-"""The columns that stand for selected features in a fit. They depend on X alone.
+"""The columns that can stand for a feature in a model. They depend on X alone.
 
-A cut feature is one column, its values. A feature of levels is dummies, each of which marks a
-range of values, so that pooling levels needs no recoding.
+A number can be one column, its values. A feature of levels can be dummies, each of which marks a
+range of values, so that pooling levels needs no recoding. Whole numbers such as genotypes can be
+either, and selection chooses between the two.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from .._backend import CPU, sort_rows, sort_rows_by
 from .._blocks import Scheduler
-from .._data import Key, Source
+from .._data import Key
 from .._linear import MIN_MINOR_COUNT as MIN_ROWS
-from .._scan import infinite_cell
-from .excerpt import Excerpt
 
 SAMPLE_UNITS = 32
 
@@ -22,15 +21,35 @@ SAMPLE_UNITS = 32
 class Terms(NamedTuple):
     """One entry for each column. A feature's columns are adjacent."""
 
-    feature: np.ndarray  # its feature's place among those selected
+    feature: np.ndarray  # its feature's place in a list of features
     low: np.ndarray  # a dummy marks the values from `low` up to `high`; NaN for plain numbers
     high: np.ndarray
-    fill: np.ndarray  # the column's mean, which stands in where the feature is missing
+    mean: np.ndarray
     between: np.ndarray  # the share of its variance that lies between clusters, beyond chance
     df: np.ndarray  # of its feature's robust covariance, which rests on few rows if that is rare
 
+    @classmethod
+    def join(cls, parts: "Iterable[Terms]") -> "Terms":
+        empty = cls(np.zeros(0, np.int64), *np.zeros((5, 0)))
+        return cls(*map(np.concatenate, zip(empty, *parts, strict=True)))
+
     def take(self, columns: Key) -> "Terms":
         return Terms(*(one[columns] for one in self))
+
+    def columns(self, cells: np.ndarray) -> np.ndarray:
+        """The columns (rows, terms) for the features' cells, with NaN where those are missing."""
+        columns = cells.T[self.feature]
+        if len(dummies := np.flatnonzero(~np.isnan(self.low))):
+            own = columns[dummies]
+            marked = (own >= self.low[dummies, None]) & (own <= self.high[dummies, None])
+            columns[dummies] = np.where(np.isnan(own), np.nan, marked)
+        return columns.T
+
+    def filled(self, cells: np.ndarray) -> np.ndarray:
+        """The same, with each column's mean where its feature is missing."""
+        columns = self.columns(cells)
+        np.copyto(columns, self.mean, where=np.isnan(columns))
+        return columns
 
 
 class Units:
@@ -66,38 +85,31 @@ class Units:
         return np.maximum((share - chance) / (1 - chance), 0)
 
 
-@dataclass(frozen=True)
-class Kinds:
-    """For each column of X."""
+class Kinds(NamedTuple):
+    """How each of some features may enter a model."""
 
-    features: Source
-    is_number: np.ndarray
-    is_text: np.ndarray
+    has_slope: np.ndarray
+    has_dummies: np.ndarray
+    is_text: np.ndarray  # whether its levels are in no order
+
+    def take(self, features: np.ndarray) -> "Kinds":
+        return Kinds(*(one[features] for one in self))
 
 
-def plan_terms(
-    source: Excerpt, selected: np.ndarray, rows: np.ndarray, kinds: Kinds, units: Units
-) -> Terms:
-    """`source` holds the fitting `rows`. A feature that hardly varies on them gets no column."""
-    found = [Terms(np.zeros(0, np.int64), *np.zeros((5, 0)))]
-    is_number = kinds.is_number[selected]
-    for numbers, alike in ((True, np.flatnonzero(is_number)), (False, np.flatnonzero(~is_number))):
-        for run in Scheduler(CPU, 1).split(
-            len(alike), (24 if numbers else 40) * len(rows), 48 << 20
-        ):
-            positions = selected[alike[run]]
-            cells = source.read(positions, CPU)
-            if numbers and (infinite := np.isinf(cells)).any():
-                row, column = np.argwhere(infinite)[0]
-                raise infinite_cell("X", rows[row], kinds.features.name_of(positions[column]))
-            terms = (
-                _numbers(cells, units)
-                if numbers
-                else _levels(cells, kinds.is_text[positions], units)
-            )
-            found.append(terms._replace(feature=alike[run][terms.feature]))
-    terms = Terms(*map(np.concatenate, zip(*found, strict=True)))
-    return terms.take(np.argsort(terms.feature, kind="stable"))
+def plan_terms(cells: np.ndarray, kinds: Kinds, units: Units) -> tuple[Terms, Terms]:
+    """The slopes and the dummies of the features whose cells on the fitting rows are given.
+
+    A feature that hardly varies on those rows gets neither.
+    """
+    numbers, levels = np.flatnonzero(kinds.has_slope), np.flatnonzero(kinds.has_dummies)
+    slopes = dummies = Terms.join([])
+    if len(numbers):
+        slopes = _numbers(cells[:, numbers], units)
+        slopes = slopes._replace(feature=numbers[slopes.feature])
+    if len(levels):
+        dummies = _levels(cells[:, levels], kinds.is_text[levels], units)
+        dummies = dummies._replace(feature=levels[dummies.feature])
+    return slopes, dummies
 
 
 class _Values(NamedTuple):
@@ -135,11 +147,11 @@ class _Values(NamedTuple):
 
 def _numbers(cells: np.ndarray, units: Units) -> Terms:
     missing = np.isnan(cells)
-    gappy, ones = missing.any(), np.ones(len(cells))
-    known = np.where(missing, 0.0, cells) if gappy else cells
-    mean = ones @ known / (len(cells) - (np.count_nonzero(missing, axis=0) if gappy else 0))
-    leverage = known - mean
-    leverage[missing] = 0.0
+    incomplete, ones = missing.any(), np.ones(len(cells))
+    known = np.where(missing, 0.0, cells) if incomplete else cells
+    mean = ones @ known / (len(cells) - (np.count_nonzero(missing, axis=0) if incomplete else 0))
+    leverage = np.where(missing, 0.0, known - mean) if incomplete else known - mean
+    leverage /= np.abs(leverage).max(axis=0)  # which keeps squares in range
     leverage *= leverage
     leverage /= ones @ leverage
     leverage *= leverage
@@ -181,7 +193,7 @@ def _spread(
 
 
 def _varies(cells: np.ndarray, units: Units) -> np.ndarray:
-    """Whether enough units are off each feature's commonest value."""
+    """Whether each feature has a minor count of at least 5, in units."""
     values = _Values.of(cells)
     commonest, mode = np.zeros(values.width, np.int64), np.zeros(values.width)
     np.maximum.at(commonest, values.feature, values.size)

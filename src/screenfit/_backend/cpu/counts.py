@@ -163,38 +163,25 @@ def _lookup_sum(counts: Any, table: Any, sums: Any) -> None:
                     total[j] += values[np.uint32(some[j])]
 
 
-def level_row(grid: np.ndarray, level: np.ndarray) -> np.ndarray:
-    lowest = int(level.min())
-    if lowest == len(grid) - 1:
-        return grid[-1]
-    row = grid[-1].copy()
-    _level_row(np.ascontiguousarray(grid), level, lowest, row)
-    return row
+def highest_mean(grid: np.ndarray, values: np.ndarray, class_totals: np.ndarray) -> np.ndarray:
+    classes, levels = np.zeros(grid.shape[2], np.int64), np.flatnonzero(values.any(axis=1))
+    _highest_mean(*map(np.ascontiguousarray, (grid, values, class_totals)), levels, classes)
+    return classes
 
 
 @kernel
-def _level_row(grid: Any, level: Any, lowest: int, row: Any) -> None:
-    for class_code in range(grid.shape[1]):
-        for at in range(lowest, grid.shape[0] - 1):
-            cells, found = grid[at, class_code], row[class_code]
-            for j in range(len(level)):
-                found[j] = cells[j] if level[j] == at else found[j]
-
-
-def first_largest_ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    rows = np.zeros(top.shape[1], np.int64)
-    _first_largest_ratio(np.ascontiguousarray(top), np.ascontiguousarray(bottom), rows)
-    return rows
-
-
-@kernel
-def _first_largest_ratio(top: Any, bottom: Any, rows: Any) -> None:
-    shared = bottom.shape[1] == 1
-    for left in range(0, top.shape[1], TILE // 2):
-        best, found = np.zeros(TILE // 2), rows[left:]
-        for i in range(top.shape[0]):
-            some, one, under = top[i, left : left + TILE // 2], bottom[i, 0], bottom[i, left:]
-            for j in range(len(some)):
-                ratio = some[j] / (one if shared else under[j])  # NaN for 0 / 0, which never wins
-                found[j] = i if ratio > best[j] else found[j]
-                best[j] = ratio if ratio > best[j] else best[j]
+def _highest_mean(grid: Any, values: Any, totals: Any, levels: Any, classes: Any) -> None:
+    shared = totals.shape[1] == 1
+    for left in range(0, grid.shape[2], TILE // 4):
+        width = min(TILE // 4, grid.shape[2] - left)
+        best, sums, found = np.zeros(width), np.zeros(width), classes[left:]
+        for at in range(grid.shape[1]):
+            for level in levels:
+                cells, own = grid[level, at, left:], values[level, left:]
+                for j in range(width):
+                    sums[j] += cells[j] * own[j]
+            one, each = totals[at, 0], totals[at, left:]
+            for j in range(width):
+                mean = sums[j] / (one if shared else each[j])  # NaN for 0 / 0, which never wins
+                found[j] = at if mean > best[j] else found[j]
+                best[j], sums[j] = mean if mean > best[j] else best[j], 0.0

@@ -28,7 +28,8 @@ __device__ void multiply(double (&sum)[4], const double (&x)[2], double weight) 
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) run(
     const T* values, long long rows, long long width, long long row_step, long long column_step,
-    double missing, const double* shift, const bool* used, long long share,
+    double missing, const double* origins, const bool* used, const double* row_weights,
+    long long share,
     const double* weights, double* cross, double* totals) {
   constexpr int STEPS = CHUNK / 4, STAGED = CHUNK * TILES * 8;
   __shared__ __align__(16) double staged[2][STAGED];
@@ -36,11 +37,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) run(
   const long long feature = (blockIdx.x * (long long)WARPS + threadIdx.x / 32) * 16 + lane / 4;
   const long long first = blockIdx.z * share, last = min(first + share, rows);
   const long long at[2] = {min(feature, width - 1), min(feature + 8, width - 1)};
-  const double origin[2] = {shift[at[0]], shift[at[1]]};
+  const double origin[2] = {origins[at[0]], origins[at[1]]};
   weights += blockIdx.y * ((rows + CHUNK - 1) / CHUNK) * STAGED;
 
   T coming[STEPS][2];
   bool wanted[STEPS];
+  double weight[STEPS];
   auto fetch = [&](long long top, int side) {
     for (int i = 2 * threadIdx.x; i < STAGED; i += 64 * WARPS)
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::
@@ -50,12 +52,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) run(
     for (int s = 0; s < STEPS; s++) {
       const long long row = min(top + 4 * s + t, rows - 1);
       wanted[s] = used[row] & (top + 4 * s + t < rows);
+      weight[s] = row_weights[row];
       for (int h = 0; h < 2; h++) coming[s][h] = values[row * row_step + at[h] * column_step];
     }
   };
 
-  double sums[TILES][4] = {}, squares[2] = {};
-  int gaps[2] = {}, moved[2] = {}, side = 0;
+  double sums[TILES][4] = {}, squares[2] = {}, cubes[2] = {};
+  int lost[2] = {}, moved[2] = {}, side = 0;
   fetch(first, 0);
   for (long long top = first; top < last; top += CHUNK, side ^= 1) {
     double x[STEPS][2];
@@ -63,10 +66,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) run(
     for (int s = 0; s < STEPS; s++)
       for (int h = 0; h < 2; h++) {
         const double value = coming[s][h];
-        const bool gap = coming[s][h] != coming[s][h] || value == missing;
-        x[s][h] = wanted[s] && !gap ? value - origin[h] : 0.0;
-        squares[h] += x[s][h] * x[s][h];
-        gaps[h] += wanted[s] && gap;
+        const bool absent = coming[s][h] != coming[s][h] || value == missing;
+        x[s][h] = wanted[s] && !absent ? value - origin[h] : 0.0;
+        const double square = weight[s] * x[s][h] * x[s][h];
+        squares[h] += square;
+        cubes[h] += square * x[s][h];
+        lost[h] += wanted[s] && absent;
         moved[h] += x[s][h] != 0;
       }
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -81,13 +86,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) run(
 
 #pragma unroll
   for (int h = 0; h < 2; h++) {
-    double total[3] = {squares[h], (double)gaps[h], (double)moved[h]};
-    for (int i = 0; i < 3; i++)
+    double total[4] = {squares[h], cubes[h], (double)lost[h], (double)moved[h]};
+    for (int i = 0; i < 4; i++)
       for (int apart = 1; apart < 4; apart *= 2) total[i] += __shfl_xor_sync(~0u, total[i], apart);
     if (feature + 8 * h >= width) continue;
     const long long out = blockIdx.z * width + at[h];
     if (t == 0 && blockIdx.y == 0)
-      for (int i = 0; i < 3; i++) totals[3 * out + i] = total[i];
+      for (int i = 0; i < 4; i++) totals[4 * out + i] = total[i];
 #pragma unroll
     for (int k = 0; k < TILES; k++)
       ((double2*)cross)[((out * gridDim.y + blockIdx.y) * TILES + k) * 4 + t] =
@@ -97,29 +102,25 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) run(
 """
 
 
-def column_sums(values: Array, cells: Any, weights: Array) -> Any:
-    if int(values.device.compute_capability) < 80:  # no float64 matrix instruction
+def column_sums(cells: Array, missing_value: float | None, origin: Array, weighting: Any) -> Any:
+    if int(cells.device.compute_capability) < 80:  # no float64 matrix instruction
         return NotImplemented
-    (rows, width), size = values.shape, weights.shape[1]
+    (rows, width), size = cells.shape, weighting.columns.shape[1]
     panels = -(-size // (8 * MAX_TILES))
     tiles = -(-size // (8 * panels))
     padded = cupy.zeros((-(-rows // CHUNK_ROWS) * CHUNK_ROWS, panels * tiles * 8))
-    padded[:rows, :size] = weights
+    padded[:rows, :size] = weighting.columns
     by_lane = padded.reshape(-1, 4, panels, tiles, 8).transpose(2, 0, 3, 4, 1).copy(order="C")
     grid, share = _grid(-(-width // (16 * WARPS)), panels, rows)
-    cross, totals = cupy.empty((grid[2], width, padded.shape[1])), cupy.empty((grid[2], width, 3))
+    cross, totals = cupy.empty((grid[2], width, padded.shape[1])), cupy.empty((grid[2], width, 4))
     kernel = compiled(
-        _SUMS, "run", T=c_type(values.dtype), WARPS=WARPS, CHUNK=CHUNK_ROWS, TILES=tiles
+        _SUMS, "run", T=c_type(cells.dtype), WARPS=WARPS, CHUNK=CHUNK_ROWS, TILES=tiles
     )
-    kernel(grid, (32 * WARPS,), (*_block(values, cells), share, by_lane, cross, totals))
+    sizes = map(np.int64, (rows, width, *steps(cells)))
+    missing = np.float64(np.nan if missing_value is None else missing_value)
+    vectors = map(cupy.ascontiguousarray, (origin, weighting.used, weighting.weights))
+    kernel(grid, (32 * WARPS,), (cells, *sizes, missing, *vectors, share, by_lane, cross, totals))
     return _total(cross)[:, :size], *_total(totals).T
-
-
-def _block(values: Array, cells: Any) -> tuple[Any, ...]:
-    """The arguments that describe the block."""
-    missing = np.float64(np.nan if cells.missing_value is None else cells.missing_value)
-    vectors = map(cupy.ascontiguousarray, (cells.shift, cells.used))
-    return values, *map(np.int64, (*values.shape, *steps(values))), missing, *vectors
 
 
 def _grid(across: int, deep: int, rows: int) -> tuple[tuple[int, int, int], np.int64]:

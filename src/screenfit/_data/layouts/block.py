@@ -15,19 +15,50 @@ import numpy as np
 from ..._backend import (
     Array,
     Device,
+    Entries,
     Namespace,
+    Sparse,
     device_of,
     item_bytes,
     length,
     max_by,
     namespace,
     put_columns,
+    sparse,
+    true_cells,
 )
 from ..levels import Levels, OrderedColumns
 from ..response import Classes, Labelings
 from ..source import Part
 
 EXACT_ROWS = 1 << 24  # float32 holds every count up to here
+TILE_CELLS = 1 << 16
+
+
+class Weighting(NamedTuple):
+    """The rows of one regression, and the columns that every feature is to be multiplied by."""
+
+    columns: Array  # (rows, k), and 0 on the rows that are not used
+    weights: Array  # (rows,), likewise
+    used: Array  # (rows,), bool
+
+
+class Products(NamedTuple):
+    """Sums over the rows in use of x - origin, which counts as 0 where x is missing.
+
+    The origin keeps an offset from swamping the spread. If one value fills nearly all of a long
+    column, it is that value. All fields are float64, with one entry for each column of the block.
+    """
+
+    origin: Array
+    cross: Array  # (columns, k): with the weighting's columns
+    squares: Array  # weighted
+    cubes: Array  # weighted
+    missing: Array  # how many cells are missing
+    moved: Array  # how many others differ from the origin
+
+    def take(self, columns: slice) -> "Products":
+        return Products(*(field[columns, ...] for field in self))
 
 
 @dataclass(frozen=True)
@@ -88,9 +119,54 @@ class Block(ABC):
     def load(self) -> Any:
         """The cells on the device. A GPU calls this early, while it works on the block before."""
 
+    def narrow(self, columns: slice) -> "Block":
+        """Some adjacent columns of the block. A layout may let them share its loaded cells."""
+        first = self.columns.start
+        return replace(self, columns=slice(first + columns.start, first + columns.stop))
+
+    @abstractmethod
     def floats(self, columns: np.ndarray, rows: slice = slice(None)) -> Array:
-        """Some of the block's columns as dense float64, with NaN for missing values."""
-        return self.part.read_floats(columns + self.columns.start, self.device, rows)
+        """Some columns as the rows of a new float64 array, with NaN for missing values."""
+
+    def dense_tiles(self) -> Iterator[tuple[slice, Array, float | None]]:
+        """The block as dense matrices: their columns, their cells, and what marks a missing one."""
+        for columns in tiles(self.shape[1], self.shape[0], self.device, 32):
+            yield columns, self.floats(np.r_[columns]).T, None
+
+    @abstractmethod
+    def products(self, weightings: Sequence[Weighting]) -> list[Products]:
+        """All that a regression on each single column needs, for each of some weightings."""
+
+    def effect_squares(self, indicator: Sparse, origin: Array) -> Array:
+        """The squared length of `indicator @ (x - origin)`, for each column without missing cells.
+
+        `indicator` is (levels, rows), and has at most one entry for each row.
+        """
+        xp, found = self.device.xp, []
+        for columns in tiles(self.shape[1], self.shape[0], self.device, 4):
+            centred = self.floats(np.r_[columns]).T - origin[columns]
+            sums = sparse.product(
+                indicator, xp.where(centred == centred, centred, 0.0), self.device
+            )
+            found.append(xp.sum(sums * sums, axis=0))
+        return xp.concat(found)
+
+    @abstractmethod
+    def missing_cells(self) -> tuple[Array, Array]:
+        """The column and the row of each missing cell."""
+
+    def off_origin(self, columns: np.ndarray, origin: Array) -> Entries:
+        """The cells of some columns that differ from their origin, less it, and not missing.
+
+        The columns are numbered from 0, in the order given.
+        """
+        xp, found = self.device.xp, []
+        for some in tiles(len(columns), self.shape[0], self.device, 8):
+            centred = self.floats(columns[some])
+            centred -= origin[some, None]
+            column, row = true_cells((centred != 0) & (centred == centred))
+            found.append((row, column + some.start, centred[column, row]))
+        return Entries(*map(xp.concat, zip(*found, strict=True)))
 
     @abstractmethod
     def common_values(self, most: int, whole: bool, classes: int) -> np.ndarray:
@@ -229,6 +305,16 @@ class SortedRows(NamedTuple):
             ends = (own != xp.concat([own[1:], device.full(1, -1, own.dtype)])) & (own >= 0)
             bounds = (xp.searchsorted(kept, at) for at in (self.edges, self.stops))
             yield SortedRows(xp.take(self.rows, kept), ends, next(bounds), next(bounds), classes)
+
+
+def tiles(count: int, rows: int, device: Device, size: float = 1, least: int = 1) -> list[slice]:
+    """Slices of `count` columns, whose floats suit the CPU's cache or a GPU's work space.
+
+    `size` makes them so many times larger, and they have `least` columns if that is within reason.
+    """
+    room = TILE_CELLS * size if device.threaded else device.work_bytes() // 256
+    step = max(int(room // rows), min(least, int(16 * room // rows)), 1)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def exact_dtype(xp: Namespace, rows: int) -> Any:

@@ -4,7 +4,7 @@ Counting is a product: counts[value, class, j] = onehot(y)[:, class] . (X[:, j] 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,10 +27,23 @@ from ..._backend import (
     pick,
     sort_rows,
     sparse,
+    true_cells,
 )
 from ..levels import FEW_LEVELS, Levels, OrderedColumns, dense_codes, guess_values
 from ..response import Classes, Labelings
-from .block import EXACT_ROWS, Block, Codes, Sortable, SortedRows, exact_dtype, with_nan
+from ..source import as_floats
+from .block import (
+    EXACT_ROWS,
+    Block,
+    Codes,
+    Products,
+    Sortable,
+    SortedRows,
+    Weighting,
+    exact_dtype,
+    with_nan,
+)
+from .products import dense_products, find_missing
 
 PRODUCT_CELLS = 1 << 18  # so that the one-hot matrix stays in cache
 MIN_PRODUCT_ROWS = 64
@@ -59,6 +72,24 @@ class DenseBlock(Block):
 
     def load(self) -> Array:
         return self.cells
+
+    def narrow(self, columns: slice) -> Block:
+        narrowed = super().narrow(columns)
+        vars(narrowed)["cells"] = self.cells[:, columns]
+        return narrowed
+
+    def floats(self, columns: np.ndarray, rows: slice = slice(None)) -> Array:
+        return column_floats(self.cells[rows, :], columns, self.part.missing_value)
+
+    def dense_tiles(self) -> Iterator[tuple[slice, Array, float | None]]:
+        yield slice(0, self.shape[1]), self.cells, self.part.missing_value
+
+    def products(self, weightings: Sequence[Weighting]) -> list[Products]:
+        return dense_products(self.cells, self.part.missing_value, weightings)
+
+    def missing_cells(self) -> tuple[Array, Array]:
+        missing: Array = find_missing(self.cells, self.part.missing_value)
+        return true_cells(missing.T)
 
     def common_values(self, most: int, whole: bool, classes: int) -> np.ndarray:
         return guess_values(self.cells, most, whole, self.part.missing_value)
@@ -144,6 +175,12 @@ class DenseSortable(Sortable):
         )
         codes = DenseCodes(dense_codes(self.cells, levels), values)
         return lambda: codes, codes.count(self.classes) if count <= FEW_LEVELS else None
+
+
+@fusable("scan", when=lambda cells, columns, _: is_large(cells.shape[0] * len(columns)))
+def column_floats(cells: Array, columns: np.ndarray, missing_value: float | None) -> Array:
+    """Some columns as the rows of a float64 array, with NaN for missing values."""
+    return as_floats(in_c_order(pick(cells, slice(None), columns).T), missing_value)
 
 
 def matches(cells: Array, value: np.generic) -> Array:

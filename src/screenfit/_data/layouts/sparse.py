@@ -14,6 +14,8 @@ from ..._backend import (
     Array,
     Columns,
     Entries,
+    Sparse,
+    any_true,
     argsort_rows,
     as_slice,
     device_of,
@@ -22,6 +24,7 @@ from ..._backend import (
     is_large,
     item_bytes,
     namespace,
+    put_cells,
     sort_rows,
     sparse,
     sum_by,
@@ -29,8 +32,20 @@ from ..._backend import (
 )
 from ..levels import Levels, OrderedColumns, entry_codes, guess_values
 from ..response import Classes, Labelings
-from .block import Block, Codes, Sortable, SortedRows, exact_dtype, with_nan
+from ..source import as_floats
+from .block import (
+    Block,
+    Codes,
+    Products,
+    Sortable,
+    SortedRows,
+    Weighting,
+    exact_dtype,
+    tiles,
+    with_nan,
+)
 from .dense import DenseSortable, matches, sparse_class_onehot
+from .products import dense_products
 
 ENTRY_BYTES = 16  # of an entry's row and column
 SORTED_ENTRY_BYTES = 80
@@ -74,6 +89,72 @@ class SparseBlock(Block):
     def cut_rows(self, slices: Sequence[slice]) -> list[Block]:
         by_row = replace(self.part, data=self.part.data.tocsr())
         return Block.cut_rows(replace(self, part=by_row), slices)
+
+    def narrow(self, columns: slice) -> Block:
+        narrowed = super().narrow(columns)
+        vars(narrowed)["entries"] = self._of_columns(self.entries, np.r_[columns])
+        return narrowed
+
+    def _of_columns(self, entries: Entries, columns: np.ndarray) -> Entries:
+        return entries.take("columns", self.device.put(columns), self.shape[1])
+
+    @cached_property
+    def _float_entries(self) -> Entries:
+        return self.entries._replace(values=as_floats(self.entries.values, self.part.missing_value))
+
+    @cached_property
+    def _by_column(self) -> Columns:
+        """So that a few columns at a time can be read without a visit to all entries."""
+        every_row = self.device.zeros(self.shape[0], self.device.xp.int32)
+        return group_stored(every_row, self, np.arange(self.shape[1]))
+
+    def _floats_of(self, columns: np.ndarray) -> Entries:
+        entries = self._by_column.take(columns).entries()
+        return entries._replace(values=as_floats(entries.values, self.part.missing_value))
+
+    def floats(self, columns: np.ndarray, rows: slice = slice(None)) -> Array:
+        (start, stop, _), entries = rows.indices(self.shape[0]), self._floats_of(columns)
+        if stop - start < self.shape[0]:
+            entries = entries.take("rows", self.device.arange(start, stop), self.shape[0])
+        flipped = Entries(entries.columns, entries.rows, entries.values)
+        return flipped.to_dense((len(columns), stop - start))
+
+    def products(self, weightings: Sequence[Weighting]) -> list[Products]:
+        xp, (rows, width), entries = self.device.xp, self.shape, self._float_entries
+        origin = self.device.zeros(width, xp.float64)
+        found = [[origin, *entry_sums(entries.values, entries, one, width)] for one in weightings]
+        # A column that is nearly all stored costs no more as a dense one, and may need an origin.
+        full = np.flatnonzero(to_host(found[0][-1] + found[0][-2] > 0.75 * rows))
+        for some in tiles(len(full), rows, self.device, 32):
+            own = dense_products(self.floats(full[some]).T, None, weightings)
+            for whole, part in zip(found, own, strict=True):
+                pairs = zip(whole, part, strict=True)
+                whole[:] = [put_cells(old, (full[some],), new) for old, new in pairs]
+        return [Products(*fields) for fields in found]
+
+    def effect_squares(self, indicator: Sparse, origin: Array) -> Array:
+        xp, (rows, columns, values) = self.device.xp, self._float_entries
+        stored = Entries(rows, columns, xp.where(values == values, values, 0.0))
+        sums = (indicator @ sparse.from_entries(stored, self.shape)).tocoo()
+        columns, sums = self.device.put(sums.col, xp.int64), self.device.put(sums.data)
+        squares = xp.astype(sum_by(columns, self.shape[1], sums * sums), xp.float64)
+        for at in np.flatnonzero(to_host(origin != 0)).tolist():
+            own = Block.effect_squares(
+                self.narrow(slice(at, at + 1)), indicator, origin[at : at + 1]
+            )
+            squares[at : at + 1] = own
+        return squares
+
+    def missing_cells(self) -> tuple[Array, Array]:
+        rows, columns, values = self._float_entries
+        return columns[values != values], rows[values != values]
+
+    def off_origin(self, columns: np.ndarray, origin: Array) -> Entries:
+        if any_true(origin != 0):
+            return super().off_origin(columns, origin)
+        entries = self._floats_of(columns)
+        counted = (entries.values != 0) & (entries.values == entries.values)
+        return Entries(*(field[counted] for field in entries))
 
     def common_values(self, most: int, whole: bool, classes: int) -> np.ndarray:
         part = self.part
@@ -229,6 +310,23 @@ class SparseCut:
         slots = entry_codes(entries.values, entries.columns, self.levels) + self.missing_slots
         width = self.stored.size.shape[0]
         return SparseCodes(entries._replace(values=slots), self.slots, width, self.zero_slot)
+
+
+@fusable("scan", when=lambda values, *_: is_large(values.size, 1 << 17))
+def entry_sums(
+    values: Array, entries: Entries, weighting: Weighting, width: int
+) -> tuple[Array, ...]:
+    """The fields of `Products` after the origin, which is 0. The values are floats."""
+    device = device_of(values)
+    xp, (rows, columns, _) = device.xp, entries
+    used, weights = xp.take(weighting.used, rows), xp.take(weighting.weights, rows)
+    absent = used & (values != values)
+    values = xp.where(used & ~absent, values, 0.0)
+    matrix = sparse.from_entries(Entries(columns, rows, values), (width, weighting.used.shape[0]))
+    terms = weights * values * values, weights * values * values * values, absent, values != 0
+    totals = (sum_by(columns, width, xp.astype(one, xp.float64)) for one in terms)
+    cross = sparse.product(matrix, weighting.columns, device)
+    return cross, *(xp.astype(total, xp.float64) for total in totals)
 
 
 @fusable("sparse", when=lambda _, block, *__: is_large(block.stored_cells))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..._backend import Array, any_true, device_of, fusable, is_large, max_by, namespace
-from ..._data import Block, Classes, Labelings, SortedRows, Source, Vector
+from ..._data import Block, Classes, Labelings, Outcomes, SortedRows, Source, Vector
 from ..._stats import Calibration, Tables
 from ..job import ScreenJob
 from ..labelings import LabeledValues, on_rows_of
@@ -34,7 +34,7 @@ class Kolmogorov(ClassMethod):
     def screen(
         self,
         job: ScreenJob,
-        y: Vector,
+        y: Outcomes,
         strata: Vector | None,
         covariates: Source | None,
         keeper: Keeper,

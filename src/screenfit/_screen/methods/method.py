@@ -15,17 +15,14 @@ from ..._data import (
     Block,
     Classes,
     Labelings,
-    Part,
+    Outcomes,
     Response,
     SortedRows,
     Source,
     Vector,
-    read_response,
 )
-from ..._report import plural
-from ..._scan import as_indicators, covariate_values
 from ..._stats import Calibration, Tables
-from ..covariates import finite_numbers, regress_out
+from ..covariates import classes_of
 from ..job import ScreenJob, Target, make_target
 from ..labelings import MAX_DENSE_PRODUCT_CLASSES, MAX_TABLE_CELLS, LabeledValues, under_labelings
 from ..permutations import Shuffler, Tally, shifted_by
@@ -48,19 +45,15 @@ class Method(ABC):
     def screen(
         self,
         job: ScreenJob,
-        y: Vector,
+        y: Outcomes,
         strata: Vector | None,
         covariates: Source | None,
         keeper: Keeper,
     ) -> Findings:
         """Score every feature, and hand the scores of each block to the keeper."""
 
-    def needs_all_scores(self, job: ScreenJob) -> bool:
-        """Whether the scores of every feature are needed again after the pass that finds them."""
-        return job.permutations > 0
-
     def check_source(self, job: ScreenJob) -> None:
-        """Refuse options and columns that have levels in no order, if the method needs numbers."""
+        """Refuse options that ask for levels, if the method needs numbers."""
         if not self.needs_numbers:
             return
         if job.reading.missing_is_level or job.reading.as_levels.any():
@@ -68,15 +61,6 @@ class Method(ABC):
                 f"method={self.name!r} uses the values of X as numbers, so missing='level' and "
                 "categorical= do not apply. Leave them out, or use method='lr'."
             )
-        for part in job.source.parts:
-            if part.labels is not None and len(part.labels) > 2:
-                _, crowded = as_indicators(part.data)
-                if len(crowded):
-                    column = job.source.name_of(part.positions()[crowded[0]])
-                    raise ValueError(
-                        f"Column {column!r} of X is text or categorical with more than two levels, "
-                        f"and method={self.name!r} needs numbers. Convert it, or use method='lr'."
-                    )
 
 
 class SortedColumns(NamedTuple):
@@ -117,6 +101,10 @@ class ClassMethod(Method):
     def keys(self, tables: Tables, counting: Counting) -> Array:
         """The `rank_key` of each table, at less cost than all its scores."""
 
+    def tally(self, scores: Scores, counting: Counting) -> Tally:
+        """What compares the values that `relabeled` gives for permutations with the data's own."""
+        return Tally(scores, scores.statistic, self.has_df, counting.tabulator.job.permutations)
+
     def groups(self, block: Block, tabulator: Tabulator) -> Iterator[Group]:
         """Every column of the block, in one group or another."""
         return tabulator.count(block)
@@ -135,12 +123,12 @@ class ClassMethod(Method):
     def screen(
         self,
         job: ScreenJob,
-        y: Vector,
+        y: Outcomes,
         strata: Vector | None,
         covariates: Source | None,
         keeper: Keeper,
     ) -> Findings:
-        response, notes = _response(job, y, covariates)
+        response, notes = classes_of(job, y, strata, covariates)
         target = make_target(response, strata)
         if strata is not None:
             notes.append(f"tested within {target.n_strata:,} strata")
@@ -204,7 +192,7 @@ class ClassMethod(Method):
         tabulator = counting.tabulator
         job, codes = tabulator.job, tabulator.classes.on_host
         size, device = tabulator.classes.count // tabulator.strata, job.scheduler.device
-        tally = Tally(scores, scores.statistic, self.has_df, job.permutations)
+        tally = self.tally(scores, counting)
 
         def work(block: Block, first: int, labelings: Labelings) -> Iterator[Outcome]:
             for group in self.groups(block, tabulator):
@@ -224,24 +212,6 @@ class ClassMethod(Method):
             tabulator.map(batch, tally.add, passes=shuffled.shape[0] // 8 + 1)
             del batch, shuffled  # before the next are drawn
         return tally.finish()
-
-
-def _response(job: ScreenJob, y: Vector, covariates: Source | None) -> tuple[Response, list[str]]:
-    """The classes of y, or of what the covariates leave of it, and notes on how they were found."""
-    response = read_response(y, job.reading.bins, job.categorical_y)
-    if covariates is None:
-        return response, [response.describe()]
-    if not response.binned:
-        raise ValueError(
-            f"covariates are regressed out of a continuous y, but {response.describe()}. Pass "
-            "groups as strata=, or use method='correlation'. If y is a measurement, pass "
-            "categorical_y=False."
-        )
-    design = covariate_values(covariates, job.source.shape[0])[0]
-    residuals = Vector(Part(regress_out(finite_numbers(y), design)[:, None]))
-    response = read_response(residuals, job.reading.bins, False)
-    terms = plural(design.shape[1], "covariate term")
-    return response, [response.describe(), f"{terms} regressed out of y"]
 
 
 def _with_held_out(codes: np.ndarray, usable: np.ndarray, count: int) -> np.ndarray:

@@ -3,10 +3,22 @@
 from collections.abc import Iterator
 from functools import partial
 
-from ..._backend import Array, chi2_log_tail, device_of, fusable, namespace
+import numpy as np
+
+from ..._backend import Array, chi2_log_tail, fusable, namespace
 from ..._data import Labelings
-from ..._stats import Calibration, Tables, TableTest, lookup_sum, most_enriched, pearson
+from ..._stats import (
+    Calibration,
+    PooledTest,
+    Tables,
+    TableTest,
+    lookup_sum,
+    most_enriched,
+    pearson,
+    pooled_cells,
+)
 from ..labelings import LabeledValues, Product, complete_counts, under_labelings
+from ..permutations import Tally
 from ..scores import Scores
 from ..select import rank_key
 from ..tabulate import CountedColumns
@@ -39,16 +51,59 @@ class TableMethod(ClassMethod):
         assert isinstance(group, CountedColumns)
         tables = group.tables(counting.tabulator.strata)
         scores = self._of_tables(tables, counting, pvalues=True)
-        enriched = most_enriched(tables, highest_level(tables.total(tables.level_totals)))
+        enriched = most_enriched(tables, group.level_values(tables.pooled_level_totals))
         return scores._replace(binned=group.levels.binned, enriched=enriched)
 
     def keys(self, tables: Tables, counting: Counting) -> Array:
         return rank_key(self._of_tables(tables, counting, pvalues=False), self.rank_by)
 
+    def tally(self, scores: Scores, counting: Counting) -> Tally:
+        if not _pools_strata(counting):
+            return super().tally(scores, counting)
+        unscaled = scores._replace(scale=namespace(scores.scale).ones_like(scores.scale))
+        return Tally(unscaled, 1 - scores.log_tail, False, counting.tabulator.job.permutations)
+
+    def relabeled(
+        self, group: Group, labelings: Labelings, counting: Counting
+    ) -> Iterator[LabeledValues]:
+        """Within strata, a permutation is judged as the data are: by summed and pooled tests."""
+        assert isinstance(group, CountedColumns)
+        if not _pools_strata(counting):
+            yield from super().relabeled(group, labelings, counting)
+            return
+        tables, calibration = group.tables(counting.tabulator.strata), counting.calibration
+        device, test = group.classes.device, self.test(tables, calibration, pvalues=False)
+        xp, pooled = device.xp, PooledTest.of(tables)
+
+        def additive(tables: Tables) -> Array:
+            """The statistic, and then the cells that the pooled test needs."""
+            cells = () if pooled is None else pooled_cells(tables)
+            flat = (xp.reshape(one, (-1, tables.width)) for one in cells)
+            return xp.concat([self.statistic(tables, calibration)[None, :], *flat])
+
+        for positions, numbers, sums in under_labelings(
+            counting.tabulator, group, labelings, additive
+        ):
+            at = device.put(np.searchsorted(group.positions, positions))
+            df = xp.astype(xp.maximum(xp.take(test.df, at), 1), xp.float64)
+            scaled = sums[0, ...] / xp.take(test.scale, at)
+            log_tail = chi2_log_tail(scaled, xp.broadcast_to(df, scaled.shape))
+            if pooled is not None:
+                cells = xp.reshape(sums[1:, ...], (3, -1, labelings.count, *scaled.shape))
+                own = pooled.take(at)
+                log_tail = own.either(log_tail, own.log_tail(*(cells[at, ...] for at in range(3))))
+            yield positions, numbers, 1 - log_tail
+
     def _of_tables(self, tables: Tables, counting: Counting, pvalues: bool) -> Scores:
         """All but `binned` and `enriched`."""
         xp, test = namespace(tables.cells), self.test(tables, counting.calibration, pvalues)
-        level_totals, n_obs = tables.total(tables.level_totals), tables.total(tables.n_obs)
+        log_tail, log_pvalue = test.log_tail, test.log_pvalue
+        if counting.calibration.calibrate and (pooled := PooledTest.of(tables)) is not None:
+            cells = (tables.total(one)[:, :, None, :] for one in pooled_cells(tables))
+            shared = pooled.log_tail(*cells)[0, :]
+            log_tail = pooled.either(log_tail, shared)
+            log_pvalue = xp.minimum(pooled.either(log_pvalue, shared), 0.0)
+        level_totals, n_obs = tables.pooled_level_totals, tables.total(tables.n_obs)
         n_levels = xp.count_nonzero(level_totals, axis=0)
         minor_count = n_obs - xp.max(level_totals, axis=0)
         return Scores(
@@ -57,8 +112,8 @@ class TableMethod(ClassMethod):
             ),
             statistic=test.statistic,
             df=test.df,
-            log_pvalue=test.log_pvalue,
-            log_tail=test.log_tail,
+            log_pvalue=log_pvalue,
+            log_tail=log_tail,
             scale=test.scale,
             n_obs=n_obs,
             n_levels=n_levels,
@@ -95,7 +150,12 @@ class LikelihoodRatio(TableMethod):
         assert isinstance(group, CountedColumns)
         terms = counting.calibration.terms
         merges_slots = group.missing_is_level and group.missing_slots > 1
-        if labelings.holds_out_last or merges_slots or not terms.tabulated:
+        if (
+            labelings.holds_out_last
+            or merges_slots
+            or _pools_strata(counting)
+            or not terms.tabulated
+        ):
             return super().relabeled(group, labelings, counting)
         skipped = 0 if group.missing_is_level else group.missing_slots
 
@@ -118,10 +178,8 @@ class InformationGain(LikelihoodRatio):
         return statistic / n_obs / (2 * namespace(statistic).log(n_levels))
 
 
-def highest_level(level_totals: Array) -> Array:
-    device = device_of(level_totals)
-    levels = device.arange(level_totals.shape[0], dtype=level_totals.dtype)[:, None]
-    return device.xp.max(device.xp.minimum(level_totals, 1) * levels, axis=0)
+def _pools_strata(counting: Counting) -> bool:
+    return counting.tabulator.strata > 1 and counting.calibration.calibrate
 
 
 @fusable("permutations", when=lambda inner, *_: inner.size > 1 << 15)

@@ -1,0 +1,131 @@
+"""The products of dense cells with the columns of a regression, in one pass.
+
+With B an orthonormal basis of the covariates and r a response's residual, a feature x needs only
+B'x, r'x and x'x: its own residual has squared length x'x - |B'x|^2, and its slope is r'x over that.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..._backend import (
+    Array,
+    all_true,
+    any_true,
+    device_of,
+    fusable,
+    is_kind,
+    is_large,
+    namespace,
+    pick,
+    sort_rows,
+)
+from ..source import as_floats
+from .block import Products, Weighting, exact_dtype, tiles
+
+JOINT_WEIGHTINGS = 6  # from so many, one product for all beats a pass for each
+VOTED_ROWS, VOTERS = 1000, 15  # on this many rows, the origin is the median of that many
+
+
+def dense_products(
+    cells: Array, missing_value: float | None, weightings: Sequence[Weighting]
+) -> list[Products]:
+    origin = find_origin(cells, missing_value)
+    if len(weightings) < JOINT_WEIGHTINGS:
+        return [
+            Products(origin, *column_sums(cells, missing_value, origin, one)) for one in weightings
+        ]
+    cross, *totals = _joint_sums(cells, missing_value, origin, weightings)
+    ends = np.cumsum([0, *(one.columns.shape[1] for one in weightings)]).tolist()
+    return [
+        Products(origin, cross[ends[at] : ends[at + 1], :].T, *(one[at, :] for one in totals))
+        for at in range(len(weightings))
+    ]
+
+
+def find_origin(cells: Array, missing_value: float | None) -> Array:
+    """A value of each column, or 0 if the rows that were looked at have none."""
+    xp, rows = namespace(cells), cells.shape[0]
+    if rows < VOTED_ROWS:
+        origin = as_floats(cells[0, :], missing_value)
+    else:
+        sample = as_floats(pick(cells, np.linspace(0, rows - 1, VOTERS).astype(int)), missing_value)
+        middle = xp.count_nonzero(sample == sample, axis=0)[:, None] // 2
+        origin = xp.take_along_axis(sort_rows(sample.T), middle, axis=1)[:, 0]
+    return xp.where(xp.isfinite(origin), origin, 0.0)
+
+
+@fusable("scan", when=lambda cells, *_: is_large(cells.size))
+def column_sums(
+    cells: Array, missing_value: float | None, origin: Array, weighting: Weighting
+) -> tuple[Array, ...]:
+    """The fields of `Products` after the origin."""
+    cross, *totals = _joint_sums(cells, missing_value, origin, [weighting])
+    return cross.T, *(one[0, :] for one in totals)
+
+
+def _joint_sums(
+    cells: Array, missing_value: float | None, origin: Array, weightings: Sequence[Weighting]
+) -> list[Array]:
+    """The cross products (k, columns) of all weightings, and the totals (weightings, columns)."""
+    xp, found = namespace(cells), []
+    columns = [one.columns for one in weightings]
+    columns = (columns[0] if len(columns) == 1 else xp.concat(columns, axis=1)).T
+    weights = xp.stack([one.weights for one in weightings])
+    used = xp.stack([one.used for one in weightings])
+    counter = xp.astype(used, exact_dtype(xp, cells.shape[0]))  # a product is the fastest count
+    wide = min(4 * columns.shape[0], 256)  # wider tiles reread the weights less often
+    for _, centred, absent in centred_tiles(
+        cells, missing_value, origin, xp.any(used, axis=0), 1, wide
+    ):
+        moved = counter @ xp.astype(centred != 0, counter.dtype)
+        lost = xp.zeros_like(moved) if absent is None else counter @ xp.astype(absent, moved.dtype)
+        cross, powers = columns @ centred, centred * centred
+        squares = weights @ powers
+        powers *= centred
+        found.append((cross, squares, weights @ powers, lost, moved))
+    whole = (
+        field[0] if len(field) == 1 else xp.concat(field, axis=1)
+        for field in zip(*found, strict=True)
+    )
+    return [xp.astype(field, xp.float64, copy=False) for field in whole]
+
+
+def centred_tiles(
+    cells: Array,
+    missing_value: float | None,
+    origin: Array,
+    used: Array,
+    depth: int,
+    least: int = 1,
+) -> Iterator[tuple[slice, Array, Array | None]]:
+    """Slices of the columns, their cells less the origin, and a mask of any missing cells.
+
+    A cell is 0 if it is missing or its row is not used. The caller makes `depth` arrays of a tile.
+    """
+    device, (rows, width) = device_of(cells), cells.shape
+    xp, counted = device.xp, None if all_true(used) else used[:, None]
+    for tile in tiles(width, rows * depth, device, least=least):
+        centred = xp.astype(cells[:, tile], xp.float64)
+        absent = find_missing(
+            centred if cells.dtype == xp.float64 else cells[:, tile], missing_value
+        )
+        centred -= origin[tile]
+        if absent is None or not any_true(absent):
+            yield tile, centred if counted is None else xp.where(counted, centred, 0.0), None
+        elif counted is None:
+            yield tile, xp.where(absent, 0.0, centred), absent
+        else:
+            yield tile, xp.where(counted & ~absent, centred, 0.0), absent & counted
+
+
+def find_missing(cells: Array, missing_value: float | None) -> Array | None:
+    """A mask of the missing cells, or None if this dtype can hold none."""
+    xp = namespace(cells)
+    if is_kind(cells, "real floating"):
+        absent = xp.isnan(cells)
+        return absent if missing_value is None else absent | (cells == missing_value)
+    limits = xp.iinfo(cells.dtype)
+    if missing_value is None or missing_value % 1 or not limits.min <= missing_value <= limits.max:
+        return None
+    return cells == int(missing_value)

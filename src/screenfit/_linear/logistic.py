@@ -1,0 +1,135 @@
+"""Logistic regression for a stack of designs, by Newton's method.
+
+Each step is a weighted least-squares fit of the residuals y - p with weights p (1 - p). Where the
+terms separate the classes, the likelihood has no maximum. Firth's penalty (1993), half the log
+determinant of the information, then gives finite estimates.
+"""
+
+from typing import NamedTuple
+
+from .._backend import (
+    Array,
+    all_true,
+    device_of,
+    diagonal,
+    inverse_cholesky,
+    namespace,
+    row_dots,
+)
+from .absorb import FixedEffect
+
+MAX_STEPS = 100
+CONVERGED = 1e-11
+RIDGE = 1e-14  # lets Cholesky's method pass over a term that the rows in use do not determine
+DIVERGING = 0.3  # a last step that moves some row's log odds this far shows separation
+
+
+class LogisticFit(NamedTuple):
+    """One entry for each fit of the stack."""
+
+    coef: Array  # (stack, terms), which are added to the starting log odds
+    factor: Array  # T (stack, terms, terms), where T T' is the coefficients' covariance
+    log_odds: Array  # (stack, rows)
+    deviance: Array  # -2 ln(likelihood), without any penalty
+    separated: Array  # whether the coefficients were growing without bound
+
+
+class _Information(NamedTuple):
+    """The weighted least-squares problem of one step."""
+
+    design: Array  # with any fixed effect swept out
+    factor: Array
+    level_weights: Array | None  # the total weight in each level of the fixed effect
+
+
+def fit_logistic(
+    design: Array,
+    y: Array,
+    used: Array,
+    start: Array | float,
+    effect: FixedEffect | None = None,
+    firth: bool = False,
+    tolerance: float = CONVERGED,
+) -> LogisticFit:
+    """Fit the log odds `start + design @ coef`, plus an intercept for each level of `effect`.
+
+    `design` is (stack, rows, terms), finite and well conditioned, as a basis is. The others are
+    finite and broadcast to (stack, rows): y is 0 or 1, and `used` marks the rows that count. A fit
+    has converged once a step promises to lower its deviance by less than `tolerance`.
+    """
+    device = device_of(design)
+    xp, (height, rows, terms) = device.xp, design.shape
+    used = xp.broadcast_to(xp.astype(used, xp.float64), (height, rows))
+    log_odds, coef = start * used, device.zeros((height, terms), xp.float64)
+    step, move = xp.zeros_like(coef), xp.zeros_like(log_odds)
+    best, done = device.full(height, xp.inf, xp.float64), device.zeros(height, xp.bool)
+    for _ in range(MAX_STEPS):
+        mean, weights = probabilities(log_odds)
+        weights, residuals = weights * used, (y - mean) * used
+        deviance = 2 * xp.vecdot(_softplus(log_odds * (1 - 2 * y)), used)
+        information = stepping = _information(design, weights, effect)
+        if all_true(done):
+            break
+        objective = deviance
+        if firth:  # the penalty adds half a row of each class, weighted by the row's leverage
+            leverage, log_determinant = _leverage(information, weights, effect)
+            residuals, objective = residuals + leverage * (0.5 - mean), deviance - log_determinant
+            weights = weights * (1 + leverage)
+            stepping = _information(design, weights, effect)
+
+        effects = residuals[:, None, :] @ stepping.design @ stepping.factor
+        newton = effects @ stepping.factor.mT
+        change = (newton @ stepping.design.mT)[:, 0, :]
+        if effect is not None:
+            working = residuals / xp.where(weights > 0, weights, 1.0)
+            change += effect.means(working[:, :, None], weights)[:, :, 0]
+        # A fit that got worse goes back half way, and one that has converged stays where it is.
+        worse = ~(objective <= best + 1e-9 * xp.abs(best)) & ~done
+        keeps, retreats = done[:, None], worse[:, None]
+        step = xp.where(keeps, step, xp.where(retreats, step / 2, newton[:, 0, :]))
+        move = xp.where(keeps, move, xp.where(retreats, move / 2, change * used))
+        direction = xp.astype(~keeps, xp.float64) - 2 * xp.astype(retreats, xp.float64)
+        coef, log_odds = coef + direction * step, log_odds + direction * move
+        done |= ~worse & (xp.vecdot(residuals, change) < tolerance)
+        best = xp.where(worse, best, objective)
+    separated = ~(xp.max(xp.abs(move), axis=1) < DIVERGING)
+    return LogisticFit(coef, information.factor, log_odds, deviance, separated)
+
+
+def probabilities(log_odds: Array) -> tuple[Array, Array]:
+    """The probability p of the second class, and the variance p (1 - p) without cancellation."""
+    xp = namespace(log_odds)
+    odds = xp.exp(xp.maximum(-xp.abs(log_odds), -100.0))
+    larger = 1 / (1 + odds)
+    smaller = odds * larger
+    return xp.where(log_odds > 0, larger, smaller), smaller * larger
+
+
+def _softplus(values: Array) -> Array:
+    xp = namespace(values)
+    return xp.maximum(values, 0.0) + xp.log1p(xp.exp(-xp.abs(values)))
+
+
+def _information(design: Array, weights: Array, effect: FixedEffect | None) -> _Information:
+    device, level_weights = device_of(design), None
+    xp = device.xp
+    if effect is not None:
+        design, level_weights = design - effect.means(design, weights), effect.totals(weights)
+    gram = (design.mT * weights[:, None, :]) @ design
+    ridge = RIDGE * xp.max(diagonal(gram), axis=1)[:, None, None] * device.eye(gram.shape[1])
+    return _Information(design, inverse_cholesky(gram + ridge, diagonal(gram) > 0), level_weights)
+
+
+def _leverage(
+    information: _Information, weights: Array, effect: FixedEffect | None
+) -> tuple[Array, Array]:
+    """Each row's leverage, and the log determinant of the information."""
+    xp, (design, factor, totals) = namespace(weights), information
+    basis, roots = design @ factor, diagonal(factor)
+    leverage = weights * row_dots(basis, basis)
+    log_determinant = -2 * xp.sum(xp.log(xp.where(roots > 0, roots, 1.0)), axis=1)
+    if effect is not None and totals is not None:
+        totals = xp.where(totals > 0, totals, 1.0)
+        leverage += weights / xp.take(totals, effect.codes, axis=1)
+        log_determinant += xp.sum(xp.log(totals), axis=1)
+    return leverage, log_determinant

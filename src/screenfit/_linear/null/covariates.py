@@ -1,0 +1,128 @@
+"""Covariates as one matrix of numbers and dummies, with at most one factor of many levels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..._backend import Array, Device, any_true, device_of, to_host
+from ..._data import (
+    ALL,
+    MISSING_CODE,
+    Dummies,
+    Source,
+    Vector,
+    excerpt,
+    matrix_design,
+    parse_terms,
+)
+from ..absorb import FixedEffect
+
+# A factor is swept out, in place of getting dummies, if it has more than this many levels,
+MOST_DUMMIES = 30
+# or if it has more than a few and they are this small on average.
+FEW_LEVELS, SMALL_LEVEL_ROWS = 5, 20
+
+FITTED = -1  # stands for the fitted value, among the terms that may have a spline
+
+
+@dataclass(frozen=True)
+class Covariates:
+    """On the device that does the work, apart from `complete`."""
+
+    values: Array  # (rows, terms), float64: the named terms, and then those of the curves
+    names: tuple[str, ...]
+    effect: FixedEffect | None
+    complete: np.ndarray  # whether each row has every covariate
+    curves: tuple[int, ...] = ()  # which of the named terms have a spline, or FITTED
+
+    @property
+    def terms(self) -> int:
+        """The number of columns, if the fixed effect too were written as dummies."""
+        return len(self.names) + (0 if self.effect is None else self.effect.count - 1)
+
+    @property
+    def has_small_levels(self) -> bool:
+        """Whether the fixed effect's levels, such as matched pairs, are too small to learn from."""
+        rows = len(self.complete)
+        return self.effect is not None and rows < SMALL_LEVEL_ROWS * self.effect.count
+
+    def with_curve(self, curve: int, terms: Array) -> "Covariates":
+        joined = device_of(terms).xp.concat([self.values, terms], axis=1)
+        return replace(self, values=joined, curves=(*self.curves, curve))
+
+    def curve_names(self) -> list[str]:
+        return ["the fitted value" if at == FITTED else self.names[at] for at in self.curves]
+
+
+def read_covariates(
+    given: Source | None, rows: int, device: Device, strata: Vector | None = None
+) -> Covariates:
+    """Text and categories become dummies, or a fixed effect. The strata are one more factor."""
+    factors: dict[int | None, tuple[np.ndarray, np.ndarray]] = {}
+    if strata is not None:
+        factors[None] = strata.groups()
+    if given is not None:
+        given = parse_terms(given, "covariates")
+        for part in (part for part in given.parts if part.labels is not None):
+            for at, column in enumerate(part.positions().tolist()):
+                factors[column] = Vector(replace(part, data=part.data[:, at : at + 1])).groups()
+
+    effect, complete = None, np.ones(rows, bool)
+    if factors:
+        widest = max(factors, key=lambda column: len(factors[column][1]))
+        codes, labels = factors[widest]
+        if len(labels) > max(min(MOST_DUMMIES, rows // SMALL_LEVEL_ROWS), FEW_LEVELS):
+            effect = FixedEffect(device.put(np.maximum(codes, 0).astype(np.int64)), len(labels))
+            complete, _ = codes != MISSING_CODE, factors.pop(widest)
+            if widest is not None and given is not None:
+                given = excerpt(given, np.delete(np.arange(given.shape[1]), widest))
+
+    matrices, names = [], tuple[str, ...]()
+    if given is not None and given.shape[1]:
+        matrix, layout = matrix_design(given, intercept=True)
+        matrices, names = [matrix], layout.names
+    if None in factors:
+        codes, labels = factors[None]
+        complete &= codes != MISSING_CODE
+        matrices += [Dummies(codes, len(labels), 1)] * (len(labels) > 1)
+        names += tuple(f"strata[T.{label}]" for label in labels[1:])
+    xp = device.xp
+    found = Covariates(device.zeros((rows, 0), xp.float64), names, effect, complete)
+    if found.terms and found.terms + 3 > rows:
+        raise too_few_rows(rows, found.terms)
+    if not matrices:
+        return found
+    columns = [matrix.read(ALL, ALL, ALL, device)[0, ...] for matrix in matrices]
+    values = columns[0] if len(columns) == 1 else xp.concat(columns, axis=1)
+    check_finite(values, "covariates", names.__getitem__)
+    if any_true(missing := xp.isnan(values)):
+        complete &= ~to_host(xp.any(missing, axis=1))
+        values = xp.where(missing, 0.0, values)
+    return replace(found, values=values)
+
+
+def check_finite(values: Array, argument: str, name_of: Callable[[int], Any]) -> None:
+    """Refuse infinity in a matrix of floats. NaN is a missing value."""
+    if any_true(infinite := device_of(values).xp.isinf(values)):
+        row, column = np.argwhere(to_host(infinite))[0].tolist()
+        raise infinite_cell(argument, row, name_of(column))
+
+
+def infinite_cell(argument: str, row: int, column: Any) -> ValueError:
+    return ValueError(
+        f"{argument} is infinite in row {row}, column {column!r}. Replace it with a number, or "
+        "with NaN to leave it out."
+    )
+
+
+def too_few_rows(rows: int, terms: int) -> ValueError:
+    present = f"present on {rows:,} row{'s' * (rows != 1)}"
+    if terms == 0:
+        return ValueError(f"y is {present}, but testing a slope takes 3.")
+    return ValueError(
+        f"y and the covariates are {present}, but testing a feature beside {terms:,} covariate "
+        f"term{'s' * (terms != 1)} takes {terms + 3:,}. Use fewer covariates (text gives a term "
+        "for each level), or drop those that are mostly missing."
+    )

@@ -1,0 +1,74 @@
+"""A fitted null model, in the form that tests of features need."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._backend import Array
+from ..._data import Weighting
+from ..linear_fit import LinearFit
+from .covariates import Covariates
+from .noise import Noise
+
+
+class Bernoulli(NamedTuple):
+    """A response of two classes under its logistic model. Each array has an entry for each row."""
+
+    y: Array  # 0 or 1
+    log_odds: Array
+    mean: Array
+    deviance: float
+
+
+@dataclass(frozen=True)
+class NullModel:
+    """Responses that share their rows and their design, fitted on the covariates alone.
+
+    A logistic model has one response. Its fit is weighted by p (1 - p) and its residuals are
+    Pearson's, so that a feature's score and its variance are those of weighted least squares.
+    Rows whose class the covariates determine are used, but have weight 0.
+    """
+
+    responses: np.ndarray  # positions among the columns of y
+    covariates: Covariates
+    used: np.ndarray  # the rows that have y and every covariate
+    fit: LinearFit
+    rank: int  # of the design on the rows in use, whatever their weights
+    kept: np.ndarray  # whether each covariate term adds to the earlier ones on those rows
+    residuals: Array  # (rows, m), each of length 1, or 0 if nothing is left of the response
+    lengths: Array  # (m,): their true lengths, or NaN if nothing is left
+    classes: Bernoulli | None = None
+    noise: Noise | None = None  # None if the noise of every response seems normal
+    outliers: dict[int, int] = field(default_factory=dict)  # a gross outlier's row, by response
+
+    @cached_property
+    def count(self) -> int:
+        return int(np.count_nonzero(self.used))
+
+    @property
+    def df(self) -> int:
+        """The residual degrees of freedom."""
+        return self.count - self.rank
+
+    @cached_property
+    def weighting(self) -> Weighting:
+        """What a block multiplies its columns by: the basis, and then the residuals."""
+        device, weights = self.fit.device, self.fit.weights
+        columns = device.xp.concat([self.fit.basis, self.residuals], axis=1)
+        if self.classes is not None:
+            columns *= device.xp.sqrt(weights)[:, None]
+        return Weighting(columns, weights, device.put(self.used))
+
+    def unweighted(self, columns: Array) -> Array:
+        """Columns such as the basis or the residuals, without the roots of the rows' weights."""
+        if self.classes is None:
+            return columns
+        xp, weights = self.fit.device.xp, self.fit.weights
+        return columns * xp.where(weights > 0, 1 / xp.sqrt(weights), 0.0)[:, None]
+
+    @cached_property
+    def plain_basis(self) -> Array:
+        """The basis as a function of the covariates alone."""
+        return self.unweighted(self.fit.basis)

@@ -1,0 +1,331 @@
+"""Tails of a score S = sum of a_i times noise_i, for independent noise that need not be normal.
+
+When a few rows decide S, its normal tail can be wrong by orders of magnitude. The saddlepoint
+approximation uses the whole cumulant function K(t) = ln E exp(t S) instead. It solves K'(t) = s,
+and turns the solution into a tail by Barndorff-Nielsen's r* (1986). This is the method of SAIGE
+(Zhou et al. 2018) for two classes, and of SPACox (Bi et al. 2020) for any other noise.
+
+Every sum here is scaled to a variance of 1. Terms too small to be listed count as one normal term.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from .._backend import (
+    Array,
+    device_of,
+    fusable,
+    gather,
+    is_large,
+    namespace,
+    put_columns,
+    special,
+    sum_by,
+)
+
+NEGLIGIBLE_CHANGE = 0.03  # in a log p-value: where the saddlepoint would change less, it is skipped
+MAX_STEPS = 50
+SOLVED = 1e-5  # the squared distance from K'(t) to s, in units of the variance K''(t)
+NEGLIGIBLE_EXPONENT = 20.0  # a tail this much smaller in logs adds nothing to the other one
+LEAST_NORMAL_VARIANCE = 1e-9
+
+# Half the number of bins for a sum's coefficients, and for the noise. Neither is a round number,
+# so that values in simple ratios never lie on the edge of a bin, where rounding would decide.
+COEFFICIENT_BINS, NOISE_BINS = 31.3712, 63.3712
+HALF_KNOTS, KNOT_SCALE = 64, 12.0
+
+
+class Cumulants(NamedTuple):
+    value: Array  # K(t)
+    mean: Array  # K'(t)
+    variance: Array  # K''(t)
+
+
+class Sums(Protocol):
+    """A batch of sums, with the third and fourth cumulants of each."""
+
+    @property
+    def skewness(self) -> Array: ...
+
+    @property
+    def kurtosis(self) -> Array: ...
+
+    def cumulants(self, t: Array, which: Array) -> Cumulants:
+        """Of the sums at the rising positions `which`, each at its own t."""
+
+
+class Saddlepoint(NamedTuple):
+    t: Array
+    exponent: Array  # t s - K(t), so that exp(-exponent) is Chernoff's bound on the tail
+    variance: Array  # K''(t)
+
+
+def two_sided_log_tail(sums: Sums, z: Array, thinning: Array | None = None) -> Array:
+    """ln P(|S| >= z) for each sum, or NaN where that is close to the normal tail or z is NaN.
+
+    A sum that is scaled by the spread of its own noise has thinner tails. To first order, each one
+    falls in logs by `thinning` times t^4.
+    """
+    xp = namespace(z)
+    # These are the leading terms of the change, by Edgeworth's and Cramer's expansions.
+    change = (sums.skewness * z**3 / 6) ** 2 / 2 + xp.abs(sums.kurtosis) * z * z * (z * z - 2) / 24
+    (which,) = xp.nonzero(change > NEGLIGIBLE_CHANGE)
+    log_tail = xp.full_like(z, xp.nan)
+    if not which.shape[0]:
+        return log_tail
+    longer = xp.copysign(xp.take(z, which), xp.take(sums.skewness, which))
+    first = solve_saddlepoint(sums, longer, which)
+    second = solve_saddlepoint(sums, -longer, which, first.exponent + NEGLIGIBLE_EXPONENT)
+    tails = [_log_tail(first), _log_tail(second)]
+    for at, point in enumerate(() if thinning is None else (first, second)):
+        tails[at] -= xp.take(thinning, which) * xp.minimum(xp.abs(point.t), xp.abs(longer)) ** 4
+    both = xp.logaddexp(*tails)
+    return put_columns(log_tail, which, xp.minimum(both, 0.0))
+
+
+def _log_tail(point: Saddlepoint) -> Array:
+    """By r*. That fails at the edge of the support, where Chernoff's bound takes over."""
+    xp = namespace(point.t)
+    w = xp.sqrt(2 * xp.maximum(point.exponent, 1e-12))
+    r_star = w + xp.log(xp.abs(point.t) * xp.sqrt(point.variance) / w) / w
+    return xp.minimum(special("log_ndtr", -r_star), -point.exponent)
+
+
+def solve_saddlepoint(
+    sums: Sums, target: Array, which: Array, enough: Array | None = None
+) -> Saddlepoint:
+    """Solve K'(t) = target for the sums `which`, or stop once the exponent passes `enough`.
+
+    Newton's method is applied to ln |K'|, which is nearly straight when one large term dominates.
+    A step that leaves the interval known to hold the solution is replaced by its midpoint.
+    """
+    device = device_of(target)
+    xp = device.xp
+    sign, goal = xp.copysign(xp.ones_like(target), target), xp.maximum(xp.abs(target), 1e-9)
+    # The first guess is exact for a Poisson variable of the same skewness.
+    bend = xp.maximum(xp.take(sums.skewness, which) * target, -0.7)
+    size = goal * xp.where(xp.abs(bend) > 1e-6, xp.log1p(bend) / bend, 1.0)
+    low, high = xp.zeros_like(goal), xp.full_like(goal, xp.inf)
+    enough = high if enough is None else enough
+    found, active = [xp.zeros_like(goal) for _ in Saddlepoint._fields], device.arange(goal.shape[0])
+    for _ in range(MAX_STEPS):
+        value, mean, variance = sums.cumulants(sign * size, xp.take(which, active))
+        short, exponent = goal - sign * mean, size * goal - value
+        solved = short * short <= SOLVED * variance
+        last = xp.where(solved, short / variance, 0.0)
+        best = sign * (size + last), exponent + short * last / 2, variance
+        found = [put_columns(whole, active, new) for whole, new in zip(found, best, strict=True)]
+
+        low, high = xp.where(short > 0, size, low), xp.where(short > 0, high, size)
+        step = xp.log(goal / (sign * mean)) * (sign * mean) / variance
+        step = xp.where(short > 0, xp.minimum(xp.maximum(step, short / variance), 9 * size), step)
+        inside = (size + step > low) & (size + step < high)
+        size = xp.where(inside, size + step, xp.minimum((low + high) / 2, 2 * size))
+        (going,) = xp.nonzero(~solved & (exponent < enough))
+        if not going.shape[0]:
+            break
+        state = (active, sign, goal, size, low, high, enough)
+        active, sign, goal, size, low, high, enough = (xp.take(one, going) for one in state)
+    return Saddlepoint(*found)
+
+
+@dataclass(frozen=True)
+class BernoulliSums:
+    """Sums of a_i (y_i - mean_i), where y_i is 1 with probability mean_i and otherwise 0."""
+
+    coefficients: Array  # (sums, terms)
+    means: Array  # the same shape, or (1, terms) if all sums share them
+    normal_variance: Array  # (sums,)
+    counts: Array | None = None  # how often each term counts, if not once
+
+    def _total(self, terms: Array, which: Array | None = None) -> Array:
+        xp = namespace(terms)
+        if self.counts is None:
+            return xp.sum(terms, axis=1)
+        return xp.vecdot(terms, self.counts if which is None else _rows(self.counts, which))
+
+    @cached_property
+    def _cubes(self) -> Array:
+        terms = self.coefficients
+        return terms * terms * terms
+
+    @cached_property
+    def skewness(self) -> Array:
+        return self._total(self._cubes * (self.means * (1 - self.means) * (1 - 2 * self.means)))
+
+    @cached_property
+    def kurtosis(self) -> Array:
+        variances = self.means * (1 - self.means)
+        return self._total(self._cubes * self.coefficients * (variances * (1 - 6 * variances)))
+
+    def cumulants(self, t: Array, which: Array) -> Cumulants:
+        xp = namespace(t)
+        terms, means = _rows(self.coefficients, which), _rows(self.means, which)
+        tilted = xp.exp(xp.minimum(terms * t[:, None], 600.0))
+        tilted *= means
+        generating = tilted + (1 - means)
+        tilted /= generating
+        tilted *= terms
+        at_zero = self._total(terms * means, which)
+        normal = xp.maximum(xp.take(self.normal_variance, which), LEAST_NORMAL_VARIANCE)
+        return Cumulants(
+            self._total(xp.log(generating), which) - t * at_zero + normal * t * t / 2,
+            self._total(tilted, which) - at_zero + normal * t,
+            xp.abs(self._total(tilted * (terms - tilted), which)) + normal,
+        )
+
+
+def _rows(matrix: Array, which: Array) -> Array:
+    """Some rows, of a matrix in which one row may stand for all."""
+    if matrix.shape[0] in (1, which.shape[0]):
+        return matrix
+    return namespace(matrix).take(matrix, which, axis=0)
+
+
+class Bins(NamedTuple):
+    """The values of each row of a matrix, as the count and the mean of each of some bins."""
+
+    counts: Array  # (rows, bins); zeros are not counted
+    means: Array
+
+    def power_sum(self, power: int) -> Array:
+        terms = self.counts
+        for _ in range(power):
+            terms = terms * self.means
+        return namespace(terms).sum(terms, axis=1)
+
+
+def bin_rows(values: Array, half: float) -> Bins:
+    """About 2 x `half` equal bins for each row, which reach its largest size on both sides of 0."""
+    counts, totals = bin_totals(values, half)
+    return Bins(counts, totals / namespace(counts).maximum(counts, 1.0))
+
+
+@fusable("score_tails", when=lambda values, _: is_large(values.size))
+def bin_totals(values: Array, half: float) -> tuple[Array, Array]:
+    """The number and the sum of the values other than 0 in each bin, for `bin_rows`."""
+    device, middle = device_of(values), math.ceil(half)
+    xp, (rows, bins) = device.xp, (values.shape[0], 2 * middle + 1)
+    largest = xp.maximum(xp.max(xp.abs(values), axis=1, keepdims=True), 1e-300)
+    index = xp.astype(values * (half / largest) + (middle + 0.5), xp.int64)
+    index = xp.reshape(index + bins * device.arange(rows)[:, None], (-1,))
+    counts, totals = (
+        xp.reshape(sum_by(index, rows * bins, xp.reshape(one, (-1,))), (rows, bins))
+        for one in (xp.astype(values != 0, xp.float64), values)
+    )
+    return counts, totals
+
+
+class NoiseTables(NamedTuple):
+    """The cumulant function of a random draw from each of some sets of values."""
+
+    reach: Array  # (sets,): the largest size of a value, which is the tables' unit
+    skewness: Array
+    kurtosis: Array
+    derivatives: Array  # (sets, knots, 4): the function and its first three derivatives
+
+    @classmethod
+    def of(cls, values: Array, count: int) -> "NoiseTables":
+        """Each row has `count` values of mean 0 and variance 1, and is padded with zeros."""
+        device, bins = device_of(values), bin_rows(values, NOISE_BINS)
+        xp = device.xp
+        reach = xp.max(xp.abs(values), axis=1)
+        zeros = count - xp.sum(bins.counts, axis=1, keepdims=True)
+        shares = xp.concat([bins.counts, zeros], axis=1) / count
+        means = xp.concat([bins.means, 0 * zeros], axis=1) / reach[:, None]
+        within = xp.maximum(1 - bins.power_sum(2) / count, 0.0)[:, None] / reach[:, None] ** 2
+
+        knots = device.put(KNOTS)
+        ends = xp.max(means, axis=1, keepdims=True), xp.min(means, axis=1, keepdims=True)
+        highest = knots * xp.where(knots > 0, *ends)
+        tilts = xp.exp(xp.maximum(knots[:, None] * means[:, None, :] - highest[:, :, None], -600.0))
+        moments = tilts @ xp.stack([shares * means**power for power in range(4)], axis=2)
+        total = moments[:, :, 0]
+        first, second, third = (moments[:, :, power] / total for power in (1, 2, 3))
+        derivatives = [
+            xp.log(total) + highest + within * knots * knots / 2,
+            first + within * knots,
+            xp.maximum(second - first * first, 0.0) + within,
+            xp.where(
+                xp.abs(knots) < float(KNOTS[-1]), third - first * (3 * second - 2 * first**2), 0.0
+            ),
+        ]
+        kurtosis = bins.power_sum(4) / count - 3 * (bins.power_sum(2) / count) ** 2
+        return cls(reach, bins.power_sum(3) / count, kurtosis, xp.stack(derivatives, axis=2))
+
+
+# The knots crowd near 0, where a cumulant function bends most.
+_STEPS = np.arange(-HALF_KNOTS, HALF_KNOTS + 1) / (HALF_KNOTS + 0.5)
+KNOTS = KNOT_SCALE * _STEPS / (1 - np.abs(_STEPS))
+
+
+@dataclass(frozen=True)
+class ResampledSums:
+    """Sums whose noise is drawn from a tabulated set. Sums may share their binned coefficients."""
+
+    coefficients: Bins
+    noise: NoiseTables
+    coefficients_of: Array  # (sums,): each sum's row of `coefficients`
+    noise_of: Array  # and its set of `noise`
+
+    def _cumulant(self, power: int, of_noise: Array) -> Array:
+        xp, total = namespace(of_noise), self.coefficients.power_sum(power)
+        return xp.take(total, self.coefficients_of) * xp.take(of_noise, self.noise_of)
+
+    @cached_property
+    def skewness(self) -> Array:
+        return self._cumulant(3, self.noise.skewness)
+
+    @cached_property
+    def kurtosis(self) -> Array:
+        return self._cumulant(4, self.noise.kurtosis)
+
+    @cached_property
+    def _normal_variance(self) -> Array:
+        """Of the terms that are not listed, and of the differences within bins."""
+        rest = 1 - self.coefficients.power_sum(2)
+        return namespace(rest).maximum(rest, LEAST_NORMAL_VARIANCE)
+
+    def cumulants(self, t: Array, which: Array) -> Cumulants:
+        xp = namespace(t)
+        rows, sets = xp.take(self.coefficients_of, which), xp.take(self.noise_of, which)
+        reach, normal = xp.take(self.noise.reach, sets), xp.take(self._normal_variance, rows)
+        value, mean, variance = tabulated_cumulants(
+            t * reach, *self.coefficients, rows, self.noise.derivatives, sets, KNOTS, KNOT_SCALE
+        )
+        return Cumulants(
+            value + normal * t * t / 2, mean * reach + normal * t, variance * reach**2 + normal
+        )
+
+
+@fusable("score_tails", when=lambda t, *_: is_large(t.size, 1 << 14))
+def tabulated_cumulants(
+    t: Array,
+    counts: Array,
+    means: Array,
+    rows: Array,
+    derivatives: Array,
+    sets: Array,
+    knots: np.ndarray,
+    scale: float,
+) -> tuple[Array, Array, Array]:
+    """K, K' and K'' of each sum of binned terms, by Taylor's series from the nearest knots."""
+    device = device_of(t)
+    xp = device.xp
+    counts, means = xp.take(counts, rows, axis=0), xp.take(means, rows, axis=0)
+    tilt = means * t[:, None]
+    place = (tilt / (xp.abs(tilt) + scale) + 1) * (len(knots) / 2)
+    knot = xp.astype(xp.where(place < len(knots), place, len(knots) - 1.0), xp.int64)
+    cells = xp.reshape(knot + len(knots) * sets[:, None], (-1,))
+    table = xp.take(xp.reshape(derivatives, (-1, 4)), cells, axis=0)
+    value, first, second, third = (xp.reshape(table[:, at], tilt.shape) for at in range(4))
+    step = tilt - gather(device.put(knots), knot)
+    return (
+        xp.vecdot(counts, value + step * (first + step * (second / 2 + step * third / 6))),
+        xp.vecdot(counts * means, first + step * (second + step * third / 2)),
+        xp.vecdot(counts * means * means, xp.maximum(second + step * third, 0.0)),
+    )
