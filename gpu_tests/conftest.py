@@ -19,3 +19,10 @@ def backend():
 
         cupy.cuda.set_allocator(None)
     return Backend(device)
+
+
+@pytest.fixture(scope="session")
+def cupy(backend):
+    import cupy
+
+    return cupy

@@ -23,13 +23,6 @@ CALLS = {
 
 
 @pytest.fixture(scope="module")
-def cupy(backend):
-    import cupy
-
-    return cupy
-
-
-@pytest.fixture(scope="module")
 def genotypes():
     rng = np.random.default_rng(0)
     return rng.integers(0, 3, (4000, 50_000), dtype=np.int8), rng.normal(size=4000)

@@ -13,6 +13,7 @@ from scipy import sparse
 import screenfit as sf
 from screenfit._backend import dispatch
 from screenfit._backend.devices import to_host
+from screenfit._backend.sparse import column_entries
 from tests.backend.test_kernel_signatures import definitions, kernels_in
 
 RANDOM = np.random.default_rng(0)
@@ -47,6 +48,10 @@ CASES = {
     "entries": (
         ["count_entries"],
         lambda on: sf.screen(on.sparse(sparse.csr_matrix(GAPPY / 7 * STACK[0, 0, 0])), ROWS % 3),
+    ),
+    "columns of a CSR matrix": (
+        ["column_entries"],
+        lambda on: column_entries(on.sparse(sparse.csr_matrix(GENOTYPES)), slice(500, 1000)),
     ),
     "cuts": (["count_up_to"], lambda on: sf.screen(on(STACK[0]), ROWS[:301] % 2)),
     "a scan of bytes": scanning(GENOTYPES, 1),

@@ -43,6 +43,11 @@ def after_a_fit(X, **where):
     return [*tests, fit.conf_int(), fit.predict(X, "prediction")]
 
 
+def after_a_logit(X, **where):
+    fit = sf.logit(X, NOISE[:, 0] > 0, clusters=GROUPS, **where)
+    return [fit, fit.conf_int(), fit.predict(X)]
+
+
 def selection(X, **where):
     selector = sf.Screener(3, **where).fit(X, CLASSES)
     metrics = sf.selection_metrics(selector.result_, [30, 32])
@@ -55,23 +60,41 @@ CALLS = {
     "screen options": screen(strata=GROUPS % 3, missing="level", prune=0.5, keep="fdr"),
     "screen permutations": screen(permutations=70, keep="fwer"),
     "screen top": screen(top=9),
+    "screen covariates": with_y(sf.screen, Y[:, 0], covariates=COVARIATES),
     "count_tables": with_y(lambda *data, **where: list(sf.count_tables(*data, **where)), CLASSES),
     "scan": with_y(sf.scan, Y, covariates=COVARIATES),
-    "scan guarded": with_y(sf.scan, CLASSES == 0, covariates=COVARIATES),
+    "scan logistic": with_y(sf.scan, CLASSES == 0, covariates=COVARIATES),
+    "scan skewed": with_y(sf.scan, np.exp(Y[:, 0] / 3), covariates=COVARIATES),
+    "scan guarded": with_y(sf.scan, CLASSES == 0, covariates=COVARIATES, cov="guarded"),
     "scan_hits": with_y(sf.scan_hits, Y, top=20, cov="HC1"),
     "ols": ols(Y),
     "ols robust": ols(weights=WEIGHTS, cov="guarded", clusters=GROUPS),
+    "ols absorb": ols(absorb=GROUPS),
     "ols groups": ols(by=GROUPS % 3, solver="qr"),
+    "logit": (DESIGN[:, :3], after_a_logit),
     "compare": (DESIGN, after_a_fit),
     "screen_and_fit": with_y(sf.screen_and_fit, Y[:, 0], covariates=COVARIATES, clusters=GROUPS),
     "screen_and_fit splits": with_y(sf.screen_and_fit, CLASSES == 0, splits=4),
     "Screener selection_metrics": (MIXED, selection),
 }
 
+
+def on_second_gpu(upload, X):
+    """The first GPU stays the current one."""
+    import cupy
+
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("this needs two GPUs")
+    with cupy.cuda.Device(1):
+        return upload(X), None
+
+
 INPUTS = {
     "dense": lambda backend, X: (backend(X), None),
     "csr": lambda backend, X: (backend.sparse(sparse.csr_matrix(X)), None),
     "csc": lambda backend, X: (backend.sparse(sparse.csc_matrix(X)), None),
+    "second gpu": lambda backend, X: on_second_gpu(backend.device.xp.asarray, X),
+    "second gpu csr": lambda backend, X: on_second_gpu(backend.sparse, sparse.csr_matrix(X)),
     "host": lambda backend, X: (np.asfortranarray(X), "cuda"),
     "host sparse": lambda backend, X: (sparse.csr_matrix(X), "cuda"),
 }
@@ -80,7 +103,9 @@ INPUTS = {
 def assert_same(found, expected, home, place="result"):
     """Counts exactly and the rest to 1e-9, through every public attribute."""
     if isinstance(expected, Result):
-        assert getattr(found, "device", "cuda:0") == "cuda:0", place
+        assert getattr(found, "device", "cuda").startswith("cuda"), place
+        if hasattr(expected, "adjusted") and getattr(expected, "method", "") != "kolmogorov":
+            assert_same(found.adjusted(), expected.adjusted(), home, f"{place}.adjusted()")
         assert found.to_frame().shape == expected.to_frame().shape, place
         assert repr(found).splitlines()[0] == repr(expected).splitlines()[0], place
         for name in dir(expected):
@@ -99,6 +124,8 @@ def assert_same(found, expected, home, place="result"):
             assert_allclose(found, expected, rtol=1e-9, atol=1e-11, err_msg=place)
         else:
             assert_array_equal(found, expected, place)
+    elif isinstance(expected, float):
+        assert_allclose(found, expected, rtol=1e-9, err_msg=place)
     else:
         assert found == expected, place
 

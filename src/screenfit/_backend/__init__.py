@@ -8,6 +8,7 @@ from .devices import (
     available_cores,
     choose_device,
     device_of,
+    host_scalar,
     memory_bytes,
     namespace,
     to_host,

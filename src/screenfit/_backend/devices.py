@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -57,6 +58,10 @@ class Device:
         """
         return np.errstate(all="ignore")
 
+    def thread_initializer(self) -> Callable[[], None] | None:
+        """For a pool whose threads are to share the calling thread's device and stream."""
+        return None
+
     def work_bytes(self) -> int:
         """The memory that all blocks in flight may use together."""
         return WORK_BYTES
@@ -103,6 +108,11 @@ def to_host(array: Array) -> np.ndarray:
         with device.activate():
             return array.get(order="A")
     return np.asarray(array.to_device(device.xp.Device("CPU_DEVICE")))
+
+
+def host_scalar(value: Any) -> Any:
+    """An array without axes, which is what CuPy's reductions give, as a NumPy number."""
+    return to_host(value)[()] if getattr(value, "shape", None) == () else value
 
 
 def choose_device(request: str | Device | None, home: Device) -> Device:

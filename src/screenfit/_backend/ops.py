@@ -15,7 +15,8 @@ def native(function: Callable[..., Any], *arrays: Array) -> Any:
     """`function(module, *arrays)` with NumPy or CuPy. Other libraries' arrays go through NumPy."""
     device = device_of(arrays[0])
     if device.kernels == "cuda":
-        return function(import_module("cupy"), *arrays)
+        with device.activate():
+            return function(import_module("cupy"), *arrays)
     if device is CPU:
         return function(np, *arrays)
     on_host = (array if np.isscalar(array) else to_host(array) for array in arrays)

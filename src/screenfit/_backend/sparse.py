@@ -13,6 +13,7 @@ from .ops import pick, put_columns, stable_argsort, sum_by
 Sparse: TypeAlias = Any
 
 _MODULES = ("scipy.sparse", "cupyx.scipy.sparse")
+INDEXING_BYTES = 48  # for each entry of a CSR matrix, however few columns CuPy takes from it
 
 
 class Entries(NamedTuple):
@@ -108,7 +109,13 @@ def column_entries(matrix: Sparse, columns: slice) -> Entries:
 def take_columns(matrix: Sparse, positions: np.ndarray) -> Sparse:
     if matrix.format not in ("csr", "csc"):
         matrix = canonical(matrix)
-    return matrix[:, device_of(matrix).put(positions)]
+    device, rows = device_of(matrix), matrix.shape[0]
+    with device.activate():
+        index, needed = device.put(positions), INDEXING_BYTES * matrix.nnz
+        if device is CPU or matrix.format == "csc" or needed <= device.work_bytes():
+            return matrix[:, index]
+        step = max(rows * device.work_bytes() // needed, 1)
+        return concatenate([matrix[at : at + step][:, index] for at in range(0, rows, step)], 0)
 
 
 def concatenate(matrices: list[Sparse], axis: int) -> Sparse:

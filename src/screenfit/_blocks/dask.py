@@ -47,7 +47,7 @@ def run_tasks(
         ]
         pairs = zip(sections, store.delayed_sections(axis, sections), strict=True)
         tasks = [dask.delayed(_run)(parcel, where, cells) for where, cells in pairs]
-        found = store.compute(tasks, scheduler.workers)
+        found = store.compute(tasks, scheduler.device, scheduler.workers)
         count = max(int(CPU.work_bytes() * len(some) / sizeof(found)), LEAST_ROUND_CHUNKS)
         yield from zip(map(length, sections), found, strict=True)
 

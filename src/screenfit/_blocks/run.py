@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Array, length, within_job
+from .._backend import Array, length, within_job
 from .._data import Block, DaskStore, Part, Source, block_of
 from .scheduler import Scheduler
 
@@ -99,7 +99,7 @@ def map_blocks(
             with (
                 closing(store.sections(axis)) as sections,
                 closing(
-                    Scheduler(CPU, 1).ahead(lambda _: next(sections, None), count_up())
+                    Scheduler(source.home, 1).ahead(lambda _: next(sections, None), count_up())
                 ) as read,
             ):
                 for where, cells in iter(read.__next__, None):

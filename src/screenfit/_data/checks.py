@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Device, memory_bytes
+from .._backend import Device, host_scalar, memory_bytes
 
 _PACKAGE_FOLDER = str(Path(__file__).parent.parent) + os.sep
 
@@ -57,18 +57,21 @@ def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None
 
 
 def check_count(name: str, value: Any, least: int) -> int:
+    value = host_scalar(value)
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
     return int(value)
 
 
 def check_fraction(name: str, value: Any, example: float) -> float:
+    value = host_scalar(value)
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"{name} must lie between 0 and 1, such as {example}; got {value!r}.")
     return float(value)
 
 
 def check_flag(name: str, value: Any) -> bool:
+    value = host_scalar(value)
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False; got {value!r}.")
     return bool(value)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Array, device_of, is_kind, item_bytes, sparse, to_host
+from .._backend import CPU, Array, device_of, host_scalar, is_kind, item_bytes, sparse, to_host
 from .cells import array_parts, check_real
 from .checks import check_room
 from .frames import as_frame, frame_features, frame_of_fields, has_fields, is_frame, is_pandas
@@ -123,6 +123,7 @@ def read_features(
 def mark_missing(features: Source, missing_value: Any) -> Source:
     if missing_value is None:
         return features
+    missing_value = host_scalar(missing_value)
     if not isinstance(missing_value, Real | str):
         raise TypeError(
             f"missing_value must be one number or string, such as -127; got {missing_value!r}."
@@ -136,6 +137,9 @@ def as_array(data: Any, argument: str) -> Array:
         data = read_whole(data, argument)
     if device_of(data) is not CPU or isinstance(data, np.ma.MaskedArray):
         return data
+    if isinstance(data, list | tuple) and data and (home := device_of(data[0])) is not CPU:
+        with home.activate():
+            return home.xp.stack([home.put(one) for one in data])
     # NumPy would walk through any other object that has a length, which can take hours.
     protocols = "__array__", "__array_interface__", "__float__"
     if not (isinstance(data, Sequence) or any(hasattr(data, name) for name in protocols)):

@@ -79,11 +79,16 @@ class Part:
 
     def read(self, columns: slice | np.ndarray, device: Device, rows: slice = slice(None)) -> Array:
         """A dense block on `device`, in its own dtype if possible. Do not write to it."""
-        if isinstance(columns, slice) or self.is_sparse or self.is_stored:
-            block = self.data[rows, columns]
-        else:
-            block = pick(self.data, rows, columns)
-        return device.put(computable(block.toarray() if self.is_sparse else block))
+        if not self.is_sparse:
+            is_sliced = isinstance(columns, slice) or self.is_stored
+            block = self.data[rows, columns] if is_sliced else pick(self.data, rows, columns)
+            return device.put(computable(block))
+        with device_of(self.data).activate():
+            if isinstance(columns, slice) or rows != slice(None):
+                block = self.data[rows, columns]
+            else:
+                block = sparse.take_columns(self.data, columns)
+            return device.put(computable(block.toarray()))
 
     def read_floats(
         self, columns: slice | np.ndarray, device: Device, rows: slice = slice(None)
@@ -104,8 +109,9 @@ class Part:
 
     def read_entries(self, columns: slice, device: Device) -> sparse.Entries:
         """The stored entries of a block of a sparse part, on `device`."""
-        entries = sparse.column_entries(self.data, columns)
-        return entries._replace(values=computable(entries.values)).on(device)
+        with device_of(self.data).activate():
+            entries = sparse.column_entries(self.data, columns)
+            return entries._replace(values=computable(entries.values)).on(device)
 
     def read_bytes(self, device: Device) -> int:
         """The memory that `read` takes for one cell: 0 if it gives a view."""

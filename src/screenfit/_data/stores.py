@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Array, device_of, length, sparse, to_host
+from .._backend import CPU, Array, Device, device_of, length, sparse, to_host
 
 # As shares of the CPU's work space: the usual section, and the largest. Two are held at once.
 SECTION_SHARE = 1 / 3
@@ -226,7 +226,7 @@ class DaskStore(Store):
         chunks = {axis: tuple(map(length, sections)), 1 - axis: -1}
         return some.rechunk(chunks, method="tasks").to_delayed().ravel().tolist()
 
-    def compute(self, tasks: Any, threads: int | None = None) -> Any:
+    def compute(self, tasks: Any, device: Device, threads: int | None = None) -> Any:
         """The values of delayed objects, from whichever scheduler the user has set up."""
         import dask.threaded
 
@@ -235,7 +235,8 @@ class DaskStore(Store):
             if self._scheduler() is dask.threaded.get and dask.config.get("pool", None) is None:
                 # Leaving this pool waits for its threads, which Dask's own would leave running.
                 threads = dask.config.get("num_workers", None) or threads
-                options["pool"] = stack.enter_context(ThreadPoolExecutor(threads, "screenfit"))
+                pool = ThreadPoolExecutor(threads, "screenfit", device.thread_initializer())
+                options["pool"] = stack.enter_context(pool)
             # The graph holds y and its permutations, so that it outlives any worker.
             stack.enter_context(
                 dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"})
@@ -248,7 +249,7 @@ class DaskStore(Store):
         return get_scheduler(collections=[self.source])
 
     def _slice(self, rows: slice, columns: Key) -> Any:
-        grid = self.compute(self.source[rows, columns].to_delayed().tolist())
+        grid = self.compute(self.source[rows, columns].to_delayed().tolist(), self.home)
         return joined([joined([*map(as_matrix, row)], 1) for row in grid], 0)
 
     def _pick(self, columns: np.ndarray) -> Iterator[np.ndarray]:

@@ -49,9 +49,10 @@ def long_table(
         columns[item] = _labelled(terms, term, most)
     for name, array in arrays.items():
         home = device_of(array)
-        array = home.xp.asarray(array)
-        own = count if math.prod(array.shape) == total else 1  # a value for the whole fit repeats
         with home.activate():
+            array = home.xp.asarray(array)
+            # A value for the whole fit repeats.
+            own = count if math.prod(array.shape) == total else 1
             array = home.xp.reshape(array, (model.fits, own, responses))
             if most is not None:
                 columns[name] = to_host(pick(array, fit, term % own, response))

@@ -124,7 +124,7 @@ def screen(
     """
     check_choice("method", method, METHODS)
     check_choice("rank_by", rank_by, (None, "tail", "score"))
-    check_keep(keep)
+    keep = check_keep(keep)
     alpha = check_fraction("alpha", alpha, 0.05)
     prune = None if prune is None else check_fraction("prune", prune, 0.9)
     options = (

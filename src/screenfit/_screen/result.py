@@ -295,7 +295,8 @@ class ScreenHits(Result):
         among_best = self._best.adjusted(method)  # which refuses what this screen cannot give
         if method == "maxT":
             return among_best
-        return self._adjusted[method] + 0.0  # a copy, which the caller may change
+        with device_of(self.feature).activate():
+            return self._adjusted[method] + 0.0  # a copy, which the caller may change
 
     def transform(self, X: Any) -> Any:
         """The selected columns of X, best first, in X's own container. Frames match by name."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Device, namespace, stable_argsort, to_host
+from .._backend import Array, Device, host_scalar, namespace, stable_argsort, to_host
 from .._blocks import TopK
 from .._stats import CORRECTIONS, adjust, adjust_rising
 from .scores import Findings, Kept, PermutationTests, Scores, blank_untestable
@@ -21,13 +21,15 @@ KEY_UNITS = {"score": 2.0**42, "tail": 2.0**34}
 KEY_TIE = 1.0
 
 
-def check_keep(keep: Any) -> None:
+def check_keep(keep: Any) -> int | str | None:
+    keep = host_scalar(keep)
     counted = isinstance(keep, Integral) and not isinstance(keep, bool) and int(keep) >= 0
     if not (counted or keep is None or (isinstance(keep, str) and keep in RULES)):
         raise ValueError(
             f"keep must be None, a whole number of features, 'fdr', 'fwer' or 'ratio'; got "
             f"{keep!r}. To keep features by significance, pass keep='fdr' with alpha."
         )
+    return keep
 
 
 def default_size(rows: int) -> int:

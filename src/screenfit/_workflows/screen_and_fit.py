@@ -113,6 +113,7 @@ def screen_and_fit(
     >>> result.predict(X[:3]).shape
     (3,)
     """
+    keep = check_keep(keep)
     _check_options(keep, method, cov, clusters is not None)
     alpha, seed = check_fraction("alpha", alpha, 0.05), check_count("seed", seed, 0)
     prune = None if prune is None else check_fraction("prune", prune, 0.9)
@@ -145,7 +146,6 @@ def screen_and_fit(
 
 
 def _check_options(keep: Any, method: str, cov: str | None, clustered: bool) -> None:
-    check_keep(keep)
     check_choice("method", method, METHODS)
     check_choice("cov", cov, [None, *(name for name in COVARIANCES if name != "HAC")])
     if method == "kolmogorov" and keep in ("fdr", "fwer"):

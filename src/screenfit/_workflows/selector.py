@@ -21,6 +21,7 @@ from .._screen import screen
 try:
     from sklearn.base import BaseEstimator
     from sklearn.feature_selection import SelectorMixin
+    from sklearn.utils._set_output import _get_output_config
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError:  # `import *` and `help` fetch the class, so only making one needs the extra
     SelectorMixin, BaseEstimator = type("SelectorMixin", (), {}), object
@@ -115,7 +116,12 @@ class Screener(SelectorMixin, BaseEstimator):
     def transform(self, X: Any) -> Any:
         """The selected columns of X, in input order."""
         check_is_fitted(self)
-        return take_columns(self._validated(X, reset=False), self.get_support(indices=True))
+        chosen = take_columns(self._validated(X, reset=False), self.get_support(indices=True))
+        # scikit-learn makes the frames that `set_output` asks for, and those are on the host.
+        wants_frame = _get_output_config("transform", self)["dense"] != "default"
+        if wants_frame and device_of(chosen) is not CPU and not is_sparse(chosen):
+            return to_host(chosen)
+        return chosen
 
     def _validated(self, X: Any, reset: bool) -> Any:
         """scikit-learn's checks of names and shape. Frames, stores and GPU arrays are not read."""

@@ -1,6 +1,6 @@
 """A CUDA device: its streams, its free memory, fast uploads to it, and compiling kernels for it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -27,8 +27,30 @@ class CudaDevice(Device):
     @contextmanager
     def _on_stream(self, stream: Any) -> Iterator[None]:
         # A fresh Device object: one shared between threads would mix up their previous devices.
-        with cupy.cuda.Device(self.handle.id), stream, np.errstate(all="ignore"):
-            yield
+        with cupy.cuda.Device(self.handle.id), np.errstate(all="ignore"):
+            # In CuPy 14.2, leaving `with stream` would undo a caller's `stream.use()`.
+            before = cupy.cuda.get_current_stream()
+            stream.use()
+            try:
+                yield
+            finally:
+                before.use()
+
+    def thread_initializer(self) -> Callable[[], None]:
+        stream = cupy.cuda.get_current_stream(self.handle.id)
+
+        def share_stream() -> None:
+            self.handle.use()
+            stream.use()
+
+        return share_stream
+
+    def put(self, array: Array, dtype: Any = None) -> Array:
+        array = super().put(array)
+        if dtype is None or array.dtype == dtype:
+            return array
+        with self.activate():
+            return array.astype(dtype)
 
     def work_bytes(self) -> int:
         pool = cupy.get_default_memory_pool()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import CPU, sparse
+from ..._backend import CPU, device_of, sparse, to_host
 from ..checks import check_indexes
 from ..source import Source
 from .gathered import gathered
@@ -66,6 +66,7 @@ def frame_of_fields(data: Any, argument: str) -> Any:
     if isinstance(data, np.ndarray):
         data = {name: data[name] for name in data.dtype.names or ()}
     if isinstance(data, Mapping):
+        data = {name: one if device_of(one) is CPU else to_host(one) for name, one in data.items()}
         series = {name: one for name, one in data.items() if is_pandas(one)}
         check_indexes(**{f"{argument}[{name!r}]": one.index for name, one in series.items()})
     try:
