@@ -18,6 +18,7 @@ CPU_SUITES = [
     "startup",
     "screening",
     "shapes",
+    "pairs",
     "interfaces",
     "scan",
     "regression",

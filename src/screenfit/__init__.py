@@ -21,6 +21,8 @@ _HOMES = {
     "ScreenResult": "_screen.result",
     "count_tables": "_screen.count_tables",
     "CountTables": "_screen.count_tables",
+    "screen_pairs": "_screen.pairs.api",
+    "PairHits": "_screen.pairs.result",
     "scan": "_scan.api",
     "scan_hits": "_scan.api",
     "ScanHits": "_scan.result",
@@ -51,6 +53,8 @@ if TYPE_CHECKING:
     from ._screen.api import screen as screen
     from ._screen.count_tables import CountTables as CountTables
     from ._screen.count_tables import count_tables as count_tables
+    from ._screen.pairs.api import screen_pairs as screen_pairs
+    from ._screen.pairs.result import PairHits as PairHits
     from ._screen.result import ScreenHits as ScreenHits
     from ._screen.result import ScreenResult as ScreenResult
     from ._workflows.result import ScreenFitResult as ScreenFitResult

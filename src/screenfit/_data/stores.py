@@ -210,8 +210,14 @@ class DaskStore(Store):
 
         To divide chunks Dask holds all that span the other axis, and only a cluster can spill them.
         """
-        on_cluster = self._scheduler().__module__.startswith("distributed")
-        return on_cluster or all(self.fits(axis, chunk) for chunk in self.chunks_along(axis))
+        return self._on_cluster() or all(self.fits(axis, one) for one in self.chunks_along(axis))
+
+    def cluster_threads(self) -> int:
+        """How many threads the cluster has at the moment, or 0 if there is no cluster."""
+        return sum(self._scheduler().__self__.nthreads().values()) if self._on_cluster() else 0
+
+    def _on_cluster(self) -> bool:
+        return self._scheduler().__module__.startswith("distributed")
 
     def fits(self, axis: int, group: slice) -> bool:
         return self._is_sparse or super().fits(axis, group)

@@ -8,10 +8,11 @@ CORRECTIONS = ("bh", "holm", "bonferroni")
 RUN = 1 << 20
 
 
-def adjust(pvalue: Array, method: str, logs: bool = False) -> Array:
+def adjust(pvalue: Array, method: str, logs: bool = False, tests: int | None = None) -> Array:
     """Adjusted p-values, all entries being one family. NaN stays NaN and is not counted.
 
     With `logs`, both the p-values and the result are natural logs, which cannot underflow.
+    `tests` is the size of the family, if these are only its smallest p-values.
     """
     device = device_of(pvalue)
     xp = device.xp
@@ -20,28 +21,32 @@ def adjust(pvalue: Array, method: str, logs: bool = False) -> Array:
         untested = xp.isnan(flat)
         count = flat.shape[0] - int(xp.count_nonzero(untested))
         if method == "bonferroni" and not logs:
-            return xp.minimum(pvalue * count, 1.0)
+            return xp.minimum(pvalue * (tests or count), 1.0)
         # Equal p-values are adjusted alike, so ties may fall in any order.
         order = argsort_rows(xp.where(untested, xp.inf, flat)[None, :])[0, :count]
         adjusted = xp.full_like(flat, xp.nan)
-        for start, run in adjust_rising(flat, method, order, logs):
+        for start, run in adjust_rising(flat, method, order, logs, tests):
             adjusted = put_columns(adjusted, order[start : start + run.shape[0]], run)
         return xp.reshape(adjusted, pvalue.shape)
 
 
 def adjust_rising(
-    pvalue: Array, method: str, order: Array | None = None, logs: bool = False
+    pvalue: Array,
+    method: str,
+    order: Array | None = None,
+    logs: bool = False,
+    tests: int | None = None,
 ) -> Iterator[tuple[int, Array]]:
     """`adjust` for p-values that rise (in `order`), in little memory: a slice at a time."""
     device = device_of(pvalue)
     xp, count = device.xp, (pvalue if order is None else order).shape[0]
-    starts = range(0, count, RUN)
+    starts, tests = range(0, count, RUN), tests or count
     carried: Array = xp.inf if method == "bh" else -xp.inf
     for start in reversed(starts) if method == "bh" else starts:
         some = slice(start, min(start + RUN, count))
         values = pvalue[some] if order is None else xp.take(pvalue, order[some])
         rank = device.arange(some.start + 1, some.stop + 1, dtype=xp.float64)
-        factor = count / rank if method == "bh" else count - (rank - 1) * float(method == "holm")
+        factor = tests / rank if method == "bh" else tests - (rank - 1) * float(method == "holm")
         values = values + xp.log(factor) if logs else values * factor
         if method == "bh":
             values = xp.minimum(-xp.flip(running_max(xp.flip(-values))), carried)

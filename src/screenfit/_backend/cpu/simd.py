@@ -14,6 +14,7 @@ from numba.core import cgutils
 intrinsic: Any = numba.extending.intrinsic
 
 LANES = 8
+BIT_LANES = 64  # columns whose bits are counted side by side
 # Rows of sums that stay in registers. Only AVX-512 has room for eight.
 HEIGHT = 8 if binding.get_host_cpu_features().get("avx512f") else 4
 
@@ -51,11 +52,11 @@ class _Call:
     def load(self, at: int, *place: Any) -> Any:
         return self.builder.load(self.run(at, *place), align=1)
 
-    def splat(self, scalar: Any) -> Any:
+    def splat(self, scalar: Any, lanes: int = LANES) -> Any:
         first = self.builder.insert_element(
-            ir.VectorType(scalar.type, LANES)(None), scalar, _LANE(0)
+            ir.VectorType(scalar.type, lanes)(None), scalar, _LANE(0)
         )
-        return self.builder.shuffle_vector(first, first, ir.VectorType(_LANE, LANES)(None))
+        return self.builder.shuffle_vector(first, first, ir.VectorType(_LANE, lanes)(None))
 
     def multiply_add(self, left: Any, right: Any, total: Any) -> Any:
         product = self.builder.fmul(left, right, flags=["contract"])
@@ -190,3 +191,26 @@ def prefetch_address(_: Any, address: Any) -> Any:
 def popcount(_: Any, word: Any) -> Any:
     """The number of bits that are set in an integer."""
     return word(word), _code(lambda call, builder: builder.ctpop(call.values[0]))
+
+
+@intrinsic
+def count_common_bits(_: Any, left: Any, right: Any, out: Any, place: Any, words: Any) -> Any:
+    """out[a, b, k, j] = the bits that left[a, words] shares with right[b, words, j], as a float.
+
+    `place` is (a, b, k), `words` is (start, stop), and j takes BIT_LANES values.
+    """
+
+    def write(call: _Call, builder: Any) -> None:
+        (a, b, k), (start, stop) = call.indices(3), call.indices(4)
+        bits, counts = (ir.VectorType(one, BIT_LANES) for one in (ir.IntType(64), ir.DoubleType()))
+        total = cgutils.alloca_once_value(builder, bits(None))
+        with cgutils.for_range_slice(builder, start, stop, a.type(1)) as (word, _):
+            across = builder.bitcast(call.cell(1, b, word, a.type(0)), bits.as_pointer())
+            own = call.splat(builder.load(call.cell(0, a, word)), BIT_LANES)
+            common = builder.and_(builder.load(across, align=8), own)
+            found = call.llvm(f"ctpop.v{BIT_LANES}i64", bits, common)
+            builder.store(builder.add(builder.load(total), found), total)
+        target = builder.bitcast(call.cell(2, a, b, k, a.type(0)), counts.as_pointer())
+        builder.store(builder.sitofp(builder.load(total), counts), target, 8)
+
+    return numba.void(left, right, out, _TRIPLE, _PAIR), _code(write)

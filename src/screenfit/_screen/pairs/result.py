@@ -1,0 +1,97 @@
+"""The result of `screen_pairs`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..._backend import Array, to_host
+from ..._data import check_choice
+from ..._report import SHOWN_ROWS, Result, Table, all_names, format_pvalues, names_at, plural
+from ..._stats import CORRECTIONS, adjust
+from ..result import Setting
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PairHits(Result):
+    """The best pairs of features, smallest p-value first and ties by position.
+
+    Attributes
+    ----------
+    first, second
+        The pair's column positions in X, the lower one first.
+    statistic, df, pvalue, log_pvalue, n_obs
+        The likelihood ratio G with its degrees of freedom, the p-value and its natural log, and
+        the rows on which both features and y are present.
+    n_features, n_tests
+        The columns of X, and the pairs that were searched: all those of two features that vary.
+    """
+
+    first: Array
+    second: Array
+    statistic: Array
+    df: Array
+    pvalue: Array
+    log_pvalue: Array
+    n_obs: Array
+    n_features: int
+    n_tests: int
+    test: str
+    device: str
+    _setting: Setting
+
+    def __len__(self) -> int:
+        return int(self.first.shape[0])
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        """The column names of X, on the host; "x0", "x1" and so on if it has none."""
+        return all_names(self._setting.names, self.n_features)
+
+    def adjusted(self, method: str = "bh") -> Array:
+        """P-values adjusted for all `n_tests`, by "bh", "holm" or "bonferroni".
+
+        "bh" is an upper bound: the pairs that were not kept could only lower it.
+        """
+        check_choice("method", method, CORRECTIONS)
+        return adjust(self.pvalue, method, tests=self.n_tests)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each pair, with the features' names and then their positions."""
+        import pandas as pd
+
+        columns = self._columns(slice(0, len(self)))
+        columns |= {
+            name: to_host(getattr(self, name)) for name in ("pvalue", "log_pvalue", "n_obs")
+        }
+        columns |= {
+            f"{name}_position": to_host(getattr(self, name)) for name in ("first", "second")
+        }
+        return pd.DataFrame(columns)
+
+    def _columns(self, some: slice) -> dict[str, Any]:
+        first, second, statistic, df = (
+            to_host(one)[some] for one in (self.first, self.second, self.statistic, self.df)
+        )
+        first, second = (names_at(self._setting.names, one) for one in (first, second))
+        return {"first": first, "second": second, "statistic": statistic, "df": df}
+
+    def _table(self) -> Table:
+        shown, setting = slice(0, SHOWN_ROWS), self._setting
+        columns = self._columns(shown)
+        columns["pvalue"] = format_pvalues(to_host(self.log_pvalue)[shown])
+        columns["n_obs"] = to_host(self.n_obs)[shown]
+        header = [f"{plural(setting.rows_used, 'row')}, on {self.device}", *setting.notes]
+        if lost := setting.rows - setting.rows_used:
+            header.append(f"{plural(lost, 'row')} left out for a missing y")
+        passing = np.count_nonzero(to_host(self.pvalue) * self.n_tests <= 0.05)
+        footer = f"{passing:,} of the {len(self):,} kept pass Bonferroni at 0.05."
+        if len(self) > SHOWN_ROWS:
+            footer += f" These are the best {SHOWN_ROWS}; to_frame() has all."
+        return Table(
+            f"{self.test.title()} test of {plural(self.n_tests, 'pair')}", header, columns, [footer]
+        )

@@ -1,0 +1,181 @@
+"""Visits every pair of columns once, in bounded memory.
+
+A *panel* of adjacent columns is held as bit planes, and one pass over X pairs it with each block
+of later columns. The best pairs so far set a limit on the p-value, and the lower that falls, the
+fewer pairs pass the bound and have to be fitted.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ..._backend import to_host
+from ..._blocks import Concat, Cost, Outcome, Scheduler, TopK, map_blocks
+from ..._data import FEW_LEVELS, Block
+from ..tabulate import Tabulator
+from .bound import promising_pairs
+from .loglinear import PairTables, critical_values, test_pairs
+from .planes import Planes, join_alike, planes_of, word_edges
+
+TIE = 2.0**-30  # log p-values this close are equal but for rounding
+PANEL_BYTES, PANEL_COLUMNS = 40 << 20, 1 << 16
+BLOCK_COLUMNS = 512  # enough for the kernel, and few enough to share out a triangle of pairs
+BLOCK_ROW_BYTES = 4  # for each column, beside a sorted copy of its cells
+MAX_GRID_CELLS = 1 << 12  # in one table. Beyond this, only the cells that occur are counted.
+CELL_BYTES = 8  # for each cell of each pair, should all pass the bound
+FITTED_CELLS = 1 << 17  # in the tables that are fitted at once
+FIRST_PAIRS, WORTH_FITTING = 512, 256
+
+# The positions in X of the first and the second features of some pairs, and their tables.
+Candidates = tuple[np.ndarray, np.ndarray, PairTables]
+
+
+def count_levels(tabulator: Tabulator) -> np.ndarray:
+    """How many levels each column has."""
+
+    def work(block: Block) -> Iterator[Outcome]:
+        for group in tabulator.count(block):
+            yield (
+                [group.positions],
+                [block.device.xp.count_nonzero(group.tables().level_totals, axis=0)],
+            )
+
+    levels = Concat((tabulator.job.source.shape[1],), tabulator.classes.device)
+    tabulator.map(work, levels.add)
+    return to_host(levels.arrays[0]).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class PairSearch:
+    """The search for the `top` pairs whose log p-value is at most `log_limit`."""
+
+    tabulator: Tabulator
+    interaction: bool
+    top: int | None
+    log_limit: float
+
+    def run(self, levels: np.ndarray) -> list[np.ndarray]:
+        """The log p-value, first x width + second, statistic, df and rows of each, best first."""
+        scheduler, classes = self.tabulator.job.scheduler, self.tabulator.classes
+        varies, best = levels > 1, TopK(self.top, TIE)
+        best.add(*(np.zeros(0, kind) for kind in (float, np.int64, float, np.int64, np.int64)))
+        plane_bytes = 8 * word_edges(classes)[-1] + 4 * classes.count
+        sizes = np.where(levels > FEW_LEVELS, 4 * classes.rows, (levels + 1) * plane_bytes)
+        sizes = np.maximum(sizes * varies, PANEL_BYTES // PANEL_COLUMNS)
+        with scheduler.progress_bar(math.comb(int(varies.sum()), 2), "pair") as advance:
+
+            def collect(pairs: int, *hits: np.ndarray) -> None:
+                advance(pairs)
+                if hits:
+                    best.add(*hits)
+
+            for columns in scheduler.alone().split_unevenly(sizes, PANEL_BYTES):
+                panel: list[Planes] = []
+                self._map(partial(self._planes_within, columns), panel.append)
+                panel = join_alike(panel)
+                if panel:
+                    self._map(partial(self._pair, panel, lambda: best.bound), collect)
+        return list(best.best())
+
+    def _map(self, work: Callable[[Block], Iterable[Outcome]], collect: Callable) -> None:
+        job, words = self.tabulator.job, int(word_edges(self.tabulator.classes)[-1])
+        column_bytes = BLOCK_ROW_BYTES * 64 * words
+        cost = Cost(column_bytes, block_bytes=min(BLOCK_COLUMNS * column_bytes, PANEL_BYTES))
+        quiet = Scheduler(job.scheduler.device, job.scheduler.workers, progress=False)
+        map_blocks(work, job.source, lambda _: cost, collect, quiet)
+
+    def _planes_within(self, columns: slice, block: Block) -> Iterator[Outcome]:
+        start, stop = block.positions.searchsorted([columns.start, columns.stop]).tolist()
+        if start < stop:
+            for planes in planes_of(block.narrow(slice(start, stop)), self.tabulator):
+                yield (planes,)
+
+    def _pair(
+        self, panel: list[Planes], bound: Callable[[], float], block: Block
+    ) -> Iterator[Outcome]:
+        """How many pairs the panel makes with the block, and those that may be among the best."""
+        if block.positions[-1] <= min(left.positions[0] for left in panel):
+            return
+        best, width = TopK(self.top, TIE), self.tabulator.job.source.shape[1]
+
+        def limit() -> float:
+            return min(self.log_limit, bound(), best.bound)
+
+        for right in planes_of(block, self.tabulator):
+            for left in panel:
+                earlier = left.positions.searchsorted(right.positions)
+                yield (int(earlier.sum()),)
+                some = left.take(slice(0, int(earlier[-1])))
+                for first, second, tables in self._candidates(some, right, limit):
+                    if len(tables.table):
+                        at, log_pvalue, *rest = test_pairs(tables, self.interaction, limit())
+                        best.add(log_pvalue, first[at] * width + second[at], *rest)
+        if best.held:
+            yield 0, *best.best()
+
+    def _candidates(
+        self, left: Planes, right: Planes, limit: Callable[[], float]
+    ) -> Iterator[Candidates]:
+        cells = left.levels * right.levels * self.tabulator.classes.count
+        if left.totals is None or right.totals is None or cells > MAX_GRID_CELLS:
+            yield from self._every_pair(left, right)
+            return
+        waiting: list[list[np.ndarray]] = []
+        for found in self._promising(left, right, cells, limit):
+            if found is not None:
+                waiting.append(found)
+            if waiting and (found is None or sum(len(one[0]) for one in waiting) >= WORTH_FITTING):
+                first, second, grid = map(np.concatenate, zip(*waiting, strict=True))
+                waiting.clear()
+                for start in range(0, len(grid), FITTED_CELLS // cells):
+                    some = slice(start, start + FITTED_CELLS // cells)
+                    yield first[some], second[some], PairTables.of_grid(grid[some])
+
+    def _promising(
+        self, left: Planes, right: Planes, cells: int, limit: Callable[[], float]
+    ) -> Iterator[list[np.ndarray] | None]:
+        """The pairs that pass the bound and their counts, a few at a time, and at last None."""
+        scheduler, edges = self.tabulator.job.scheduler, word_edges(self.tabulator.classes)
+        put, seen = scheduler.device.put, FIRST_PAIRS // 2
+        for across in scheduler.split(len(right), 64 * cells * CELL_BYTES):
+            others, start = right.take(across), 0
+            column_bytes = CELL_BYTES * (len(others) * cells + left.levels * edges[-1])
+            most = max(
+                (one.stop for one in scheduler.split(len(left), column_bytes)[:1]), default=0
+            )
+            while start < len(left):
+                # Nearly all of the first pairs pass, so the steps start small and grow.
+                stop = min(start + min(2 * seen // len(others) + 1, most), len(left))
+                some, start = left.take(slice(start, stop)), stop
+                starts = put(others.positions.searchsorted(some.positions, "right"))
+                least = put(critical_values(limit(), cells))
+                found = promising_pairs(starts, some, others, edges, self.interaction, least)
+                first, second, grid = map(to_host, found)
+                seen += len(some) * len(others)
+                yield [some.positions[first], others.positions[second], grid]
+        yield None
+
+    def _every_pair(self, left: Planes, right: Planes) -> Iterator[Candidates]:
+        """Tables with so many cells are counted by sorting their rows, and have no bound."""
+        classes = self.tabulator.classes
+        cells = min(classes.rows, left.levels * right.levels) * classes.count
+        step = max(FITTED_CELLS // max(classes.rows, cells), 1)
+        few, many = sorted((left, right), key=len)
+        for start in range(0, len(many), step):
+            others = many.take(slice(start, start + step))
+            other_codes = others.codes(classes)
+            for at in range(len(few)):
+                one = few.take(slice(at, at + 1))
+                sides = [(one.positions, one.codes(classes)), (others.positions, other_codes)]
+                (first, down), (second, across) = sides if few is left else sides[::-1]
+                first, second = np.broadcast_arrays(first, second)
+                if (kept := first < second).any():
+                    codes = (side[kept] for side in np.broadcast_arrays(down, across))
+                    yield (
+                        first[kept],
+                        second[kept],
+                        PairTables.of_codes(*codes, classes.totals_on_host),
+                    )
