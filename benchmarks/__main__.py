@@ -19,6 +19,7 @@ CPU_SUITES = [
     "screening",
     "shapes",
     "pairs",
+    "markers",
     "interfaces",
     "scan",
     "regression",
@@ -39,6 +40,7 @@ LIBRARIES = [
     "pyfixest",
     "polars-ds",
     "nilearn",
+    "scanpy",
     "torch",
 ]
 

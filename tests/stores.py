@@ -31,6 +31,15 @@ class Chunked:
         return cells
 
 
+class Annotated:
+    """What screenfit reads of an AnnData object."""
+
+    X = var_names = None
+
+    def __init__(self, X, names):
+        self.X, self.var_names, self.shape = X, np.asarray(names), X.shape
+
+
 def late_study(seed=0, rows=300):
     """Columns of every kind. A level, a class and a cut first show in the last rows."""
     X, y = mixed_columns(seed, rows)

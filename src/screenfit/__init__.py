@@ -23,6 +23,8 @@ _HOMES = {
     "CountTables": "_screen.count_tables",
     "screen_pairs": "_screen.pairs.api",
     "PairHits": "_screen.pairs.result",
+    "markers": "_screen.markers",
+    "Markers": "_screen.markers",
     "scan": "_scan.api",
     "scan_hits": "_scan.api",
     "ScanHits": "_scan.result",
@@ -53,6 +55,8 @@ if TYPE_CHECKING:
     from ._screen.api import screen as screen
     from ._screen.count_tables import CountTables as CountTables
     from ._screen.count_tables import count_tables as count_tables
+    from ._screen.markers import Markers as Markers
+    from ._screen.markers import markers as markers
     from ._screen.pairs.api import screen_pairs as screen_pairs
     from ._screen.pairs.result import PairHits as PairHits
     from ._screen.result import ScreenHits as ScreenHits

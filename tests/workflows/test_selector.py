@@ -9,6 +9,8 @@ import scipy.sparse
 
 import screenfit as sf
 
+from ..stores import Annotated
+
 WITHOUT_SKLEARN = """
 import pydoc, sys
 sys.modules["sklearn"] = None
@@ -31,7 +33,9 @@ def test_without_scikit_learn_only_making_one_fails():
     assert "'sklearn' extra" in done.stderr
 
 
-@pytest.mark.parametrize("options", [{}, {"keep": 1, "prune": 0.9, "method": "chi2"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"keep": 1, "prune": 0.9, "method": "chi2"}, {"per_class": True}]
+)
 def test_passes_scikit_learns_checks(screener, options):
     from sklearn.utils import estimator_checks as checks
 
@@ -111,3 +115,63 @@ def test_strata_reach_the_screen(screener):
     strata = np.arange(200) % 2
     fitted = screener().fit(X, y, strata=strata)
     np.testing.assert_array_equal(fitted.pvalues_, sf.screen(X, y, strata=strata).pvalue)
+
+
+def unequal_classes():
+    """Class k has the features 30k to 30k + 29, and those of the large classes score far higher."""
+    rng = np.random.default_rng(0)
+    y = np.repeat(np.arange(4), [300, 300, 30, 20])
+    return rng.poisson(0.5 + 2 * (np.arange(200) // 30 == y[:, None])), y
+
+
+def test_per_class_gives_every_class_its_turn(screener, backend):
+    X, y = unequal_classes()
+    assert set(screener(20).fit(X, y).get_support(indices=True) // 30) == {0, 1}
+    fitted = screener(22, per_class=True).fit(backend(X), backend(y))
+    assert np.bincount(fitted.get_support(indices=True) // 30).tolist() == [6, 6, 5, 5]
+    own = np.array([sf.screen(X, y == label).pvalue for label in range(4)])
+    np.testing.assert_allclose(backend.host(fitted.result_[3].pvalue), own[3])
+    np.testing.assert_allclose(fitted.pvalues_, np.minimum(4 * own.min(axis=0), 1))
+
+
+def test_per_class_keeps_the_default_number_and_shares_alpha(screener):
+    X, y = unequal_classes()
+    assert screener(per_class=True).fit(X, y).get_support().sum() == int(650 / np.log(650))
+    assert screener("fwer", per_class=True).fit(X, y).get_support(indices=True).tolist() == [
+        *range(120)
+    ]
+    rng = np.random.default_rng(1)
+    fits = (
+        screener("fdr", per_class=True).fit(X[:, 120:], rng.integers(0, 10, 650)) for _ in range(40)
+    )
+    assert sum(one.get_support().any() for one in fits) <= 5  # 16 would, at alpha for each class
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array, pd.DataFrame])
+def test_per_class_takes_from_each_label(screener, form):
+    X = np.random.default_rng(0).integers(0, 2, (200, 50))
+    labels = np.column_stack([X[:, 3] & X[:, 4], 1 - X[:, 20], 0 * X[:, 0], X[:, 30] | X[:, 31]])
+    fitted = screener("fwer", per_class=True).fit(X, form(labels))
+    assert fitted.get_support(indices=True).tolist() == [3, 4, 20, 30, 31]
+    assert list(fitted.result_) == [0, 1, 3]
+
+
+def test_per_class_refuses_indexes_that_differ(screener):
+    X, y = unequal_classes()
+    with pytest.raises(ValueError, match="indexes of X and y differ"):
+        screener(per_class=True).fit(pd.DataFrame(X), pd.Series(y)[::-1])
+
+
+def test_results_in_a_pipeline_show_the_names_that_came_in(screener):
+    from sklearn.impute import SimpleImputer
+    from sklearn.pipeline import make_pipeline
+
+    X, y = unequal_classes()
+    frame = pd.DataFrame(X).add_prefix("gene")
+    pipeline = make_pipeline(SimpleImputer(), screener(4, per_class=True))
+    kept = list(pipeline.set_output(transform="pandas").fit_transform(frame, y))
+    assert kept == pipeline.get_feature_names_out().tolist()
+    assert all(name in repr(pipeline[-1].result_[label]) for label, name in enumerate(kept))
+
+    fitted = screener(4, per_class=True).fit(Annotated(X, frame.columns), y)
+    assert fitted.get_feature_names_out().tolist() == kept

@@ -67,7 +67,9 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
         check_shape_known(data, argument)
         store = DaskStore(data)
         return Source((Part(store),), store.shape, store.home)
-    store = Store(data, data.dtype, getattr(data, "chunks", None))
+    # A CSR matrix on disk, as in a backed AnnData object, can only be read in whole rows.
+    whole_rows = (1, data.shape[1]) if getattr(data, "format", None) == "csr" else None
+    store = Store(data, data.dtype, getattr(data, "chunks", whole_rows))
     return Source((_near(Part(store)),), store.shape, CPU)
 
 

@@ -3,6 +3,7 @@
 from .api import screen
 from .covariates import binned_residuals, measurements
 from .job import RESULT_BYTES, ScreenJob, Target, check_feature_room, make_reading, make_scheduler
+from .markers import classes_or_labels
 from .methods import METHODS
 from .methods.correlation import correlation_scores
 from .methods.method import ClassMethod, Method

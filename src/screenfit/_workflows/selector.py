@@ -3,20 +3,28 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from .._backend import CPU, device_of, is_sparse, to_host
 from .._data import (
+    MISSING_CODE,
+    check_count,
+    check_flag,
+    check_fraction,
+    check_indexes,
     frame_of_fields,
     has_fields,
     import_extra,
     is_annotated,
     is_bed,
     is_frame,
+    is_pandas,
     is_pydata_sparse,
     is_sliced,
+    read_outcomes,
     take_columns,
 )
-from .._screen import screen
+from .._screen import ScreenResult, classes_or_labels, default_size, screen
 
 try:
     from sklearn.base import BaseEstimator
@@ -37,6 +45,9 @@ class Screener(SelectorMixin, BaseEstimator):
     ----------
     keep : int, "fdr", "fwer" or "ratio", optional
         The most features to keep, by default floor(n / ln n), or a rule that decides their number.
+    per_class : bool
+        Screen each class against the rest, or each column of a multi-label y, and take features
+        from them in turn. Those that are higher in a class come first, and `alpha` is shared out.
     method, rank_by, calibrate, bins, categorical, categorical_y, missing, missing_value
         How columns and y are read, scored and ranked, as in `screen`.
     min_count, prune, permutations, alpha, seed
@@ -47,9 +58,11 @@ class Screener(SelectorMixin, BaseEstimator):
     Attributes
     ----------
     scores_, pvalues_ : (p,) on the host
-        0 and NaN for a feature that cannot be tested.
+        0 and NaN for a feature that cannot be tested. With `per_class`, the best over the classes,
+        and the p-value is multiplied by their number.
     result_ : ScreenResult
-        The whole result, with its ranking, table and plots.
+        The whole result, with its ranking, table and plots. With `per_class`, a dict with one for
+        each class, in which True stands for that class and False for the rest.
     n_features_in_, feature_names_in_
         As in scikit-learn.
 
@@ -65,6 +78,7 @@ class Screener(SelectorMixin, BaseEstimator):
         self,
         keep: int | str | None = None,
         *,
+        per_class: bool = False,
         method: str = "lr",
         rank_by: str | None = None,
         calibrate: bool = True,
@@ -84,6 +98,7 @@ class Screener(SelectorMixin, BaseEstimator):
     ) -> None:
         import_extra("sklearn.feature_selection", "sklearn", "Screener")
         self.keep = keep
+        self.per_class = per_class
         self.method = method
         self.rank_by = rank_by
         self.calibrate = calibrate
@@ -109,8 +124,17 @@ class Screener(SelectorMixin, BaseEstimator):
         if y is None:
             raise ValueError("Screener requires y to be passed, but the target y is None.")
         X = self._validated(X, reset=True)
-        self.result_ = screen(X, y, strata=strata, covariates=covariates, **self.get_params())
-        self.scores_, self.pvalues_ = to_host(self.result_.score), to_host(self.result_.pvalue)
+        options = self.get_params() | {"strata": strata, "covariates": covariates}
+        self.result_: Any
+        if check_flag("per_class", options.pop("per_class")):
+            self.result_, self._selected = _screen_classes(X, y, options)
+            results = list(self.result_.values())
+        else:
+            self.result_ = screen(X, y, **options)
+            results, self._selected = [self.result_], to_host(self.result_.selected)
+        self.scores_ = np.max([to_host(one.score) for one in results], axis=0)
+        lowest = np.fmin.reduce([to_host(one.pvalue) for one in results])
+        self.pvalues_ = np.minimum(lowest * len(results), 1)
         return self
 
     def transform(self, X: Any) -> Any:
@@ -125,6 +149,16 @@ class Screener(SelectorMixin, BaseEstimator):
 
     def _validated(self, X: Any, reset: bool) -> Any:
         """scikit-learn's checks of names and shape. Frames, stores and GPU arrays are not read."""
+        if is_annotated(X) or is_bed(X):  # whose names scikit-learn sees only on a frame
+            names = np.asarray(X.sid if is_bed(X) else X.var_names, object)
+            if len(set(names)) == len(names):
+                validate_data(
+                    self,
+                    pd.DataFrame(np.empty((0, len(names))), columns=names),
+                    reset=reset,
+                    skip_check_array=True,
+                )
+                return X
         if has_fields(X) and not is_sparse(X):
             validate_data(self, frame_of_fields(X, "X"), reset=reset, skip_check_array=True)
             return X
@@ -146,7 +180,7 @@ class Screener(SelectorMixin, BaseEstimator):
     def _get_support_mask(self) -> np.ndarray:
         check_is_fitted(self)
         mask = np.zeros(self.n_features_in_, bool)
-        mask[to_host(self.result_.selected)] = True
+        mask[self._selected] = True
         return mask
 
     def __sklearn_tags__(self) -> Any:
@@ -155,3 +189,39 @@ class Screener(SelectorMixin, BaseEstimator):
         tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _screen_classes(
+    X: Any, y: Any, options: dict[str, Any]
+) -> tuple[dict[Any, ScreenResult], np.ndarray]:
+    """Each class's screen against the rest, and the features that the classes take in turn."""
+    outcomes = read_outcomes(y, options.pop("categorical_y"))
+    check_indexes(X=X.index if is_pandas(X) else None, y=outcomes.index)
+    labels, responses = classes_or_labels(outcomes, check_count("bins", options["bins"], 2))
+    options["alpha"] = check_fraction("alpha", options["alpha"], 0.05) / len(labels)
+    results, queues, rows = [], [], 2
+    for response in responses:
+        unknown = response.codes == MISSING_CODE
+        rows = max(rows, int(np.count_nonzero(~unknown)))
+        for number in range(len(labels)) if outcomes.shape[1] == 1 else [1]:
+            is_member = np.ma.MaskedArray(response.codes == number, unknown)
+            results.append(result := screen(X, is_member, **options))
+            selected = to_host(result.selected)
+            queues.append(
+                selected[np.argsort(~result.enriched[selected].astype(bool), stable=True)]
+            )
+    keep = default_size(rows) if options["keep"] is None else options["keep"]
+    chosen = _in_turn(queues, sum(map(len, queues)) if isinstance(keep, str) else keep)
+    return dict(zip(labels.tolist(), results, strict=True)), chosen
+
+
+def _in_turn(queues: list[np.ndarray], most: int) -> np.ndarray:
+    """Each queue in turn gives its first feature not yet taken, until there are enough."""
+    taken: dict[int, None] = {}
+    untaken = [(one for one in queue.tolist() if one not in taken) for queue in queues]
+    while untaken and len(taken) < most:
+        queue = untaken.pop(0)
+        if (feature := next(queue, None)) is not None:
+            taken[feature] = None
+            untaken.append(queue)
+    return np.fromiter(taken, np.int64)

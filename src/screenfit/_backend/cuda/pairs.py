@@ -1,0 +1,88 @@
+"""The tables of pairs by population count. A thread takes one pair, from its bits to its bound."""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ..devices import Array
+from .device import compiled, launch
+
+_SOURCE = r"""
+typedef long long Index;
+#define EACH(at, count) for (int at = 0; at < (count); at++)
+
+extern "C" __global__ void search_pairs(const unsigned long long* left, const int* left_totals,
+        const unsigned long long* right, const int* right_totals, const Index* starts, Index height,
+        Index width, const Index* edges, const double* least, int* found, int* pairs, int* tables) {
+    // A warp takes 32 right columns, and the next warps take the same ones with other left columns.
+    Index warp = ((Index)blockIdx.x * blockDim.x + threadIdx.x) / 32, words = edges[CLASSES];
+    Index i = warp % height, j = warp / height * 32 + threadIdx.x % 32;
+    if (j >= width || j < starts[i]) return;
+
+    int n[LEFT_PLANES + 1][RIGHT_PLANES + 1][CLASSES] = {};
+    EACH(k, CLASSES) {
+        for (Index word = edges[k]; word < edges[k + 1]; word++)
+            EACH(a, LEFT_PLANES) EACH(b, RIGHT_PLANES)
+                n[a][b][k] += __popcll(left[(a * words + word) * height + i]
+                                       & right[(b * words + word) * width + j]);
+        EACH(b, RIGHT_PLANES + 1)
+            n[LEFT_PLANES][b][k] = right_totals[(b * CLASSES + k) * width + j];
+        EACH(a, LEFT_PLANES) {
+            n[a][RIGHT_PLANES][k] = left_totals[(a * CLASSES + k) * height + i];
+            EACH(b, RIGHT_PLANES) n[a][RIGHT_PLANES][k] -= n[a][b][k];
+            EACH(b, RIGHT_PLANES + 1) n[LEFT_PLANES][b][k] -= n[a][b][k];
+        }
+    }
+
+    int first[DOWN][CLASSES] = {}, second[ACROSS][CLASSES] = {}, total[CLASSES] = {};
+    EACH(a, DOWN) EACH(b, ACROSS) EACH(k, CLASSES) {
+        first[a][k] += n[a][b][k];
+        second[b][k] += n[a][b][k];
+        total[k] += n[a][b][k];
+    }
+    int cells = 0, levels = 0, classes = 0;
+    EACH(k, CLASSES) classes += total[k] > 0;
+    EACH(a, DOWN) { int any = 0; EACH(k, CLASSES) any |= first[a][k]; levels += any > 0; }
+    EACH(b, ACROSS) { int any = 0; EACH(k, CLASSES) any |= second[b][k]; levels += any > 0; }
+    double bound = 0;
+    EACH(a, DOWN) EACH(b, ACROSS) {
+        double share[CLASSES], shares = 0, rows = 0;
+        EACH(k, CLASSES) {
+            share[k] = total[k];
+            if (INTERACTION) share[k] = 1.0 / max(total[k], 1) * first[a][k] * second[b][k];
+            shares += share[k];
+            rows += n[a][b][k];
+        }
+        cells += rows > 0;
+        EACH(k, CLASSES) {
+            double observed = n[a][b][k] * shares, fitted = rows * share[k];
+            bound += n[a][b][k] * (observed - fitted) * (observed + 5 * fitted)
+                     / (fitted * (2 * observed + fitted) + 1e-300);
+        }
+    }
+    int df = !INTERACTION ? cells - 1 : cells < 4 ? 0 : max(cells - levels + 1, 1);
+    if (bound < least[df * (classes - 1)]) return;
+
+    Index at = atomicAdd(found, 1);
+    pairs[2 * at] = i;
+    pairs[2 * at + 1] = j;
+    EACH(a, DOWN) EACH(b, ACROSS) EACH(k, CLASSES)
+        tables[((at * DOWN + a) * ACROSS + b) * CLASSES + k] = n[a][b][k];
+}
+"""
+
+
+def promising_pairs(
+    starts: Array, left: Any, right: Any, edges: np.ndarray, interaction: bool, least: Array
+) -> tuple[Array, Array, Array]:
+    shape = {"DOWN": left.levels, "ACROSS": right.levels, "CLASSES": len(edges) - 1}
+    planes = {"LEFT_PLANES": len(left.cells), "RIGHT_PLANES": len(right.cells)}
+    kernel = compiled(_SOURCE, "search_pairs", INTERACTION=int(interaction), **shape, **planes)
+    room, found = len(left) * len(right), cupy.zeros(1, np.int32)
+    pairs, tables = cupy.empty((room, 2), np.int32), cupy.empty((room, *shape.values()), np.int32)
+    sides = map(cupy.ascontiguousarray, (left.cells, left.totals, right.cells, right.totals))
+    given = *sides, starts, len(left), len(right), cupy.asarray(edges), least
+    launch(kernel, len(left) * -(-len(right) // 32) * 32, *given, found, pairs, tables)
+    count = int(found[0])
+    return pairs[:count, 0], pairs[:count, 1], tables[:count].copy()
