@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 CELL_BYTES = 100  # of work space for each count, which here takes part in a test of its own
 TEST_BYTES = 48  # for each p-value, while all are adjusted
 MEASURES = ("mean_in", "mean_out", "nonzero_in", "nonzero_out")
+KEPT = ("log_pvalue", "feature", "statistic", "df", *MEASURES)  # for each marker
 SHOWN_CLASSES, SHOWN_MARKERS = 30, 5
 
 
@@ -190,18 +191,17 @@ def markers(
             tabulator.map(_AgainstTheRest(tabulator, calibration, numbers, best), collect)
             used |= response.codes != MISSING_CODE
         kept = [one.best() for one in best]
-        log_pvalue, feature, statistic, df, *measures = map(np.concatenate, zip(*kept, strict=True))
+        arrays = dict(zip(KEPT, map(np.concatenate, zip(*kept, strict=True)), strict=True))
         number = np.arange(len(labels)).repeat([len(one[0]) for one in kept])
-        adjusted = adjust(np.exp(every.arrays[0]), "bh")[number, feature]
-        arrays = number, feature, statistic, df, np.exp(log_pvalue), log_pvalue, *measures
+        arrays |= {"class_number": number, "pvalue": np.exp(arrays["log_pvalue"])}
+        arrays["_adjusted"] = adjust(np.exp(every.arrays[0]), "bh")[number, arrays["feature"]]
     note = response.describe() if is_one else f"y was read as {len(labels):,} labels"
     return Markers(
-        *map(source.home.put, arrays),
+        **{name: source.home.put(one) for name, one in arrays.items()},
         classes=labels,
         n_features=width,
         n_tests=int(np.count_nonzero(~np.isnan(every.arrays[0]))),
         device=scheduler.device.name,
-        _adjusted=source.home.put(adjusted),
         _setting=Setting(source.shape[0], int(used.sum()), (note,), labels, source.names),
     )
 
@@ -228,7 +228,7 @@ def classes_or_labels(y: Outcomes, bins: int) -> tuple[np.ndarray, Iterator[Resp
             "Check how the rows were chosen."
         )
     labels = columns if y.source.names is None else y.source.names[columns]
-    return labels, (Response(*y.groups(column), False) for column in columns)
+    return labels, (Response(*y.groups(column), False) for column in columns.tolist())
 
 
 @dataclass(frozen=True)

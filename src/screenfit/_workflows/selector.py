@@ -199,7 +199,8 @@ def _screen_classes(
     check_indexes(X=X.index if is_pandas(X) else None, y=outcomes.index)
     labels, responses = classes_or_labels(outcomes, check_count("bins", options["bins"], 2))
     options["alpha"] = check_fraction("alpha", options["alpha"], 0.05) / len(labels)
-    results, queues, rows = [], [], 2
+    results: list[Any] = []
+    queues, rows = [], 2
     for response in responses:
         unknown = response.codes == MISSING_CODE
         rows = max(rows, int(np.count_nonzero(~unknown)))

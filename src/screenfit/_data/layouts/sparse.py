@@ -175,7 +175,10 @@ class SparseBlock(Block):
         return SparseCodes(entries, len(values), self.shape[1], int(np.flatnonzero(values == 0)[0]))
 
     def sorted(self, columns: np.ndarray, classes: Classes) -> "SparseSortable":
-        stored = group_stored(classes.codes, self, columns)
+        if classes.counted is None and 2 * len(columns) > self.shape[1]:
+            stored = self._by_column.take(columns)  # which later reads of columns then share
+        else:
+            stored = group_stored(classes.codes, self, columns)
         return SparseSortable(stored, classes, self.part.missing_value)
 
 

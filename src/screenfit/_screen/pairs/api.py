@@ -129,10 +129,11 @@ def screen_pairs(
         search = PairSearch(tabulator, test == "interaction", top, math.log(limit))
         log_pvalue, pair, statistic, df, n_obs = search.run(levels)
         first, second = (columns[one] for one in np.divmod(pair, len(columns)))
-        arrays = first, second, statistic, df, np.exp(log_pvalue), log_pvalue, n_obs
+        arrays = {"first": first, "second": second, "statistic": statistic, "df": df}
+        arrays |= {"pvalue": np.exp(log_pvalue), "log_pvalue": log_pvalue, "n_obs": n_obs}
     notes = (response.describe(),)
     return PairHits(
-        *map(whole.home.put, arrays),
+        **{name: whole.home.put(one) for name, one in arrays.items()},
         n_features=whole.shape[1],
         n_tests=math.comb(int(np.count_nonzero(levels > 1)), 2),
         test=test,

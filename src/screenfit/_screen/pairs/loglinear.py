@@ -34,7 +34,7 @@ class PairTables:
     def of_grid(cls, grid: np.ndarray) -> "PairTables":
         """From counts (pairs, first levels, second levels, classes)."""
         size, down, across, _ = grid.shape
-        table, first, second = grid.any(axis=3).nonzero()
+        table, first, second = np.nonzero(grid.any(axis=3))
         counts = grid[table, first, second].T.astype(float, order="C")
         return cls(size, down + across, table, first, down + second, counts)
 
@@ -123,7 +123,7 @@ def critical_values(log_limit: float, most_df: int) -> np.ndarray:
     return np.r_[np.inf, exact * (1 - 1e-8) - 1e-6]
 
 
-def test_pairs(tables: PairTables, interaction: bool, log_limit: float) -> PairTests:
+def pair_tests(tables: PairTables, interaction: bool, log_limit: float) -> PairTests:
     """The tests whose log p-value is at most the limit.
 
     On thin tables the tail of G is too small where expected counts are near 1, and that of
@@ -141,7 +141,7 @@ def test_pairs(tables: PairTables, interaction: bool, log_limit: float) -> PairT
     else:
         fitted, g = tables.fit(log_odds)
         pearson = tables.pearson(fitted)
-    (at,) = ((df > 0) & (classes.any(axis=0)) & ~np.isnan(g)).nonzero()
+    (at,) = ((df > 0) & ~np.isnan(g)).nonzero()
     log_pvalue = chi2_log_tail(np.minimum(g, pearson)[at], df[at] * 1.0)
     at, log_pvalue = at[log_pvalue <= log_limit], log_pvalue[log_pvalue <= log_limit]
     n_obs = classes.sum(axis=0).astype(np.int64)

@@ -105,7 +105,7 @@ def _of_group(group: CountedColumns) -> Iterator[Planes]:
     # The columns of a group share their slots, but each keeps only those that occur in it.
     counts = to_host(group.counts)
     counts = np.concatenate([counts[missing:], counts[:missing].sum(0, np.int32, keepdims=True)])
-    occurs = counts.any(axis=1)
+    occurs = counts.sum(axis=1) > 0
     slots, order = occurs.sum(axis=0), np.argsort(~occurs, axis=0, kind="stable")
     levels = slots - (occurs[-1] & (not group.missing_is_level))
     if levels.max() < 2:

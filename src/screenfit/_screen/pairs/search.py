@@ -17,7 +17,7 @@ from ..._blocks import Concat, Cost, Outcome, Scheduler, TopK, map_blocks
 from ..._data import FEW_LEVELS, Block
 from ..tabulate import Tabulator
 from .bound import promising_pairs
-from .loglinear import PairTables, critical_values, test_pairs
+from .loglinear import PairTables, critical_values, pair_tests
 from .planes import Planes, join_alike, planes_of, word_edges
 
 TIE = 2.0**-30  # log p-values this close are equal but for rounding
@@ -111,7 +111,7 @@ class PairSearch:
                 some = left.take(slice(0, int(earlier[-1])))
                 for first, second, tables in self._candidates(some, right, limit):
                     if len(tables.table):
-                        at, log_pvalue, *rest = test_pairs(tables, self.interaction, limit())
+                        at, log_pvalue, *rest = pair_tests(tables, self.interaction, limit())
                         best.add(log_pvalue, first[at] * width + second[at], *rest)
         if best.held:
             yield 0, *best.best()
@@ -173,9 +173,6 @@ class PairSearch:
                 (first, down), (second, across) = sides if few is left else sides[::-1]
                 first, second = np.broadcast_arrays(first, second)
                 if (kept := first < second).any():
-                    codes = (side[kept] for side in np.broadcast_arrays(down, across))
-                    yield (
-                        first[kept],
-                        second[kept],
-                        PairTables.of_codes(*codes, classes.totals_on_host),
-                    )
+                    down, across = (side[kept] for side in np.broadcast_arrays(down, across))
+                    tables = PairTables.of_codes(down, across, classes.totals_on_host)
+                    yield first[kept], second[kept], tables
