@@ -67,9 +67,9 @@ def pbmc_overlap():
     ttest, wilcoxon = (scanpy_markers(data, "bulk_labels", one) for one in ("t-test", "wilcoxon"))
     for label, cells in types.value_counts().items():
         own = ours[ours["class"] == label]
-        assert len(own) == 20
+        assert (own.adjusted <= 0.05).sum() == 20
         shared = [len(set(own.feature) & one[label]) for one in (wilcoxon, ttest)]
-        row = label, cells, ", ".join(own.feature[:3]), sum(own.adjusted <= 0.05), *shared
+        row = label, cells, ", ".join(own.feature[:3]), *shared
         print("|", " | ".join(map(str, [*row, len(ttest[label] & wilcoxon[label])])), "|")
 
 

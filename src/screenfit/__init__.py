@@ -24,7 +24,7 @@ _HOMES = {
     "screen_pairs": "_screen.pairs.api",
     "PairHits": "_screen.pairs.result",
     "markers": "_screen.markers",
-    "Markers": "_screen.markers",
+    "MarkerHits": "_screen.markers",
     "scan": "_scan.api",
     "scan_hits": "_scan.api",
     "ScanHits": "_scan.result",
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from ._screen.api import screen as screen
     from ._screen.count_tables import CountTables as CountTables
     from ._screen.count_tables import count_tables as count_tables
-    from ._screen.markers import Markers as Markers
+    from ._screen.markers import MarkerHits as MarkerHits
     from ._screen.markers import markers as markers
     from ._screen.pairs.api import screen_pairs as screen_pairs
     from ._screen.pairs.result import PairHits as PairHits

@@ -38,6 +38,7 @@ def members():
     results = [
         *(function(X, y) for function in (sf.screen, sf.count_tables, sf.scan, sf.screen_and_fit)),
         *(function(X, y, top=2) for function in (sf.screen, sf.scan_hits)),
+        *(function(X, y) for function in (sf.screen_pairs, sf.markers)),
         *(fit, fit["x0"], fit.anova(), fit.predict(X[:, :2], "confidence")),
         sf.logit(X[:, -2:], y),
     ]

@@ -13,6 +13,7 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 import screenfit as sf
+from benchmarks import pair_error_rates as rates
 from screenfit._backend import to_host
 from screenfit._blocks import Scheduler
 from screenfit._screen.pairs import search
@@ -99,6 +100,7 @@ def test_levels_that_fall_into_separate_parts_keep_their_df():
 def test_the_bound_drops_no_pair_that_an_exhaustive_search_keeps(backend, kernels, test):
     for seed, (rows, classes) in enumerate([(40, 2), (130, 3), (700, 2)]):
         X, y = study(seed, rows, 30, classes)
+        X = X.clip(0, 2)  # a GPU compiles a kernel for each shape of table
         every = sf.screen_pairs(X, y, test=test, top=None)
         found = sf.screen_pairs(backend(X), backend(y), test=test, top=7)
         backend.host(found.pvalue)
@@ -110,7 +112,7 @@ def test_the_bound_drops_no_pair_that_an_exhaustive_search_keeps(backend, kernel
 
 
 def test_every_pair_is_counted_alike_on_every_backend(backend, kernels):
-    X, y = study(1, 200, 12, 3)
+    X, y = study(1, 200, 8, 3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "MAX_GRID_CELLS", 0)  # which counts by sorting
         expected = sf.screen_pairs(X, y, top=None)
@@ -258,3 +260,16 @@ def test_a_search_of_over_a_day_is_refused_before_x_is_read():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         sf.screen_pairs(*study(), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "most"),
+    [
+        ("1,000 rows, 5% cases", 0, 0.125),
+        ("500 rows, strong main effects, linked, alleles from 2%", 0, 0.125),
+        ("500 rows, odds ratio 3", 0.75, 1),
+    ],
+)
+def test_size_and_power(name, least, most):
+    draw = (rates.NULLS | rates.MAIN_EFFECTS | rates.INTERACTIONS)[name]
+    assert least <= rates.share_with_hit(draw, "interaction", 40) <= most

@@ -44,7 +44,7 @@ SHOWN_CLASSES, SHOWN_MARKERS = 30, 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Markers(Result):
+class MarkerHits(Result):
     """Each class's markers, class by class, and within a class the smallest p-value first.
 
     Attributes
@@ -133,7 +133,7 @@ def markers(
     device: str | None = None,
     n_jobs: int | None = None,
     progress: bool = True,
-) -> Markers:
+) -> MarkerHits:
     """Test each class against the rest, and keep its best features among those higher in it.
 
     Each test is that of `screen(X, y == label)`. A feature is higher in a class if both its mean
@@ -152,7 +152,7 @@ def markers(
 
     Returns
     -------
-    Markers
+    MarkerHits
 
     Examples
     --------
@@ -196,7 +196,7 @@ def markers(
         arrays |= {"class_number": number, "pvalue": np.exp(arrays["log_pvalue"])}
         arrays["_adjusted"] = adjust(np.exp(every.arrays[0]), "bh")[number, arrays["feature"]]
     note = response.describe() if is_one else f"y was read as {len(labels):,} labels"
-    return Markers(
+    return MarkerHits(
         **{name: source.home.put(one) for name, one in arrays.items()},
         classes=labels,
         n_features=width,

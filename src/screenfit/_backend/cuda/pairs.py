@@ -14,7 +14,8 @@ typedef long long Index;
 
 extern "C" __global__ void search_pairs(const unsigned long long* left, const int* left_totals,
         const unsigned long long* right, const int* right_totals, const Index* starts, Index height,
-        Index width, const Index* edges, const double* least, int* found, int* pairs, int* tables) {
+        Index width, const Index* edges, Index interaction, const double* least, int* found,
+        int* pairs, int* tables) {
     // A warp takes 32 right columns, and the next warps take the same ones with other left columns.
     Index warp = ((Index)blockIdx.x * blockDim.x + threadIdx.x) / 32, words = edges[CLASSES];
     Index i = warp % height, j = warp / height * 32 + threadIdx.x % 32;
@@ -50,7 +51,7 @@ extern "C" __global__ void search_pairs(const unsigned long long* left, const in
         double share[CLASSES], shares = 0, rows = 0;
         EACH(k, CLASSES) {
             share[k] = total[k];
-            if (INTERACTION) share[k] = 1.0 / max(total[k], 1) * first[a][k] * second[b][k];
+            if (interaction) share[k] = 1.0 / max(total[k], 1) * first[a][k] * second[b][k];
             shares += share[k];
             rows += n[a][b][k];
         }
@@ -61,7 +62,7 @@ extern "C" __global__ void search_pairs(const unsigned long long* left, const in
                      / (fitted * (2 * observed + fitted) + 1e-300);
         }
     }
-    int df = !INTERACTION ? cells - 1 : cells < 4 ? 0 : max(cells - levels + 1, 1);
+    int df = !interaction ? cells - 1 : cells < 4 ? 0 : max(cells - levels + 1, 1);
     if (bound < least[df * (classes - 1)]) return;
 
     Index at = atomicAdd(found, 1);
@@ -78,11 +79,11 @@ def promising_pairs(
 ) -> tuple[Array, Array, Array]:
     shape = {"DOWN": left.levels, "ACROSS": right.levels, "CLASSES": len(edges) - 1}
     planes = {"LEFT_PLANES": len(left.cells), "RIGHT_PLANES": len(right.cells)}
-    kernel = compiled(_SOURCE, "search_pairs", INTERACTION=int(interaction), **shape, **planes)
+    kernel = compiled(_SOURCE, "search_pairs", **shape, **planes)
     room, found = len(left) * len(right), cupy.zeros(1, np.int32)
     pairs, tables = cupy.empty((room, 2), np.int32), cupy.empty((room, *shape.values()), np.int32)
     sides = map(cupy.ascontiguousarray, (left.cells, left.totals, right.cells, right.totals))
-    given = *sides, starts, len(left), len(right), cupy.asarray(edges), least
+    given = *sides, starts, len(left), len(right), cupy.asarray(edges), int(interaction), least
     launch(kernel, len(left) * -(-len(right) // 32) * 32, *given, found, pairs, tables)
     count = int(found[0])
     return pairs[:count, 0], pairs[:count, 1], tables[:count].copy()
