@@ -1,6 +1,7 @@
 """`scan` beside PLINK 2's --glm, scikit-learn and NumPy by hand."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,29 +28,30 @@ def study(snps, missing_share=0.0):
 
 
 def plink_glm(X, y, covariates, timer):
-    """The time of the whole process, and its t values for the allele that X counts."""
+    """The time of the whole process, and its slopes and errors for the allele that X counts."""
     with tempfile.TemporaryDirectory() as folder:
         prefix = Path(folder) / "study"
-        write_plink(prefix, X, y)
+        write_plink(prefix, X, y + 1 if y.dtype == bool else y)
         ids = [f"s{row}" for row in range(len(y))]
         table = pd.DataFrame(covariates, index=[ids, ids]).add_prefix("c")
         table.to_csv(f"{prefix}.covar", sep="\t", index_label=["FID", "IID"])
         arguments = ["--bfile", prefix, "--covar", f"{prefix}.covar", "--out", prefix]
         seconds, _ = timer(lambda: run_program("plink2", *arguments, "--glm", "hide-covar"))
-        found = pd.read_csv(f"{prefix}.PHENO1.glm.linear", sep="\t")
-    return seconds, np.where(found["A1"] == "A", 1, -1) * found["T_STAT"]
+        found = pd.read_csv(next(Path(folder).glob("*.glm.*")), sep="\t")
+    coef, stderr = (np.log(found["OR"]), "LOG(OR)_SE") if "OR" in found else (found["BETA"], "SE")
+    return seconds, np.where(found["A1"] == "A", coef, -coef), found[stderr].to_numpy()
 
 
 def _beside_plink(work, missing_share, plink_snps, timer, target):
     X, y, covariates = study(SNPS, missing_share)
-    peer_seconds, expected = plink_glm(X[:, :plink_snps], y, covariates, timer)
+    peer_seconds, coef, stderr = plink_glm(X[:, :plink_snps], y, covariates, timer)
     peer = "PLINK 2 `--glm`" + (f", scaled from {plink_snps:,} SNPs" if plink_snps < SNPS else "")
     for order in "CF":
         data = np.asarray(X, order=order)
         seconds, result = timed(
             lambda data=data: sf.scan(data, y, covariates=covariates, missing_value=MISSING)
         )
-        np.testing.assert_allclose(result.tvalue[:plink_snps], expected, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(result.tvalue[:plink_snps], coef / stderr, rtol=1e-4, atol=1e-5)
         scaled = peer_seconds * SNPS / plink_snps
         yield Comparison(f"{work}, {order} order", peer, seconds, scaled, target)
 
@@ -59,7 +61,27 @@ def scan():
 
 
 def scan_missing():
-    yield from _beside_plink("scan, 1% missing", 0.01, SNPS // 5, timed_once, target=15)
+    yield from _beside_plink("scan, 1% missing", 0.01, SNPS // 5, timed_once, target=20)
+
+
+def scan_logistic():
+    (X, y, covariates), some = study(SNPS), SNPS // 10
+    peer_seconds, coef, stderr = plink_glm(X[:, :some], y > 1, covariates, timed_once)
+    seconds, result = timed(lambda: sf.scan(X, y > 1, covariates=covariates))
+    assert np.max(np.abs(result.coef[:some] - coef) / stderr) < 0.25
+    peer = f"PLINK 2 `--glm`, scaled from {some:,} SNPs"
+    yield Comparison("logistic scan", peer, seconds, peer_seconds * SNPS / some, 20)
+
+
+def scan_skewed():
+    rng = np.random.default_rng(1)
+    for rows, snps, responses, allowed in [(ROWS, SNPS, 1, 2), (ROWS, 5_000, 1_000, 4)]:
+        X, Z = simulate_genotypes(rows, snps), rng.normal(size=(rows, COVARIATES))
+        call = partial(sf.scan, X, rng.exponential(size=(rows, responses)), covariates=Z)
+        (seconds, result), (plain, expected) = timed(call), timed(partial(call, cov="classical"))
+        assert np.isclose(result.coef, expected.coef).mean() > 0.9  # a few get a spline by chance
+        work = f"scan of {responses:,} skewed y: {rows:,} x {snps:,}"
+        yield Comparison(work, '`cov="classical"`', seconds, plain, 1 / allowed)
 
 
 def by_hand(X, Y, covariates):
@@ -92,7 +114,8 @@ def _beside_numpy(work, X, responses, terms):
     Y, Z = rng.normal(size=(X.shape[0], responses)), rng.normal(size=(X.shape[0], terms))
     peer_seconds, expected = timed(lambda: by_hand(X, Y, Z), 0.3)
     seconds, result = timed(lambda: sf.scan(X, Y, covariates=Z), 0.3)
-    np.testing.assert_allclose(result.pvalue, expected, rtol=1e-6)
+    # One normal response in a few dozen looks skewed or curved by chance, and gets its own null.
+    assert np.isclose(result.pvalue, expected, rtol=1e-6).mean() > 0.9
     return Comparison(f"scan: {work}", "NumPy by hand", seconds, peer_seconds, 1)
 
 
@@ -135,6 +158,8 @@ def scan_sparse():
 CASES = {
     "scan": scan,
     "scan_missing": scan_missing,
+    "scan_logistic": scan_logistic,
+    "scan_skewed": scan_skewed,
     "scan_shapes": scan_shapes,
     "scan_covariates": scan_covariates,
     "scan_sparse": scan_sparse,

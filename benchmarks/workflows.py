@@ -10,7 +10,7 @@ import scipy.sparse
 import screenfit as sf
 
 from .genotypes import simulate_genotypes
-from .harness import Comparison, timed
+from .harness import Comparison, timed, timed_once
 
 
 def with_response(X, binary):
@@ -31,7 +31,7 @@ def compare_splits(work, X, y, **options):
     one, single = timed(lambda: sf.screen_and_fit(X, y, **options), 1)
     fifty, many = timed(lambda: sf.screen_and_fit(X, y, splits=50, **options), 1)
     assert many.significant.size and set(many.significant) <= {0, 1, 2}
-    np.testing.assert_array_equal(many.screen.selected, single.screen.selected)
+    np.testing.assert_array_equal(many.screen.score, single.screen.score)
     return Comparison(f"50 splits: {work}", "50 times one split", fifty, 50 * one, 2)
 
 
@@ -44,9 +44,26 @@ def small_splits():
 
 
 def large_splits():
-    X, y = with_response(simulate_genotypes(), True)
-    yield compare_splits("5,000 x 100,000 int8, keep 50", X, y, keep=50)
-    yield compare_splits("5,000 x 100,000 int8", X, y)
+    X, rng = simulate_genotypes(), np.random.default_rng(1)
+    signal = 0.2 * (X[:, :6] / X[:, :6].std(axis=0)).sum(axis=1) + rng.normal(size=len(X))
+    for work, y in {"numbers": signal, "2 classes": signal > np.median(signal)}.items():
+        work = f"5,000 x 100,000 int8, {work}"
+        ours, result = timed(partial(sf.screen_and_fit, X, y))
+        assert set(result.significant) == set(range(6))
+        plain = timed(partial(sf.screen, X, y))[0]
+        yield Comparison(f"screen_and_fit: {work}", "`screen`", ours, plain, 1 / 15)
+        fifty = timed_once(partial(sf.screen_and_fit, X, y, splits=50))[0]
+        yield Comparison(f"50 splits: {work}", "50 times one split", fifty, 50 * ours, 2)
+
+
+def growth():
+    small, large = (
+        timed(partial(sf.screen_and_fit, *with_response(simulate_genotypes(rows, 2_000), False)))[0]
+        for rows in (5_000, 50_000)
+    )
+    yield Comparison(
+        "screen_and_fit: 50,000 x 2,000", "10 times 5,000 rows", large, 10 * small, 1 / 1.2
+    )
 
 
 def other_splits():
@@ -95,7 +112,7 @@ def one_split():
         call = partial(sf.screen_and_fit, X, y, method="correlation", cov="HC3", prune=None)
         ours, result = timed(call, 0.5)
         theirs, (chosen, _) = timed(partial(split_by_hand, X, y, result.screening_rows, keep), 0.5)
-        assert np.isin(chosen, result.selected).mean() > 0.95  # rare words tie
+        assert {0, 1, 2} <= set(chosen) & set(result.significant)
         yield Comparison(f"screen_and_fit: {work}", "SelectKBest, statsmodels", ours, theirs, 1)
 
 
@@ -138,6 +155,7 @@ def selector():
 CASES = {
     "splits-small": small_splits,
     "splits-large": large_splits,
+    "growth": growth,
     "splits-other": other_splits,
     "splits-methods": splits_by_method,
     "splits-tall": tall_splits,

@@ -3,9 +3,9 @@ import sys
 
 WITHOUT_EXTRAS = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["sklearn", "matplotlib", "cupy", "dask", "polars"]))
+sys.modules.update(dict.fromkeys(["sklearn", "matplotlib", "dask", "polars"]))
 runpy.run_module("screenfit.demo", run_name="__main__")
-assert "numba" not in sys.modules
+assert not {"numba", "cupy"} & set(sys.modules)
 """
 
 

@@ -23,6 +23,7 @@ LEAST_CORRELATION = 0.5
 MOST_LOSS = 10.0  # in deviance, on all rows
 # The search looks at this many features for each finding, whose plain correlation is this high.
 SHORTLIST, SHORTLIST_CORRELATION, SHORTLIST_CELLS = 200, 0.25, 1 << 22
+SAMPLED_ROWS, EXTREME_ROWS = 1_000, 20
 
 
 class Finding(NamedTuple):
@@ -86,6 +87,11 @@ def _shortlists(
 ) -> list[np.ndarray]:
     """For each column of `own`, the features most correlated with it, from one pass over X."""
     device, used = scheduler.device, study.mask(study.usable)
+    if study.covariates.shape[1] < SAMPLED_ROWS / 10:
+        # A sample of the rows is enough, with those on which a rare finding stands out.
+        extremes = np.argsort(-np.abs(own[study.usable]), axis=0)[:EXTREME_ROWS]
+        spaced = study.usable[:: max(len(study.usable) // SAMPLED_ROWS, 1)]
+        used = study.mask(np.r_[spaced, study.usable[extremes.ravel()]])
     covariates = Covariates(device.put(study.covariates), study.covariate_layout.names, None, used)
     most = int(np.clip(SHORTLIST_CELLS // len(used), 16, SHORTLIST))
     best = [TopK(most, 1e-12) for _ in own.T]

@@ -194,7 +194,16 @@ class Rounds:
         return Target(binned_residuals(null, study.y, bins, self.job.seed))
 
     def _model(self, selection: Selection, is_first: bool) -> NullModel:
-        return self._fitted(selection, self.job.scheduler.device, plain=not is_first)
+        device = self.job.scheduler.device
+        model = self._fitted(selection, device, plain=not is_first)
+        if not (self.study.is_logistic and selection.features):
+            return model
+        # The residuals already allow for the selected terms. Projecting those out of every feature
+        # too would multiply the work, and selection does it for the few that are offered.
+        names = self.study.covariate_layout.names
+        covariates = Covariates(device.put(self.study.covariates), names, None, model.used)
+        fit = LinearFit(covariates.values, model.fit.weights)
+        return replace(model, covariates=covariates, fit=fit, rank=int(fit.rank))
 
     def _fitted(self, selection: Selection, device: Device, plain: bool) -> NullModel:
         """The selection's model on its screening rows. Unless `plain`, its noise is studied too."""

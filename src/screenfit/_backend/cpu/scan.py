@@ -94,25 +94,19 @@ def _sums_by_rows(
     flat: Any, step: int, missing: float, origins: Any, used: Any, row_weights: Any, weights: Any,
     lines: int, cross: Any, totals: Any,
 ) -> None:  # fmt: skip
-    rows, size = weights.shape
+    rows, size = np.flatnonzero(used), weights.shape[1]
     buffer, products = np.empty(lines * TILE_LENGTH), np.empty(size * TILE_LENGTH)
-    for top in range(0, rows, lines):
-        height = min(lines, rows - top)
+    for top in range(0, len(rows), lines):
+        own_rows = rows[top : top + lines]
+        height, own_weights = len(own_rows), weights[own_rows]
         for left in range(0, len(origins), TILE_LENGTH):
             width = min(TILE_LENGTH, len(origins) - left)
             right = left + width
             tile = buffer[: height * width].reshape(height, width)
             origin, squares = origins[left:right], totals[0, left:right]
             cubes, lost, moved = totals[1, left:right], totals[2, left:right], totals[3, left:right]
-            for i in range(height):
-                source, line, weight = (
-                    flat[(top + i) * step + left :],
-                    tile[i],
-                    row_weights[top + i],
-                )
-                if not used[top + i]:
-                    line[:] = 0.0
-                    continue
+            for i, row in enumerate(own_rows):
+                source, line, weight = flat[row * step + left :], tile[i], row_weights[row]
                 for j in range(width):
                     value: Any = np.float64(source[j])
                     absent = (value != value) | (value == missing)
@@ -124,7 +118,7 @@ def _sums_by_rows(
                     lost[j] += 1.0 if absent else 0.0
                     moved[j] += 1.0 if value != 0 else 0.0
             product = products[: size * width].reshape(size, width)
-            np.dot(weights[top : top + height].T, tile, product)
+            np.dot(own_weights.T, tile, product)
             for k in range(size):
                 target, addend = cross[k, left:right], product[k]
                 for j in range(width):
