@@ -25,7 +25,6 @@ ACTIVE = np.array([20, 120, 220])
 COVARIATE = scipy.special.ndtri(np.arange(0.5, ROWS) / ROWS)
 SPREADING = np.arange(495, 500)  # the features that set the variance of a heteroskedastic y
 CLUSTERS = np.repeat(np.arange(80), ROWS // 80)
-SPLIT_RUNS = 8  # 50 splits get one run in this many
 
 
 def genotypes(rng):
@@ -219,6 +218,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
     parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--splits", type=int, default=1, help="with more, max(T) is left out")
     parser.add_argument("--scan", action="store_true", help="measure scan instead")
     parser.add_argument("--strata", action="store_true", help="measure screens within strata")
     arguments = parser.parse_args()
@@ -228,24 +228,20 @@ def main():
         return int(report_strata(arguments.runs) > 0)
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases {sorted(unknown)}")
-    methods = [
-        (split_hits, arguments.runs),
-        (partial(split_hits, splits=50), -(-arguments.runs // SPLIT_RUNS)),
-        (max_t_hits, arguments.runs),
-    ]
+    methods, runs = [partial(split_hits, splits=arguments.splits), max_t_hits], arguments.runs
     print("Percentages: a false hit on noise / a false hit beside true features / power.\n")
-    print("| Case | 1 split | 50 splits | max(T) |\n|---|---|---|---|")
+    print("| Case | `screen_and_fit` | max(T) |\n|---|---|---|")
     failed = False
     for case in map(CASES.get, arguments.cases or CASES):
         cells = []
-        for find, runs in methods[: 2 + case.by_max_t]:
+        for find in methods[: 1 + (case.by_max_t and arguments.splits == 1)]:
             *errors, power = measure(case, find, runs)
             # A method that finds nothing makes no errors, and must not pass for that.
             wrong = max(errors) > ALPHA + 3 * np.sqrt(ALPHA * (1 - ALPHA) / runs) or power < 0.1
             failed |= wrong
             rates = " / ".join(f"{100 * one:.1f}" for one in errors)
             cells.append(f"{rates} / {100 * power:.0f}" + " FAILED" * bool(wrong))
-        print(f"| {case.title} | {' | '.join([*cells, ''][:3])} |", flush=True)
+        print(f"| {case.title} | {' | '.join([*cells, ''][:2])} |", flush=True)
     return int(failed)
 
 

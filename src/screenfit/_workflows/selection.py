@@ -30,9 +30,9 @@ class Limits(NamedTuple):
     most: int  # features that may be selected
     prune: float | None
 
-    def log_mark(self, selected: int, doubtful: bool) -> float:
+    def log_mark(self, found: int, doubtful: bool) -> float:
         """The p-value that the next feature must beat. It rises as features are found."""
-        expected = CHANCE_PASSES + MORE_FOR_EACH_FOUND * selected + MORE_FOR_DOUBTFUL * doubtful
+        expected = CHANCE_PASSES + MORE_FOR_EACH_FOUND * found + MORE_FOR_DOUBTFUL * doubtful
         return math.log(min(expected / self.width, 0.5 if doubtful else 0.05))
 
 
@@ -98,6 +98,8 @@ class Selection:
         self.cells = base[:, :0]  # of the features
         self.copies: dict[int, int] = {}  # the selected feature that stands for each pruned one
         self.cut_short = False  # whether the limit on terms kept a feature out
+        # Only features that beat the first mark raise it, or else noise would let in more noise.
+        self._found = 0
         self.fitting_units, self._units = (
             Units(len(rows), None if study.clusters is None else study.clusters[rows])
             for rows in (split.fitting, split.screening)
@@ -122,14 +124,16 @@ class Selection:
         while not self.is_complete and refusals < MAX_REFUSALS and candidates.codings:
             if doubtful and len(self.features) == before + MOST_DOUBTFUL:
                 break
-            log_mark = self.limits.log_mark(len(self.features), doubtful)
+            log_mark = self.limits.log_mark(self._found, doubtful)
             log_pvalue, coding_of = self._test(
                 candidates, DOUBTFUL_SHARE if doubtful else LEAST_NEW_SHARE
             )
             best = int(np.argmin(np.where(candidates.open, log_pvalue.round(6), np.inf)))
             if not (candidates.open[best] and log_pvalue[best] < log_mark):
                 break
-            if not self._add(candidates, best, candidates.codings[coding_of[best]], log_mark):
+            if self._add(candidates, best, candidates.codings[coding_of[best]], log_mark):
+                self._found += int(log_pvalue[best] < self.limits.log_mark(0, False))
+            else:
                 candidates.open[best], refusals = False, refusals + 1
         return len(self.features) - before
 
