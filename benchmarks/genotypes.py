@@ -30,3 +30,16 @@ def write_plink(prefix, X, phenotype):
         "allele_2": ["C"] * snps,
     }
     to_bed(f"{prefix}.bed", np.asfortranarray(X), properties=properties)
+
+
+def write_long_plink(prefix, X, repeats):
+    """Write the SNPs of X `repeats` times over, on 22 chromosomes, without holding them all."""
+    write_plink(prefix, X, np.zeros(len(X), int))
+    with open(f"{prefix}.bed", "r+b") as file:
+        calls = file.read()[3:]
+        for _ in range(repeats - 1):
+            file.write(calls)
+    snps = X.shape[1] * repeats
+    with open(f"{prefix}.bim", "w") as file:
+        for at in range(snps):
+            file.write(f"{1 + 22 * at // snps}\trs{at}\t0\t{1 + 300 * at}\tA\tC\n")

@@ -265,3 +265,11 @@ def as_slice(rising: np.ndarray) -> slice | np.ndarray:
 def length(positions: slice | np.ndarray) -> int:
     """How many positions there are, in an array or in a slice that has both ends and no step."""
     return int(positions.stop - positions.start) if isinstance(positions, slice) else positions.size
+
+
+def call_masks(marked: np.ndarray, word: type[np.unsignedinteger]) -> np.ndarray:
+    """Each row of a boolean matrix as words of 2-bit calls, whose low bits are its values."""
+    size = 8 * np.dtype(word).itemsize
+    bits = np.zeros((len(marked), -(-2 * marked.shape[1] // size) * size), bool)
+    bits[:, : 2 * marked.shape[1] : 2] = marked
+    return np.packbits(bits, axis=1, bitorder="little").view(word)

@@ -1,8 +1,8 @@
 """`map_blocks`: the one way in which a pass is made over X.
 
-X in memory is cut into blocks that fit the work space. X in a store is read a section at a time,
-one section ahead, and each section is cut in the same way. On Dask each section is a task. The
-function that works on a block cannot tell these cases apart.
+X in memory or in a mapped .bed file is cut into blocks that fit the work space. X in a store is
+read a section at a time, one section ahead, and each section is cut in the same way. On Dask each
+section is a task. The function that works on a block cannot tell these cases apart.
 """
 
 import math
@@ -82,10 +82,13 @@ def map_blocks(
         found = scheduler.alone().run(outcomes, section_tasks(part, where, cells), load=load)
         return [outcome for some in found for outcome in some]
 
-    in_memory = [task for part in source.parts if not part.is_stored for task in tasks(part)]
+    def has_sections(part: Part) -> bool:
+        return part.is_stored and not (part.is_packed and axis == COLUMNS)
+
+    in_memory = [task for part in source.parts if not has_sections(part) for task in tasks(part)]
     scheduler.run(outcomes, in_memory, hand_over, load)
     quiet = Scheduler(device, scheduler.workers, progress=False)
-    for part in (part for part in source.parts if part.is_stored):
+    for part in filter(has_sections, source.parts):
         store = part.data
         with scheduler.progress_bar(store.shape[axis], ("row", "column")[axis]) as advance:
             if isinstance(store, DaskStore) and store.runs_as_tasks(axis):
@@ -102,7 +105,7 @@ def map_blocks(
                     Scheduler(source.home, 1).ahead(lambda _: next(sections, None), count_up())
                 ) as read,
             ):
-                for where, cells in iter(read.__next__, None):
+                for where, cells in sections if scheduler.is_single else iter(read.__next__, None):
                     if cells is not None:
                         quiet.run(outcomes, section_tasks(part, where, cells), hand_over, load)
                     del cells  # before a third section is begun

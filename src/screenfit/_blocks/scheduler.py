@@ -33,11 +33,15 @@ class Scheduler:
         """For work within a task, which has one thread and shows no progress."""
         return Scheduler(self.device, 1, progress=False)
 
+    @property
+    def is_single(self) -> bool:
+        """Whether all work is to stay on the calling thread, as `n_jobs=1` asks on the CPU."""
+        return self.device.threaded and self._capped and self.workers == 1
+
     @contextmanager
     def activate(self) -> Iterator[None]:
         """For a whole call: its device is current, and `n_jobs=1` holds between its runs too."""
-        is_single = self.device.threaded and self._capped and self.workers == 1
-        with self.device.activate(), one_blas_thread() if is_single else nullcontext():
+        with self.device.activate(), one_blas_thread() if self.is_single else nullcontext():
             yield
 
     def split(

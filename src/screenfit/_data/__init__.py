@@ -62,6 +62,7 @@ from .levels import (
     is_missing,
     read_levels,
 )
+from .loci import NO_LOCI, Loci
 from .outcomes import Outcomes, read_outcomes
 from .response import Classes, Labelings, Response, are_many_labels, interval_labels, read_response
 from .source import MISSING_CODE, Part, Source, as_floats

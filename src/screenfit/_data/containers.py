@@ -13,8 +13,9 @@ from .._backend import CPU, Array, device_of, host_scalar, is_kind, item_bytes, 
 from .cells import array_parts, check_real
 from .checks import check_room
 from .frames import as_frame, frame_features, frame_of_fields, has_fields, is_frame, is_pandas
+from .loci import Loci
 from .source import MISSING_CODE, Part, Source, computable
-from .stores import BedStore, DaskStore, Store, dense
+from .stores import MISSING_CALL, BedStore, DaskStore, Store, dense
 from .text import Role, parse_text
 
 DECLARE = "make the column a categorical"  # the way to keep every string as a level
@@ -57,8 +58,9 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
     """A matrix of numbers that stays in its store. None for anything else, which is read whole."""
     if is_bed(data):
         store: Store = BedStore(data)
-        part = Part(store, missing_value=BedStore.MISSING_CALL)
-        return Source((_near(part),), store.shape, CPU, data.sid.astype(object))
+        part = Part(store, missing_value=MISSING_CALL)
+        names = None if data.sid is None else data.sid.astype(object)
+        return Source((_near(part),), store.shape, CPU, names, loci=Loci.of_bed(data))
     if not (is_sliced(data) and len(data.shape) == 2 and np.dtype(data.dtype).kind in "biuf"):
         return None
     if data.shape[1] == 1:
@@ -100,7 +102,7 @@ def read_whole(data: Any, argument: str) -> Any:
         "codes, and fit a stack or many responses in portions.",
     )
     if is_bed(data):
-        return data.read()
+        return data.read(num_threads=1)
     cells = data.compute() if is_dask(data) else data[(slice(None),) * len(data.shape)]
     return dense(cells) if sparse.is_sparse(cells) else cells
 

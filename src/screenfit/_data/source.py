@@ -20,7 +20,8 @@ from .._backend import (
     to_host,
 )
 from .checks import some
-from .stores import Store, dense
+from .loci import NO_LOCI, Loci
+from .stores import BedStore, Store, dense
 
 MISSING_CODE = -1
 EXACT_FLOATS = 2**53  # float64 holds every whole number up to here
@@ -61,6 +62,11 @@ class Part:
     @property
     def is_stored(self) -> bool:
         return isinstance(self.data, Store)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether whole columns can be had as 2-bit calls."""
+        return isinstance(self.data, BedStore) and self.data.packed is not None
 
     @property
     def is_boolean(self) -> bool:
@@ -182,6 +188,7 @@ class Source:
     home: Device  # where the input lives, and so where results go
     names: np.ndarray | None = None  # a frame's column names
     index: Any = None  # a pandas frame's row labels
+    loci: Loci = NO_LOCI
 
     def with_parts(self, parts: Iterable[Part]) -> "Source":
         """The same input, with its columns held in other parts."""

@@ -14,6 +14,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ from .._backend import CPU, Array, Device, device_of, length, sparse, to_host
 SECTION_SHARE = 1 / 3
 LARGEST_SECTION_SHARE = 4 / 3
 MAX_SPILLED_SECTIONS = 1024  # the index of a spill grows as the square of this
+
+MISSING_CALL = -127  # bed-reader's mark in int8
+BED_BY_SNPS = b"\x6c\x1b\x01"  # how a .bed file starts if it holds one SNP after another
 
 Key = slice | np.ndarray
 Sections = Generator[tuple[slice, Any], None, None]
@@ -180,15 +184,30 @@ class Store:
 
 
 class BedStore(Store):
-    """bed-reader's `open_bed`. A file holds one SNP after another."""
+    """bed-reader's `open_bed`. A local file that holds one SNP after another is also mapped.
 
-    MISSING_CALL = -127
+    A pass over the columns then takes its blocks from `packed`, and needs no sections.
+    """
 
     def __init__(self, source: Any) -> None:
         super().__init__(source, np.int8, (max(source.shape[0], 1), 1))
+        first = 2 if source.count_A1 else 0
+        self.values = np.array([first, MISSING_CALL, 1, 2 - first], np.int8)  # of each 2-bit code
+        self.packed: np.ndarray | None = None  # (SNPs, bytes)
+        if isinstance(source.location, Path) and all(self.shape):
+            (rows, snps), file = self.shape, np.asarray(np.memmap(source.location, np.uint8, "r"))
+            if file[:3].tobytes() == BED_BY_SNPS:
+                if len(file) != (needed := 3 + snps * -(-rows // 4)):
+                    raise ValueError(
+                        f"{source.location} has {len(file):,} bytes, but {rows:,} samples and "
+                        f"{snps:,} SNPs take {needed:,}. Check that the file is complete, and "
+                        "that its .fam and .bim files belong to it."
+                    )
+                self.packed = file[3:].reshape(snps, -1)
 
     def _slice(self, rows: slice, columns: Key) -> Any:
-        return self.source.read((rows, columns), dtype="int8")
+        # bed-reader would start a thread for each core, whatever `n_jobs` is.
+        return self.source.read((rows, columns), dtype="int8", num_threads=1)
 
     def _pick(self, columns: np.ndarray) -> Iterator[np.ndarray]:
         for within in self.cut(1, slice(0, len(columns))):

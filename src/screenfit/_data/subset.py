@@ -53,7 +53,7 @@ def match_columns(
 
 def _own_names(X: Any) -> list[Any] | None:
     if is_bed(X):
-        return X.sid.tolist()
+        return None if X.sid is None else X.sid.tolist()
     if is_annotated(X):
         return X.var_names.tolist()
     if has_fields(X):
@@ -85,7 +85,7 @@ def take_columns(X: Any, positions: np.ndarray) -> Any:
         if sparse.is_sparse(X):
             return sparse.take_columns(X, positions)
         if is_bed(X):
-            return X.read((slice(None), positions))
+            return X.read((slice(None), positions), num_threads=1)
         if is_dask(X):
             return (X if X.ndim == 2 else X[:, None])[:, positions]
         if (stored := stored_features(X)) is not None:

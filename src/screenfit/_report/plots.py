@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._backend import Array, special, to_host
-from .._data import check_count, check_fraction, import_extra, some
+from .._data import NO_LOCI, Loci, check_count, check_fraction, import_extra, some
 from .tables import format_label, names_at
 
 Axes: TypeAlias = Any
@@ -18,6 +18,10 @@ ALL_DRAWN = 20_000
 CACHED_POINTS = 1 << 16  # points at a time, which stay in the cache
 MAX_TICKS = 120
 AS_TEXT = {"usetex": False, "parse_math": True}  # whatever the rcParams, so that `as_text` holds
+
+# A peak reaches over this share of the axis, and in a genome over at least this distance.
+PEAK_SHARE, PEAK_BASE_PAIRS = 0.01, 500_000
+MAX_PEAK_HITS = 10_000  # peaks are sought among this many of the best hits
 
 MAX_TERMS = 40
 MAX_LINEAR_RANKS = 30
@@ -150,6 +154,7 @@ def ranked_scores(
 def manhattan(
     log_pvalue: Array,
     names: Any = None,
+    loci: Loci = NO_LOCI,
     *,
     groups: Any = None,
     positions: Any = None,
@@ -161,8 +166,15 @@ def manhattan(
     """-log10 p along the features, with the Bonferroni line at `alpha`.
 
     `groups` (chromosomes, say) are laid side by side in the order in which they first appear, and
-    `positions` place the features within them.
+    `positions` place the features within them. Without either, both come from `loci`. Where
+    features have positions, only the best of each peak is named.
     """
+    reach = 0
+    if groups is None and positions is None:  # a .bim file has 0 for what is not known
+        if loci.chromosome is not None and (loci.chromosome != "0").any():
+            groups = loci.chromosome
+        if loci.bp_position is not None and loci.bp_position.any():
+            positions, reach = loci.bp_position, PEAK_BASE_PAIRS
     height = _heights(log_pvalue)
     alpha = check_fraction("alpha", alpha, 0.05)
     for argument, given in {"groups": groups, "positions": positions}.items():
@@ -185,9 +197,24 @@ def manhattan(
     elif positions is None:
         whole_ticks(ax.xaxis)
     _legend_above(ax)
-    hits = shown[height[shown] >= threshold]
-    name_points(ax, x, height, lambda at: _name(names, at), hits[np.argsort(-height[hits])], label)
+    hits = np.flatnonzero((height >= threshold) & np.isfinite(x))
+    hits = hits[np.argsort(-height[hits], kind="stable")]
+    if positions is not None:
+        hits = _peaks(
+            hits[:MAX_PEAK_HITS], x, group, max(reach, PEAK_SHARE * np.ptp(ax.get_xlim()))
+        )
+    name_points(ax, x, height, lambda at: _name(names, at), hits, label)
     return ax
+
+
+def _peaks(hits: np.ndarray, x: np.ndarray, group: np.ndarray, reach: float) -> np.ndarray:
+    """Of hits that come best first, those with no better one within `reach` in their group."""
+    x, group = x[hits], group[hits]
+    covered, peaks = np.zeros(len(hits), bool), np.zeros(len(hits), bool)
+    for at in range(len(hits)):
+        peaks[at] = not covered[at]
+        covered[at:] |= (np.abs(x[at:] - x[at]) <= reach) & (group[at:] == group[at])
+    return hits[peaks]
 
 
 def pvalue_qq(log_pvalue: Array, *, ax: Axes = None) -> Axes:

@@ -190,7 +190,9 @@ class _Inputs(NamedTuple):
             "responses": None if y.is_vector else y.source.names,
             "cov": "classical" if covariance is None else covariance.name,
             "device": job.scheduler.device.name,
-            "_setting": ScanSetting(features.shape, features.names, terms, labels, findings),
+            "_setting": ScanSetting(
+                features.shape, features.names, features.loci, terms, labels, findings
+            ),
         }
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, device_of, special, stable_argsort, t_quantile, to_host
-from .._data import check_choice, check_fraction
+from .._data import Loci, check_choice, check_fraction
 from .._report import (
     SHOWN_ROWS,
     Result,
@@ -34,6 +34,7 @@ class ScanSetting(NamedTuple):
 
     shape: tuple[int, int]  # of X
     names: np.ndarray | None
+    loci: Loci
     n_covariates: int
     classes: np.ndarray | None  # the labels of a lone response that was read as two classes
     findings: ScanFindings
@@ -95,10 +96,11 @@ class _Tests(Result):
             reach = xp.where(xp.isnan(self.pvalue), xp.nan, reach)
             return xp.stack([self.coef - reach, self.coef + reach], axis=-1)
 
-    def _frame(self, labels: dict[str, np.ndarray]) -> "pd.DataFrame":
+    def _frame(self, feature: np.ndarray, response: np.ndarray | None) -> "pd.DataFrame":
         import pandas as pd
 
-        columns = labels | {name: to_host(getattr(self, name)).ravel() for name in COLUMNS}
+        columns = self._labels(feature, response) | self._setting.loci.take(feature).columns()
+        columns |= {name: to_host(getattr(self, name)).ravel() for name in COLUMNS}
         if (self._setting.findings.tail == SCORE).any():
             ends = to_host(self.conf_int())
             logs = {"": to_host(self.coef), "_lower": ends[..., 0], "_upper": ends[..., 1]}
@@ -125,7 +127,7 @@ class _Tests(Result):
         self, labels: dict[str, np.ndarray], at: np.ndarray, footer: list[str], inflation: float
     ) -> Table:
         """The tests at the flat positions `at`."""
-        (rows, width), _, covariates, classes, findings = self._setting
+        (rows, width), _, _, covariates, classes, findings = self._setting
         device, used = device_of(self.coef), findings.rows
         with device.activate():
             shown = {
@@ -192,7 +194,7 @@ class ScanResult(_Tests):
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each test. A logistic model adds odds ratios and their 95% intervals."""
-        return self._frame(self._labels_at(np.arange(math.prod(self.coef.shape))))
+        return self._frame(*self._pairs_at(np.arange(math.prod(self.coef.shape))))
 
     def plot(self, kind: str = "manhattan", *, response: Any = None, **options: Any) -> Any:
         """Draw a "manhattan" or "qq" plot, and return its Axes. `ax=` draws on one of yours.
@@ -211,12 +213,13 @@ class ScanResult(_Tests):
             return plots.pvalue_qq(log_pvalue, **options)
         tests = int(np.count_nonzero(~np.isnan(log_pvalue)))
         best = np.fmin.reduce(log_pvalue, axis=1)
-        return plots.manhattan(best, self._setting.names, n_tests=tests, **options)
+        return plots.manhattan(
+            best, self._setting.names, self._setting.loci, n_tests=tests, **options
+        )
 
-    def _labels_at(self, at: np.ndarray) -> dict[str, np.ndarray]:
-        if self.coef.ndim == 1:
-            return self._labels(at, None)
-        return self._labels(*np.divmod(at, self.coef.shape[1]))
+    def _pairs_at(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The feature and the response of the tests at some flat positions."""
+        return (at, None) if self.coef.ndim == 1 else np.divmod(at, self.coef.shape[1])
 
     def _table(self) -> Table:
         device = device_of(self.coef)
@@ -238,7 +241,7 @@ class ScanResult(_Tests):
             footer.append(
                 f"{untested:,} could not be tested: constant{rare} or determined by the covariates."
             )
-        return self._show(self._labels_at(best), best, footer, self.inflation)
+        return self._show(self._labels(*self._pairs_at(best)), best, footer, self.inflation)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -270,7 +273,7 @@ class ScanHits(_Tests):
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each hit. A logistic model adds odds ratios and 95% intervals."""
-        return self._frame(self._labels(to_host(self.feature), to_host(self.response)))
+        return self._frame(to_host(self.feature), to_host(self.response))
 
     def _is_logistic(self) -> np.ndarray:
         return super()._is_logistic()[to_host(self.response)]

@@ -179,7 +179,9 @@ def screen(
         proxy = None
         if prune is not None:
             selected, proxy = _prune(features, found, to_host(admitted), most, prune, scheduler)
-        setting = Setting(features.shape[0], rows, found.notes, found.class_labels, features.names)
+        setting = Setting(
+            features.shape[0], rows, found.notes, found.class_labels, features.names, features.loci
+        )
         result = ScreenResult.assemble(
             features.home,
             found,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, Device, device_of, read_only, to_host
-from .._data import check_choice, match_columns, take_columns
+from .._data import NO_LOCI, Loci, check_choice, match_columns, take_columns
 from .._report import (
     SHOWN_ROWS,
     Result,
@@ -37,6 +37,7 @@ class Setting(NamedTuple):
     notes: tuple[str, ...]
     class_labels: np.ndarray
     names: np.ndarray | None
+    loci: Loci = NO_LOCI
     cut: int | None = None  # the columns cut into intervals, if the result lacks some columns
 
 
@@ -134,7 +135,8 @@ class ScreenResult(Result):
         rank, selected = np.empty(width, np.int64), np.zeros(width, bool)
         rank[to_host(self.ranking)] = np.arange(1, width + 1)
         selected[to_host(self.selected)] = True
-        columns = {"feature": self.names, "rank": rank, "selected": selected}
+        columns = {"feature": self.names, **self._setting.loci.columns()}
+        columns |= {"rank": rank, "selected": selected}
         columns |= {name: to_host(getattr(self, name)) for name in PER_FEATURE}
         columns["enriched"] = self.enriched
         if self._max_t is not None:
@@ -164,7 +166,7 @@ class ScreenResult(Result):
             log_pvalue = np.log(to_host(self.perm_pvalue))
         if kind == "qq":
             return plots.pvalue_qq(log_pvalue, **options)
-        return plots.manhattan(log_pvalue, names, **options)
+        return plots.manhattan(log_pvalue, names, self._setting.loci, **options)
 
     @property
     def _method(self) -> Method:
@@ -265,6 +267,9 @@ class ScreenHits(Result):
     def assemble(cls, home: Device, best: ScreenResult, kept: Kept, width: int) -> "ScreenHits":
         """`best` still has the names of all columns."""
         positions, setting = kept.positions, best._setting
+        own = setting._replace(
+            names=best._names_at(positions), loci=setting.loci.take(positions), cut=kept.cut
+        )
         proxy = best.proxy
         if proxy is not None:
             proxy = home.put(np.append(positions, NO_PROXY)[to_host(proxy)])  # -1 is the last
@@ -274,7 +279,7 @@ class ScreenHits(Result):
             proxy,
             width,
             kept.tested,
-            replace(best, _setting=setting._replace(names=best._names_at(positions), cut=kept.cut)),
+            replace(best, _setting=own),
             {method: home.put(values) for method, values in kept.adjusted.items()},
             setting.names,
         )

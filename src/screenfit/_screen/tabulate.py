@@ -167,6 +167,8 @@ class Tabulator:
         if len(values) == missing_slots:
             return None, every_column
         counts, uncounted = block.counts(values, self.classes)
+        if block.part.is_packed and not any_true(counts[0, ...] != 0):  # no call is missing
+            values, counts, missing_slots = values[1:], counts[1:, ...], 0
         chosen, others = slice(0, len(positions)), every_column[:0]
         if any_true(uncounted != 0):
             done = to_host(uncounted == 0)

@@ -53,7 +53,7 @@ class HeldOut:
             steps < widths[:, None], 1 + controls.shape[1] + starts[:, None] + steps, -1
         )
         if self.covariance is not None:
-            options = FitOptions(self.covariance, device=CPU, progress=False)
+            options = FitOptions(self.covariance, device=CPU, n_jobs=1, progress=False)
             problem = plain_problem(design, self.y, options, clusters=self.clusters)
             estimates = fit_problem(problem, full=True)
             log_pvalue = _f_tests(estimates, sets, terms.df[starts])
@@ -69,7 +69,7 @@ class HeldOut:
     ) -> tuple[np.ndarray, Estimates, np.ndarray, float]:
         """Score tests. With clusters, the fit's weighted regression must pass guarded tests too."""
         covariance = COVARIANCES["classical"] if self.clusters is None else GUARDED
-        options = FitOptions(covariance, device=CPU, progress=False)
+        options = FitOptions(covariance, device=CPU, n_jobs=1, progress=False)
         fit = fit_logit(plain_problem(design, self.y, options, clusters=self.clusters))
         centred = design - design.mean(axis=0)
         scaled = np.c_[np.ones(len(design)), centred / np.abs(centred).max(axis=0)]

@@ -94,7 +94,9 @@ def fit_model(
     study, rows = selection.study, selection.split.fitting
     clusters = None if study.clusters is None else study.clusters[rows]
     chosen = covariance or (CLASSICAL if clusters is None else COVARIANCES["guarded"])
-    options = FitOptions(chosen, device=scheduler.device, n_jobs=None, progress=scheduler.progress)
+    options = FitOptions(
+        chosen, device=scheduler.device, n_jobs=scheduler.workers, progress=scheduler.progress
+    )
     layout = _layout(source, selection)
     problem = plain_problem(design, study.y[rows], options, clusters=clusters, layout=layout)
     problem = replace(problem, home=source.home)

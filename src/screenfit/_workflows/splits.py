@@ -154,7 +154,7 @@ def _first_screen(rounds: Rounds, found: Findings, first: Selection) -> ScreenRe
         method=method.name,
         rank_by=method.rank_by,
         device=scheduler.device.name,
-        _setting=Setting(rows, rows, notes, found.class_labels, source.names),
+        _setting=Setting(rows, rows, notes, found.class_labels, source.names, source.loci),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numpy.lib.stride_tricks import as_strided
 
 COPY_BYTES = 8 << 20
@@ -21,6 +22,12 @@ _VERSION = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[
 
 class _OptionalCache(FunctionCache):
     """Numba's cache on disk, except that a call still succeeds when the disk is full."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Numba would first import its whole compiler, which cached machine code does not need."""
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):

@@ -178,6 +178,28 @@ add_block, set_block = _block_product(True), _block_product(False)
 
 
 @intrinsic
+def add_chosen_runs(_: Any, table: Any, word: Any, out: Any, target: Any) -> Any:
+    """out[target:] += table[16 * i + digit i], for the 16 hexadecimal digits of `word`.
+
+    The rows of `table` must be LANES long.
+    """
+
+    def write(call: _Call, builder: Any) -> None:
+        word, whole = call.values[1], call.values[1].type
+        first, runs = call.run(0, whole(0), whole(0)), []
+        for place in range(16):
+            digit = builder.and_(builder.lshr(word, whole(4 * place)), whole(15))
+            row = builder.gep(builder.gep(first, [whole(16 * place)]), [digit])
+            runs.append(builder.load(row, align=8))
+        while len(runs) > 1:  # in pairs, so that the additions need not wait for one another
+            runs = [*map(builder.fadd, runs[::2], runs[1::2])]
+        target = call.run(2, *call.indices(3))
+        builder.store(builder.fadd(builder.load(target, align=8), runs[0]), target, 8)
+
+    return numba.void(table, numba.uint64, out, _PAIR), _code(write)
+
+
+@intrinsic
 def prefetch_address(_: Any, address: Any) -> Any:
     """Ask for the memory at an address, which will be read at once."""
 

@@ -4,10 +4,11 @@ from ..._backend import Device
 from ..source import Part
 from .block import Block
 from .dense import DenseBlock
+from .packed import PackedBlock
 from .sparse import SparseBlock
 
 
 def block_of(part: Part, device: Device, first_row: int = 0) -> Block:
     """All of a part that is in memory, as one block that will be worked on by `device`."""
-    layout = SparseBlock if part.is_sparse else DenseBlock
+    layout = PackedBlock if part.is_packed else SparseBlock if part.is_sparse else DenseBlock
     return layout(part, slice(0, part.width), device, first_row)

@@ -87,12 +87,12 @@ class Block(ABC):
 
     @property
     @abstractmethod
-    def loaded_cell_bytes(self) -> int:
+    def loaded_cell_bytes(self) -> float:
         """The work space that it takes to have one stored cell on the device."""
 
     @property
     @abstractmethod
-    def visited_cell_bytes(self) -> int:
+    def visited_cell_bytes(self) -> float:
         """The memory traffic of one visit to a stored cell, as a measure of its time."""
 
     def cut_columns(

@@ -6,7 +6,7 @@ Counting is a product: counts[value, class, j] = onehot(y)[:, class] . (X[:, j] 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -102,7 +102,7 @@ class DenseBlock(Block):
         return DenseCodes(self.cells, values)
 
     def sorted(self, columns: np.ndarray, classes: Classes) -> "DenseSortable":
-        return DenseSortable(self.cells, columns, classes, self.part.missing_value)
+        return DenseSortable.of(self.cells, columns, classes, self.part.missing_value)
 
 
 class DenseCodes(Codes):
@@ -131,28 +131,46 @@ class DenseSortable(Sortable):
     """Some columns of a dense block. They are copied out only when they come to be sorted."""
 
     def __init__(
-        self, block: Array, columns: np.ndarray, classes: Classes, missing_value: float | None
+        self,
+        read: Callable[[np.ndarray | slice], Array],
+        cell_bytes: int,
+        columns: np.ndarray,
+        classes: Classes,
+        missing_value: float | None,
     ) -> None:
-        self._block, self._columns, self._missing_value = block, columns, missing_value
+        """`read` gives any of the block's columns, with `cell_bytes` for each cell."""
+        self._read, self._cell_bytes = read, cell_bytes
+        self._columns, self._missing_value = columns, missing_value
         self._every_row, self.classes = classes, classes.compact
+
+    @classmethod
+    def of(
+        cls, cells: Array, columns: np.ndarray, classes: Classes, missing_value: float | None
+    ) -> "DenseSortable":
+        read = partial(pick, cells, slice(None))
+        return cls(read, item_bytes(cells), columns, classes, missing_value)
 
     @cached_property
     def cells(self) -> Array:
         at, counted = self._columns, self._every_row.counted
-        cells = pick(self._block, slice(None), as_slice(at))
+        cells = self._read(as_slice(at))
         if counted is not None:
             cells = namespace(cells).take(cells, counted, axis=0)
         return with_nan(in_c_order(cells.T).T if len(at) < NARROW else cells, self._missing_value)
 
     def work_bytes(self, dense_cell_bytes: int) -> np.ndarray:
-        cell_bytes = max(dense_cell_bytes, 3 * max(item_bytes(self._block), 4) + 2)
+        cell_bytes = max(dense_cell_bytes, 3 * max(self._cell_bytes, 4) + 2)
         return np.full(len(self._columns), self.classes.rows * cell_bytes)
 
     def take(self, columns: np.ndarray) -> "DenseSortable":
         if len(columns) == len(self._columns):
             return self
         return DenseSortable(
-            self._block, self._columns[columns], self._every_row, self._missing_value
+            self._read,
+            self._cell_bytes,
+            self._columns[columns],
+            self._every_row,
+            self._missing_value,
         )
 
     def dense(self) -> "DenseSortable":

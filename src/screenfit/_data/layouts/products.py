@@ -45,11 +45,18 @@ def dense_products(
 
 def find_origin(cells: Array, missing_value: float | None) -> Array:
     """A value of each column, or 0 if the rows that were looked at have none."""
-    xp, rows = namespace(cells), cells.shape[0]
-    if rows < VOTED_ROWS:
-        origin = as_floats(cells[0, :], missing_value)
-    else:
-        sample = as_floats(pick(cells, np.linspace(0, rows - 1, VOTERS).astype(int)), missing_value)
+    return median_origin(as_floats(pick(cells, voting_rows(cells.shape[0])), missing_value))
+
+
+def voting_rows(rows: int) -> np.ndarray:
+    """The rows whose values decide each column's origin."""
+    return np.linspace(0, rows - 1, 1 if rows < VOTED_ROWS else VOTERS).astype(int)
+
+
+def median_origin(sample: Array) -> Array:
+    """The middle value in each column of the voting rows, which are NaN where missing."""
+    xp, origin = namespace(sample), sample[0, :]
+    if sample.shape[0] > 1:
         middle = xp.count_nonzero(sample == sample, axis=0)[:, None] // 2
         origin = xp.take_along_axis(sort_rows(sample.T), middle, axis=1)[:, 0]
     return xp.where(xp.isfinite(origin), origin, 0.0)

@@ -257,7 +257,7 @@ class SparseSortable(Sortable):
 
     def dense(self) -> DenseSortable:
         shape = len(self.classes.on_host), self.stored.size.shape[0]
-        return DenseSortable(
+        return DenseSortable.of(
             self.stored.entries().to_dense(shape), np.arange(shape[1]), self.classes, None
         )
 

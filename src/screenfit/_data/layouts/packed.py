@@ -1,0 +1,162 @@
+"""Blocks of genotypes that stay as a .bed file holds them: four calls of 2 bits in each byte.
+
+`packed` is always (SNPs, bytes), with the first row's call in the lowest bits. `values` says what
+each of the four codes stands for. Counts and products come from the packed bytes, and all other
+work unpacks a few columns at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..._backend import Array, device_of, fusable, is_large, pick, true_cells
+from ..response import Classes
+from ..source import as_floats
+from ..stores import MISSING_CALL
+from .block import Block, Products, Weighting, tiles
+from .dense import DenseCodes, DenseSortable, column_floats, count_values
+from .products import column_sums, median_origin, voting_rows
+
+TILE_SIZE = 64  # unpacked cells are single bytes, so a tile can hold many
+LOW_BITS = 0b01010101  # of each call in a byte
+
+
+@dataclass(frozen=True)
+class PackedBlock(Block):
+    @property
+    def stored_cells(self) -> int:
+        return self.shape[0] * self.part.width
+
+    @property
+    def loaded_cell_bytes(self) -> float:
+        return 0 if self.device.kernels == "cpu" else 1 / 4
+
+    @property
+    def visited_cell_bytes(self) -> float:
+        return 1 / 4
+
+    @cached_property
+    def packed(self) -> Array:
+        return self.device.put(self.part.data.packed[self.columns])
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.part.data.values
+
+    def load(self) -> Array:
+        return self.packed
+
+    def narrow(self, columns: slice) -> Block:
+        narrowed = super().narrow(columns)
+        vars(narrowed)["packed"] = self.packed[columns, :]
+        return narrowed
+
+    def unpacked(self, columns: np.ndarray | slice) -> Array:
+        """Some columns as a dense int8 matrix (rows, columns)."""
+        return unpack(pick(self.packed, columns), self.values, self.shape[0])
+
+    def floats(self, columns: np.ndarray, rows: slice = slice(None)) -> Array:
+        cells = self.unpacked(columns)[rows, :]
+        return column_floats(cells, np.arange(len(columns)), MISSING_CALL)
+
+    def dense_tiles(self) -> Iterator[tuple[slice, Array, float | None]]:
+        for columns in tiles(self.shape[1], self.shape[0], self.device, TILE_SIZE):
+            yield columns, self.unpacked(columns), MISSING_CALL
+
+    def products(self, weightings: Sequence[Weighting]) -> list[Products]:
+        rows = voting_rows(self.shape[0])
+        held = unpack_calls(pick(self.packed, slice(None), rows // 4), self.values)
+        sample = pick(held.T, 4 * np.arange(len(rows)) + rows % 4)
+        origin = median_origin(as_floats(sample, MISSING_CALL))
+        return [
+            Products(origin, *call_sums(self.packed, self.values, origin, one))
+            for one in weightings
+        ]
+
+    def missing_cells(self) -> tuple[Array, Array]:
+        xp, found = self.device.xp, []
+        bits = self.device.put(np.array([1, 4, 16, 64], np.uint8))
+        for some in tiles(self.shape[1], self.shape[0], self.device, TILE_SIZE // 4):
+            marks = self.packed[some, :] & ~(self.packed[some, :] >> 1) & LOW_BITS  # the code 01
+            column, byte = true_cells(marks != 0)
+            at, within = true_cells(marks[column, byte][:, None] & bits != 0)
+            found.append((xp.take(column, at) + some.start, 4 * xp.take(byte, at) + within))
+        column, row = map(xp.concat, zip(*found, strict=True))
+        is_cell = row < self.shape[0]  # a last partial byte may be padded with anything
+        return column[is_cell], row[is_cell]
+
+    def common_values(self, most: int, whole: bool, classes: int) -> np.ndarray:
+        return np.sort(self.values)
+
+    def counts(self, values: np.ndarray, classes: Classes) -> tuple[Array, Array]:
+        xp, counts = self.device.xp, self.coded(values).count(classes)
+        return counts, classes.rows - xp.sum(counts, axis=(0, 1), dtype=xp.int32)
+
+    def coded(self, values: np.ndarray) -> "PackedCodes":
+        return PackedCodes(self.packed, self.values, self.shape[0], values)
+
+    def sorted(self, columns: np.ndarray, classes: Classes) -> DenseSortable:
+        return DenseSortable(self.unpacked, 1, columns, classes, MISSING_CALL)
+
+
+class PackedCodes(DenseCodes):
+    """Dense codes that are unpacked only when their cells are asked for."""
+
+    def __init__(self, packed: Array, of_code: np.ndarray, rows: int, values: np.ndarray) -> None:
+        self._packed, self._of_code, self._rows, self.values = packed, of_code, rows, values
+        self.slots, self.width = len(values), packed.shape[0]
+
+    @cached_property
+    def cells(self) -> Array:
+        return unpack(self._packed, self._of_code, self._rows)
+
+    def count(self, classes: Classes) -> Array:
+        codes = np.argmax(self.values[:, None] == self._of_code, axis=1)
+        return pick(count_calls(self._packed, classes), codes)
+
+    def take(self, columns: Array | slice) -> "PackedCodes":
+        if isinstance(columns, slice):
+            packed = self._packed[columns, :]
+        else:
+            packed = device_of(columns).xp.take(self._packed, columns, axis=0)
+        return PackedCodes(packed, self._of_code, self._rows, self.values)
+
+
+def unpack(packed: Array, values: np.ndarray, rows: int) -> Array:
+    """The calls as a dense int8 matrix (rows, SNPs)."""
+    return unpack_calls(packed, values)[:, :rows].T
+
+
+@fusable("packed", when=lambda packed, _: is_large(4 * packed.size))
+def unpack_calls(packed: Array, values: np.ndarray) -> Array:
+    """Int8 (SNPs, 4 x bytes): the value of every code, those that pad the last byte included."""
+    device, (width, size) = device_of(packed), packed.shape
+    xp, of_byte = device.xp, device.put(values[np.arange(256)[:, None] >> [0, 2, 4, 6] & 3])
+    cells = xp.take(of_byte, xp.astype(xp.reshape(packed, (-1,)), xp.int64), axis=0)
+    return xp.reshape(cells, (width, 4 * size))
+
+
+@fusable("packed", when=lambda packed, _: is_large(4 * packed.size))
+def count_calls(packed: Array, classes: Classes) -> Array:
+    """How often each code occurs in each class and SNP: int32 (4, classes, SNPs)."""
+    device, rows, codes = classes.device, len(classes.on_host), np.arange(4, dtype=np.int8)
+    counts = [
+        count_values(unpack(packed[some, :], codes, rows), codes, classes)
+        for some in tiles(packed.shape[0], rows, device, TILE_SIZE)
+    ]
+    return device.xp.concat(counts, axis=2)
+
+
+@fusable("packed", when=lambda packed, *_: is_large(4 * packed.size))
+def call_sums(
+    packed: Array, values: np.ndarray, origin: Array, weighting: Weighting
+) -> tuple[Array, ...]:
+    """The fields of `Products` after the origin, which is 0, 1 or 2 for each SNP."""
+    device, rows = device_of(packed), weighting.used.shape[0]
+    found = [
+        column_sums(unpack(packed[some, :], values, rows), MISSING_CALL, origin[some], weighting)
+        for some in tiles(packed.shape[0], rows, device, TILE_SIZE)
+    ]
+    return tuple(map(device.xp.concat, zip(*found, strict=True)))
