@@ -141,7 +141,7 @@ def test_stores_and_dask_equal_memory(monkeypatch):
     X, y = study(4, width=20)
     expected = sf.screen_pairs(X, y, top=20)
     monkeypatch.setattr("screenfit._backend.devices.WORK_BYTES", 30_000)
-    monkeypatch.setattr(search, "PANEL_COLUMNS", 8)
+    monkeypatch.setattr(search, "PANEL_CELLS", 150)
     for store in (Chunked(X, (50, 6)), dask.array.from_array(X, (80, 7))):
         assert_same_hits(sf.screen_pairs(store, y, top=20), expected)
         within = sf.screen_pairs(store, y, features=[2, 3, 17])
@@ -228,7 +228,7 @@ def test_the_progress_bar_counts_each_pair_once(monkeypatch):
     from contextlib import nullcontext
 
     steps = {}
-    monkeypatch.setattr(search, "PANEL_COLUMNS", 4)
+    monkeypatch.setattr(search, "PANEL_CELLS", 80)
     monkeypatch.setattr(
         Scheduler,
         "progress_bar",

@@ -76,6 +76,9 @@ def _count(
     """`counts` (left slots, right slots, classes, tile). The last slots follow from the totals."""
     down, across, lanes = len(left), len(right), counts.shape[3]
     for k in range(len(edges) - 1):
+        for b in range(across):  # outside, so that a right plane stays in the first-level cache
+            for a in range(down):
+                count_common_bits(left, right, counts, (a, b, k), (edges[k], edges[k + 1]))
         for b in range(across + 1):
             for j in range(lanes):
                 counts[down, b, k, j] = right_totals[b, k, j]
@@ -83,7 +86,6 @@ def _count(
             for j in range(lanes):
                 counts[a, across, k, j] = left_totals[a, k]
             for b in range(across):
-                count_common_bits(left, right, counts, (a, b, k), (edges[k], edges[k + 1]))
                 for j in range(lanes):
                     counts[a, across, k, j] -= counts[a, b, k, j]
             for b in range(across + 1):
@@ -95,8 +97,8 @@ def _count(
 def _bound(counts: Any, down: int, across: int, interaction: bool, margins: Any, sums: Any) -> None:
     """Puts the bounds on G and on df in the first two rows of `sums`. The rest is work space."""
     (classes, lanes), last = counts.shape[2:], down + across
-    margins.reshape(-1)[:] = 0
-    sums.reshape(-1)[:] = 0
+    margins.fill(0)
+    sums.fill(0)
     for k in range(classes):
         for a in range(down):
             for b in range(across):
@@ -123,7 +125,7 @@ def _bound(counts: Any, down: int, across: int, interaction: bool, margins: Any,
                 total = margins[last, k, j]
                 margins[a, k, j] = margins[a, k, j] / max(total, 1.0) if interaction else total
     if not interaction:
-        margins[down:last] = 1
+        margins[down:last].fill(1)
     for a in range(down):
         for b in range(across):
             for j in range(lanes):

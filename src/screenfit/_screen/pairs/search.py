@@ -21,7 +21,8 @@ from .loglinear import PairTables, critical_values, pair_tests
 from .planes import Planes, join_alike, planes_of, word_edges
 
 TIE = 2.0**-30  # log p-values this close are equal but for rounding
-PANEL_BYTES, PANEL_COLUMNS = 40 << 20, 1 << 16
+PANEL_BYTES = 40 << 20
+PANEL_CELLS, LEAST_PANEL_COLUMNS = 1 << 20, 16  # the cells are of one table for each column
 BLOCK_COLUMNS = 512  # enough for the kernel, and few enough to share out a triangle of pairs
 BLOCK_ROW_BYTES = 4  # for each column, beside a sorted copy of its cells
 MAX_GRID_CELLS = 1 << 12  # in one table. Beyond this, only the cells that occur are counted.
@@ -59,26 +60,33 @@ class PairSearch:
 
     def run(self, levels: np.ndarray) -> list[np.ndarray]:
         """The log p-value, first x width + second, statistic, df and rows of each, best first."""
-        scheduler, classes = self.tabulator.job.scheduler, self.tabulator.classes
-        varies, best = levels > 1, TopK(self.top, TIE)
+        scheduler, best = self.tabulator.job.scheduler, TopK(self.top, TIE)
         best.add(*(np.zeros(0, kind) for kind in (float, np.int64, float, np.int64, np.int64)))
-        plane_bytes = 8 * word_edges(classes)[-1] + 4 * classes.count
-        sizes = np.where(levels > FEW_LEVELS, 4 * classes.rows, (levels + 1) * plane_bytes)
-        sizes = np.maximum(sizes * varies, PANEL_BYTES // PANEL_COLUMNS)
-        with scheduler.progress_bar(math.comb(int(varies.sum()), 2), "pair") as advance:
+        with scheduler.progress_bar(math.comb(np.count_nonzero(levels > 1), 2), "pair") as advance:
 
             def collect(pairs: int, *hits: np.ndarray) -> None:
                 advance(pairs)
                 if hits:
                     best.add(*hits)
 
-            for columns in scheduler.alone().split_unevenly(sizes, PANEL_BYTES):
+            for columns in self._panels(levels):
                 panel: list[Planes] = []
                 self._map(partial(self._planes_within, columns), panel.append)
                 panel = join_alike(panel)
                 if panel:
                     self._map(partial(self._pair, panel, lambda: best.bound), collect)
         return list(best.best())
+
+    def _panels(self, levels: np.ndarray) -> list[slice]:
+        """Each fits in memory, and pairs with a block soon enough for an interrupt to be heard."""
+        classes = self.tabulator.classes
+        plane_bytes = 8 * word_edges(classes)[-1] + 4 * classes.count
+        held = np.where(levels > FEW_LEVELS, 4 * classes.rows, (levels + 1) * plane_bytes)
+        cells = levels**2 * classes.count
+        has_no_bound = (levels > FEW_LEVELS) | (cells > MAX_GRID_CELLS)
+        columns = np.where(has_no_bound, LEAST_PANEL_COLUMNS, PANEL_CELLS // cells.clip(1))
+        sizes = np.maximum(held * (levels > 1), PANEL_BYTES // columns)
+        return self.tabulator.job.scheduler.alone().split_unevenly(sizes, PANEL_BYTES)
 
     def _map(self, work: Callable[[Block], Iterable[Outcome]], collect: Callable) -> None:
         job, words = self.tabulator.job, int(word_edges(self.tabulator.classes)[-1])
