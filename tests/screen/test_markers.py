@@ -78,6 +78,16 @@ def test_a_backed_matrix_is_read_once_and_dask_agrees(monkeypatch):
     assert len(rows) < 2 * 300
 
 
+def test_a_bed_file_equals_its_genotypes(tmp_path):
+    from bed_reader import open_bed, to_bed
+
+    X, y = cells(rows=301)
+    to_bed(tmp_path / "a.bed", X := X.round().clip(0, 2))
+    with open_bed(tmp_path / "a.bed") as bed:
+        expected = sf.markers(X, y, names=bed.sid.tolist()).to_frame()
+        assert_frame_equal(sf.markers(bed, y).to_frame(), expected)
+
+
 def test_each_label_of_a_multi_label_y_is_a_class():
     X, y = cells(3)
     labels = pd.DataFrame({"low": y < 2, "never": False, "odd": np.where(y == 0, np.nan, y % 2)})
