@@ -25,6 +25,7 @@ CPU_SUITES = [
     "regression",
     "workflows",
     "large",
+    "bed",
 ]
 GPU_SUITES = [
     "gpu_screening",

@@ -1,11 +1,10 @@
-"""Data that are read in pieces: 10 GB stores, a .bed file and a Dask cluster.
+"""Data that are read in sections: 10 GB stores and a Dask cluster.
 
 The stores are written to the temporary folder, which needs 10 GB free. They are dropped from the
 page cache before each timing, as data larger than memory would be. That needs Linux.
 """
 
 import os
-import sys
 import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -14,13 +13,12 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from numpy.testing import assert_allclose
 
 import screenfit as sf
 
-from .genotypes import simulate_genotypes, write_plink
-from .harness import Comparison, run_program, timed, timed_once
+from .genotypes import simulate_genotypes
+from .harness import Comparison, timed, timed_once
 
 ROWS, SNPS, CHUNKS = 5_000, 2_000_000, (2_500, 4_000)
 DISTINCT = 12_000  # the store repeats this many SNPs, so that every answer can be checked
@@ -110,42 +108,6 @@ def store_case(suffix, name):
             yield Comparison(label, "reading it", seconds, reading, 1 / 1.3)
 
 
-FROM_BED = """
-import sys, numpy as np, bed_reader, screenfit as sf
-bed = bed_reader.open_bed(sys.argv[1] + ".bed")
-y = bed.pheno.astype(float)
-if sys.argv[2] == "scan":
-    found = sf.scan(bed, y).tvalue
-else:
-    found = sf.screen(bed, y, method="chi2").statistic
-np.save(sys.argv[1] + ".npy", found)
-"""
-
-
-def bed():
-    """Whole processes, from the file to a file of results."""
-    X, rng = simulate_genotypes(), np.random.default_rng(1)
-    with tempfile.TemporaryDirectory() as folder:
-        prefix = Path(folder, "study")
-        files = ["--bfile", prefix, "--out", prefix]
-
-        def both(work, *plink):
-            ours, _ = timed(lambda: run_program(sys.executable, "-c", FROM_BED, prefix, work))
-            return ours, timed(lambda: run_program(*plink, *files))[0]
-
-        write_plink(prefix, X, rng.integers(1, 3, len(X)))
-        seconds = both("screen", "plink1.9", "--model", "--cell", 0, "--allow-no-sex")
-        theirs = pd.read_csv(f"{prefix}.model", sep=r"\s+").query("TEST == 'GENO'").CHISQ
-        assert_allclose(np.load(f"{prefix}.npy"), theirs, 1e-3)
-        yield Comparison("screen: 5,000 x 100,000 .bed, process", "PLINK 1.9 `--model`", *seconds)
-
-        write_plink(prefix, X, rng.normal(size=len(X)).round(6))
-        seconds = both("scan", "plink2", "--glm", "allow-no-covars")
-        theirs = pd.read_csv(f"{prefix}.PHENO1.glm.linear", sep="\t").T_STAT
-        assert_allclose(abs(np.load(f"{prefix}.npy")), abs(theirs), 1e-4, 1e-5)
-        yield Comparison("scan: 5,000 x 100,000 .bed, process", "PLINK 2 `--glm`", *seconds)
-
-
 def cluster():
     import dask.array as da
     from distributed import Client, wait
@@ -169,6 +131,5 @@ CASES = {
     "zarr": partial(store_case, ".zarr", "Zarr (Zstandard)"),
     "h5py": partial(store_case, ".h5", "h5py (uncompressed)"),
     "memmap": partial(store_case, ".npy", "memmap"),
-    "bed": bed,
     "cluster": cluster,
 }

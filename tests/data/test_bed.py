@@ -204,3 +204,12 @@ def test_the_manhattan_plot_lays_out_chromosomes_and_names_each_peak_once(write_
     ax = call(bed, y).plot("manhattan", label=10, ax=figure.subplots())
     assert [tick.get_text() for tick in ax.get_xticklabels()] == ["1", "2", "X"]
     assert {text.get_text() for text in ax.texts} == {"rs30", "rs94", "rs105"}
+
+
+def test_the_manhattan_plot_of_one_chromosome_is_in_base_pairs(write_bed):
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    X, places = genotypes(50, 8, 0), np.arange(1, 9) ** 2 * 1000
+    bed = write_bed(X, chromosome=["7"] * 8, bp_position=places)
+    ax = sf.scan(bed, np.random.default_rng(0).normal(size=50)).plot(ax=figure.subplots())
+    assert ax.get_xlabel() == "position"
+    assert ax.lines[0].get_xdata().tolist() == places[X.std(axis=0) > 0].tolist()

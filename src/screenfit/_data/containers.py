@@ -180,7 +180,8 @@ def _read(data: Any, argument: str, lazily: bool) -> Source:
         frame = frame_of_fields(data, argument)
         indexed = isinstance(data, Mapping) and any(map(is_pandas, data.values()))
         return frame_features(frame, argument, frame.index if indexed else None, lazily)
-    if home is CPU and (frame := as_frame(data)) is not None:
+    # To look for a frame takes a slow import.
+    if home is CPU and not is_bed(data) and (frame := as_frame(data)) is not None:
         return frame_features(frame, argument, data.index if is_pandas(data) else None, lazily)
     if (stored := stored_features(data, argument)) is not None:
         return stored

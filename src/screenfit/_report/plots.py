@@ -170,10 +170,10 @@ def manhattan(
     features have positions, only the best of each peak is named.
     """
     reach = 0
-    if groups is None and positions is None:  # a .bim file has 0 for what is not known
-        if loci.chromosome is not None and (loci.chromosome != "0").any():
+    if groups is None and positions is None:
+        if loci.chromosome is not None and (loci.chromosome != loci.chromosome[0]).any():
             groups = loci.chromosome
-        if loci.bp_position is not None and loci.bp_position.any():
+        if loci.bp_position is not None and loci.bp_position.any():  # 0 is an unknown position
             positions, reach = loci.bp_position, PEAK_BASE_PAIRS
     height = _heights(log_pvalue)
     alpha = check_fraction("alpha", alpha, 0.05)
