@@ -4,6 +4,7 @@ The codes are 00 and 11 for the two homozygotes, 10 for a heterozygote and 01 fo
 Copies of the calls are made read-only, as the mapped file is, so that each kernel compiles once.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -62,10 +63,10 @@ def call_sums(
 ) -> tuple[np.ndarray, ...]:
     columns, weights, used = map(np.ascontiguousarray, weighting)
     width, size = len(packed), columns.shape[1]
-    sums, counts = np.zeros((-(-(size + 2) // LANES), width, LANES)), np.zeros((2, width))
+    sums, counts = _aligned(-(-(size + 2) // LANES), width), np.zeros((2, width))
     second_alleles = np.abs(origin - values[0]).astype(np.uint8)  # of the origin
     packed, (mask,) = read_only(np.ascontiguousarray(packed)), call_masks(used[None], np.uint64)
-    _sums(packed, second_alleles, mask, columns, weights, sums, counts)
+    _sums(packed, second_alleles, mask, columns, weights, _aligned(16 * CALLS // 2), sums, counts)
     sums = sums.transpose(1, 0, 2).reshape(width, -1)
     sign = np.where((second_alleles == 2) == (values[0] == 2), 1.0, -1.0)
     return sums[:, :size] * sign[:, None], sums[:, size], sums[:, size + 1] * sign, *counts
@@ -73,15 +74,13 @@ def call_sums(
 
 @kernel
 def _sums(
-    packed: Any, origin: Any, used: Any, columns: Any, weights: Any, sums: Any, counts: Any
-) -> None:
+    packed: Any, origin: Any, used: Any, columns: Any, weights: Any, table: Any, sums: Any,
+    counts: Any,
+) -> None:  # fmt: skip
     """Two rows can add only 16 things to a SNP's sums, so these are tabulated for all SNPs."""
     words, recoded = np.zeros(TILE_WORDS, np.uint64), np.empty(TILE_WORDS, np.uint64)
     tile = np.empty((TILE_WORDS, TILE_SNPS + 8), np.uint64)  # so its rows use other cache sets
     terms = np.empty((4 * CALLS, LANES))
-    room = np.empty(257 * LANES)
-    skip = -np.int64(room.ctypes.data) // 8 % LANES  # to the start of a cache line
-    table = room[skip : skip + 256 * LANES].reshape(256, LANES)
     for left in range(0, len(packed), TILE_SNPS):
         width = min(TILE_SNPS, len(packed) - left)
         for top in range(0, len(used), TILE_WORDS):
@@ -147,3 +146,11 @@ def _copy(calls: Any, words: Any) -> None:
     target = words.view(np.uint8)
     for at in range(len(calls)):
         target[at] = calls[at]
+
+
+def _aligned(*shape: int) -> np.ndarray:
+    """Zeros with a last axis of LANES, each row of which fills one cache line."""
+    size = math.prod(shape) * LANES
+    room = np.zeros(size + LANES)
+    first = -room.ctypes.data // room.itemsize % LANES
+    return room[first : first + size].reshape(*shape, LANES)
