@@ -4,7 +4,6 @@ The codes are 00 and 11 for the two homozygotes, 10 for a heterozygote and 01 fo
 Copies of the calls are made read-only, as the mapped file is, so that each kernel compiles once.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from ..ops import call_masks, read_only
 from . import kernel
 from .simd import LANES, add_chosen_runs, add_run, popcount, set_run
+from .tiles import scratch
 
 CALLS = 32  # in a word
 ONE = np.uint64(1)
@@ -63,10 +63,19 @@ def call_sums(
 ) -> tuple[np.ndarray, ...]:
     columns, weights, used = map(np.ascontiguousarray, weighting)
     width, size = len(packed), columns.shape[1]
-    sums, counts = _aligned(-(-(size + 2) // LANES), width), np.zeros((2, width))
+    sums, counts = scratch(-(-(size + 2) // LANES), width, LANES), np.zeros((2, width))
     second_alleles = np.abs(origin - values[0]).astype(np.uint8)  # of the origin
     packed, (mask,) = read_only(np.ascontiguousarray(packed)), call_masks(used[None], np.uint64)
-    _sums(packed, second_alleles, mask, columns, weights, _aligned(16 * CALLS // 2), sums, counts)
+    _sums(
+        packed,
+        second_alleles,
+        mask,
+        columns,
+        weights,
+        scratch(16 * CALLS // 2, LANES),
+        sums,
+        counts,
+    )
     sums = sums.transpose(1, 0, 2).reshape(width, -1)
     sign = np.where((second_alleles == 2) == (values[0] == 2), 1.0, -1.0)
     return sums[:, :size] * sign[:, None], sums[:, size], sums[:, size + 1] * sign, *counts
@@ -146,11 +155,3 @@ def _copy(calls: Any, words: Any) -> None:
     target = words.view(np.uint8)
     for at in range(len(calls)):
         target[at] = calls[at]
-
-
-def _aligned(*shape: int) -> np.ndarray:
-    """Zeros with a last axis of LANES, each row of which fills one cache line."""
-    size = math.prod(shape) * LANES
-    room = np.zeros(size + LANES)
-    first = -room.ctypes.data // room.itemsize % LANES
-    return room[first : first + size].reshape(*shape, LANES)
