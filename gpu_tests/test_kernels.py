@@ -14,6 +14,8 @@ import screenfit as sf
 from screenfit._backend import dispatch
 from screenfit._backend.devices import to_host
 from screenfit._backend.sparse import column_entries
+from screenfit._data import Classes
+from screenfit._data.layouts.packed import count_calls, unpack_calls
 from tests.backend.test_kernel_signatures import definitions, kernels_in
 
 RANDOM = np.random.default_rng(0)
@@ -21,15 +23,26 @@ GENOTYPES = RANDOM.integers(0, 3, (601, 1031), dtype=np.int8)
 GAPPY = np.where(RANDOM.random(GENOTYPES.shape) < 0.02, np.nan, GENOTYPES)
 STACK, RESPONSES = RANDOM.normal(size=(37, 301, 4)), RANDOM.normal(size=(37, 301, 2))
 ROWS = np.arange(601)
+BYTES, WAVES = RANDOM.integers(-128, 128, (140_001, 37), np.int8), RANDOM.normal(size=(601, 120))
+BYTES[:, 0] |= 120
+PACKED, CALL_VALUES = RANDOM.integers(0, 256, (37, 151), np.uint8), np.int8([2, -127, 1, 0])
 
 
 def counting(X, classes=3, view=np.s_[:, :]):
-    return ["count_values"], lambda on: sf.screen(on(X)[view], (ROWS % classes)[view[0]])
+    return ["count_values", "holds"], lambda on: sf.screen(on(X)[view], (ROWS % classes)[view[0]])
 
 
-def scanning(X, responses):
-    Y = RANDOM.normal(size=(601, responses))
-    return ["column_sums"], lambda on: sf.scan(on(X), Y, covariates=np.sin(ROWS))
+def scanning(X, y, **options):
+    covariates = np.sin(np.arange(len(X)))
+    return ["column_sums"], lambda on: sf.scan(on(X), y, covariates=covariates, **options)
+
+
+def permuting(X, classes):
+    return ["count_permuted"], lambda on: sf.screen(on(X), ROWS % classes, permutations=7)
+
+
+def pairing(X, classes):
+    return ["promising_pairs"], lambda on: sf.screen_pairs(on(X[:, :70]), ROWS % classes)
 
 
 def fitting(*kernels, y=RESPONSES, **options):
@@ -45,6 +58,13 @@ CASES = {
     "aligned bytes by columns": counting(np.asfortranarray(GENOTYPES[:600]), view=np.s_[:600, :]),
     "floats by rows": counting(GAPPY.astype(np.float32)),
     "floats by columns": counting(np.asfortranarray(GAPPY)),
+    "2-bit calls": (
+        ["count_calls", "unpack_calls"],
+        lambda on: (
+            count_calls(on(PACKED), Classes(ROWS % 3, 3, on.device)),
+            unpack_calls(on(PACKED), CALL_VALUES),
+        ),
+    ),
     "entries": (
         ["count_entries"],
         lambda on: sf.screen(on.sparse(sparse.csr_matrix(GAPPY / 7 * STACK[0, 0, 0])), ROWS % 3),
@@ -54,8 +74,15 @@ CASES = {
         lambda on: column_entries(on.sparse(sparse.csr_matrix(GENOTYPES)), slice(500, 1000)),
     ),
     "cuts": (["count_up_to"], lambda on: sf.screen(on(STACK[0]), ROWS[:301] % 2)),
-    "a scan of bytes": scanning(GENOTYPES, 1),
-    "a scan of many responses": scanning(np.asfortranarray(GAPPY), 120),
+    "permuted bytes": permuting(GENOTYPES[:, :75], 2),
+    "permuted floats": permuting(np.asfortranarray(GAPPY[:, :75]), 3),
+    "pairs": pairing(GENOTYPES, 2),
+    "pairs with missing values": pairing(GAPPY, 3),
+    "a scan of bytes": scanning(GENOTYPES[:, :99], WAVES[:, 0]),
+    "a scan of any bytes": scanning(BYTES[:601], WAVES[:, :3], missing_value=-128),
+    "a logistic scan of bytes": scanning(BYTES[:601], ROWS % 3 == 0, missing_value=5),
+    "a scan of too many bytes for an int32": scanning(BYTES[:, :2], np.cos(np.arange(len(BYTES)))),
+    "a scan of many responses": scanning(np.asfortranarray(GAPPY[:, :139]), WAVES),
     "small fits": fitting("cross_products", "inverse_cholesky", "matmul", "row_dots", "t_tail"),
     "close fits": fitting("residual_products", y=STACK[:, :, :2] + 1e-4 * RESPONSES),
     "robust fits": fitting("sandwich_products", cov="HC3", weights=RANDOM.random(301)),
@@ -85,8 +112,19 @@ def test_kernels_equal_their_definitions(backend, monkeypatch, case):
                 compared.add(name)
             return found
 
-        return checked if kernel and package == backend.device.kernels else None
+        return checked if kernel and package == "cuda" else kernel if package != "cpu" else None
 
+    def run_checked(formula, axes, arguments):
+        found = run(formula, axes, arguments)
+        if found is not NotImplemented and "cuda" not in formula.__module__:
+            with monkeypatch.context() as patch:
+                patch.setattr(dispatch, "FORCED", False)
+                assert_close(found, formula(*arguments), formula.__name__, broadcast=True)
+        return found
+
+    from screenfit._backend.cuda.traced.kernel import run
+
+    monkeypatch.setattr("screenfit._backend.cuda.traced.kernel.run", run_checked)
     monkeypatch.setattr(dispatch, "FORCED", True)
     monkeypatch.setattr(dispatch, "_find", find_checked)
     kernels, call = CASES[case]
@@ -94,12 +132,23 @@ def test_kernels_equal_their_definitions(backend, monkeypatch, case):
     assert compared >= set(kernels)
 
 
-def assert_close(found, expected, name):
+def by_pair(first, second, tables):
+    order = np.lexsort([to_host(second), to_host(first)])
+    return tuple(to_host(one)[order] for one in (first, second, tables))
+
+
+def assert_close(found, expected, name, broadcast=False):
+    """With `broadcast`, one expected entry may stand for all."""
+    if name == "promising_pairs":  # which come in no set order
+        found, expected, name = by_pair(*found), by_pair(*expected), "pairs"
     if isinstance(expected, tuple):
         for pair in zip(found, expected, strict=True):
-            assert_close(*pair, name)
+            assert_close(*pair, name, broadcast)
         return
     found, expected = to_host(found), to_host(expected)
+    if broadcast:
+        assert found.dtype == expected.dtype, name
+        expected = np.broadcast_to(expected, found.shape)
     assert found.shape == expected.shape, name
     # Counts are exact. A sum of products may have cancelled, so it has an absolute error too.
     tolerance = 1e-9 * (expected.dtype.kind == "f")

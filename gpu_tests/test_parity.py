@@ -62,6 +62,8 @@ CALLS = {
     "screen top": screen(top=9),
     "screen covariates": with_y(sf.screen, Y[:, 0], covariates=COVARIATES),
     "count_tables": with_y(lambda *data, **where: list(sf.count_tables(*data, **where)), CLASSES),
+    "screen_pairs": with_y(sf.screen_pairs, CLASSES, top=10, features=[0, 1, 2, 30, 33, 34]),
+    "markers": with_y(sf.markers, CLASSES, top=3),
     "scan": with_y(sf.scan, Y, covariates=COVARIATES),
     "scan logistic": with_y(sf.scan, CLASSES == 0, covariates=COVARIATES),
     "scan skewed": with_y(sf.scan, np.exp(Y[:, 0] / 3), covariates=COVARIATES),
@@ -110,7 +112,7 @@ def assert_same(found, expected, home, place="result"):
         assert repr(found).splitlines()[0] == repr(expected).splitlines()[0], place
         for name in dir(expected):
             if name[0] != "_" and name != "device" and not callable(getattr(expected, name)):
-                on_host = name in ("names", "enriched", "groups", "responses", "cov")
+                on_host = name in ("names", "enriched", "groups", "responses", "cov", "classes")
                 pair = getattr(found, name), getattr(expected, name)
                 assert_same(*pair, CPU if on_host else home, f"{place}.{name}")
     elif isinstance(expected, list):
@@ -142,6 +144,14 @@ def test_the_answer_is_the_cpus(backend, call, form):
     X, function = CALLS[call]
     given, device = INPUTS[form](backend, X)
     assert_same(function(given, device=device), on_cpu(call), device_of(given))
+
+
+@pytest.mark.parametrize("call", ["scan logistic", "scan skewed", "screen_and_fit splits"])
+def test_null_models_may_be_fitted_on_the_gpu(backend, monkeypatch, call):
+    """Only large ones are by default."""
+    monkeypatch.setattr("screenfit._linear.null.fitting.HOST_CELLS", 0)
+    X, function = CALLS[call]
+    assert_same(function(backend(X)), on_cpu(call), backend.device)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.float32])

@@ -59,6 +59,6 @@ def test_every_definition_has_a_kernel():
 
 def test_no_gpu_kernel_has_lost_its_definition():
     """Renaming a definition would leave its kernel unused, and only the speed would show it."""
-    plumbing = {"device"}
+    plumbing = {"device", "int8_scan", "tensor_cores"}
     kernels = {key for key in kernels_in("cuda") if key[0] not in plumbing and key[1][0] != "_"}
     assert not kernels - definitions().keys()

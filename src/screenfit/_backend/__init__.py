@@ -13,7 +13,17 @@ from .devices import (
     namespace,
     to_host,
 )
-from .dispatch import LARGE_CELLS, elementwise, fusable, is_large, within_job
+from .dispatch import (
+    EVERY_AXIS,
+    FIRST_AXIS,
+    LARGE_CELLS,
+    LAST_AXIS,
+    LOOKUP,
+    fusable,
+    fused,
+    is_large,
+    within_job,
+)
 from .gram import (
     FULL_LEVERAGE,
     HIGH_LEVERAGE,

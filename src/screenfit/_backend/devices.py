@@ -15,6 +15,7 @@ Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 
 WORK_BYTES = 192 << 20
+TRACED = "cuda.traced"  # the kernels of arrays that stand for data while a formula is compiled
 _HOST_TYPES = (list, tuple, np.ndarray, np.generic)
 
 
@@ -81,6 +82,8 @@ def device_of(array: Array) -> Device:
     """The device that holds a dense or sparse array. Anything else is on the CPU."""
     if isinstance(array, _HOST_TYPES):
         return CPU
+    if isinstance(traced := getattr(type(array), "device", None), Device):
+        return traced
     if type(array).__module__.startswith("cupyx.scipy.sparse"):
         array = array.data
     if compat.is_cupy_array(array):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import is_dataclass
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,6 +15,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Tests set this to True or False to force or forbid kernels whatever the size.
 FORCED: bool | None = None
+
+# For `fused`: the axes along which items lie, and the mark of a table to `take` from.
+FIRST_AXIS, LAST_AXIS, EVERY_AXIS, LOOKUP = slice(1), slice(-1, None), slice(None), "lookup"
 
 LARGE_CELLS = 1 << 20
 _job_cells: ContextVar[int] = ContextVar("job_cells", default=0)
@@ -47,7 +51,7 @@ def fusable(module: str, when: Callable[..., bool]) -> Callable[[Function], Func
         @wraps(portable)
         def dispatcher(*args: Any) -> Any:
             package = device_of(args[0]).kernels
-            wanted = (package == "cuda" or when(*args)) if FORCED is None else FORCED
+            wanted = (package != "cpu" or when(*args)) if FORCED is None else FORCED
             if package and wanted and (fused := _find(package, module, portable.__name__)):
                 result = fused(*args)
                 if result is not NotImplemented:
@@ -65,15 +69,30 @@ def _find(package: str, module: str, name: str) -> Callable[..., Any] | None:
     return getattr(import_module(path), name, None) if find_spec(path) else None
 
 
-def elementwise(formula: Callable[..., Any], *arrays: Any) -> Any:
-    """`formula(xp, *arrays)`, for arithmetic on arrays that broadcast. A GPU makes it one pass."""
-    device = device_of(arrays[0])
-    if device.kernels == "cuda" and FORCED is not False:
-        return _fused(formula, device.xp)(*arrays)
-    return formula(device.xp, *arrays)
+def fused(axes: slice, **others: slice | str) -> Callable[[Function], Function]:
+    """Let a GPU run an array API function as one kernel, which is compiled from the function.
 
+    The function must treat each item along `axes` alone, and never branch on values. A thread takes
+    one item, for which those axes have length 1, and unrolls the other axes. If those are long, the
+    function runs as it is. `others` gives other axes for arguments or their fields, by name.
 
-@cache
-def _fused(formula: Callable[..., Any], xp: Any) -> Callable[..., Any]:
-    fuse = import_module("cupy").fuse(kernel_name=f"fused{formula.__name__}")
-    return fuse(lambda *arrays: formula(xp, *arrays))
+    Arrays may be in tuples and dataclasses, and the first argument must be or start with one.
+    A float is a number like any array's. Each value of any other type has its own kernel.
+    """
+
+    def decorate(formula: Function) -> Function:
+        @wraps(formula)
+        def dispatcher(*args: Any) -> Any:
+            first = args[0]
+            if isinstance(first, tuple) or is_dataclass(first):
+                first = next(iter(first if isinstance(first, tuple) else vars(first).values()))
+            if FORCED is not False and device_of(first).kernels == "cuda":
+                from .cuda.traced.kernel import run
+
+                if (result := run(formula, {"": axes, **others}, args)) is not NotImplemented:
+                    return result
+            return formula(*args)
+
+        return cast(Function, dispatcher)
+
+    return decorate

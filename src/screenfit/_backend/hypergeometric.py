@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .devices import Array, device_of, namespace
-from .dispatch import fusable, is_large
+from .dispatch import EVERY_AXIS, fusable, fused, is_large
 from .ops import any_true, special
 
 SERIES_FROM = 16.0  # the expected count from which the moment series is good to about 1e-5
@@ -48,11 +48,16 @@ def moment_series(a: Any, b: Any, n: Any) -> Any:
     return spread * (0.5 + inverse_mean * (spread / 4 - skew / 6 + inverse_mean * second))
 
 
-def _cell_means(a: Array, b: Array, n: Array) -> Array:
-    xp = namespace(a)
+@fused(EVERY_AXIS)
+def _by_series(a: Array, b: Array, n: Array) -> tuple[Array, Array]:
+    """The means by the series, and which cells are too thin for it."""
     varies = ((a > 0) & (a < n)) & ((b > 0) & (b < n))
-    means = xp.where(varies, moment_series(a, b, n), 0.0)
-    thin = varies & (a * b < SERIES_FROM * n)
+    means = namespace(a).where(varies, moment_series(a, b, n), 0.0)
+    return means, varies & (a * b < SERIES_FROM * n)
+
+
+def _cell_means(a: Array, b: Array, n: Array) -> Array:
+    xp, (means, thin) = namespace(a), _by_series(a, b, n)
     if any_true(thin):
         means[thin] = _direct_sums(*(xp.broadcast_to(one, thin.shape)[thin] for one in (a, b, n)))
     return xp.round(means * GRID) / GRID

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .devices import CPU, Array, Namespace, device_of, namespace, to_host
-from .dispatch import fusable
+from .devices import CPU, TRACED, Array, device_of, namespace, to_host
+from .dispatch import EVERY_AXIS, LOOKUP, fusable, fused
 
 
 def native(function: Callable[..., Any], *arrays: Array) -> Any:
@@ -26,6 +26,8 @@ def native(function: Callable[..., Any], *arrays: Array) -> Any:
 def special(name: str, *arguments: Array) -> Array:
     """A function of `scipy.special` that CuPy also has. Arguments are float64 arrays or floats."""
     first = next((one for one in arguments if not np.isscalar(one)), arguments[0])
+    if device_of(first).kernels == TRACED:
+        return getattr(namespace(first), name)(*arguments)
 
     def evaluate(module: Any, _: Array, *values: Array) -> Array:
         library = import_module("scipy.special" if module is np else "cupyx.scipy.special")
@@ -36,12 +38,12 @@ def special(name: str, *arguments: Array) -> Array:
 
 def is_kind(array: Array, *kinds: str) -> bool:
     """Whether the dtype is one of the standard's kinds, such as "bool" or "real floating"."""
-    return _is_dtype(device_of(array).xp, array.dtype, kinds)
+    return _is_dtype(namespace(array).isdtype, array.dtype, kinds)
 
 
 @cache
-def _is_dtype(xp: Namespace, dtype: Any, kinds: tuple[str, ...]) -> bool:
-    return bool(xp.isdtype(dtype, kinds))
+def _is_dtype(isdtype: Callable[..., bool], dtype: Any, kinds: tuple[str, ...]) -> bool:
+    return bool(isdtype(dtype, kinds))
 
 
 def item_bytes(array: Array) -> int:
@@ -126,9 +128,9 @@ def stable_argsort(keys: Array, slack: float = 0) -> Array:
         order = xp.argsort(keys, stable=True)
         if not slack or count < 2:
             return order
-        ordered = xp.take(keys, order)
-        steps = xp.astype(ordered[1:] > ordered[:-1] + slack, xp.int64)
-        return xp.sort(xp.cumulative_sum(steps, include_initial=True) * count + order) % count
+        steps = device.zeros(count, xp.int64)
+        steps[1:] = _steps(order[:-1], order[1:], keys, float(slack))
+        return xp.sort(xp.cumulative_sum(steps) * count + order) % count
     # Two vectorised sorts are several times faster than one merge sort.
     order = np.argsort(keys)
     ordered = keys[order]
@@ -139,6 +141,12 @@ def stable_argsort(keys: Array, slack: float = 0) -> Array:
     tie_group.sort()
     tie_group &= 0xFFFFFFFF
     return tie_group
+
+
+@fused(EVERY_AXIS, keys=LOOKUP)
+def _steps(before: Array, after: Array, keys: Array, slack: float) -> Array:
+    xp = namespace(before)
+    return xp.astype(xp.take(keys, after) > xp.take(keys, before) + slack, xp.int64)
 
 
 def running_max(values: Array) -> Array:
@@ -218,13 +226,20 @@ def any_true(mask: Array) -> bool:
     """`xp.any`, without the microseconds that NumPy's takes to start."""
     if type(mask) is np.ndarray:
         return bool(np.count_nonzero(mask))
-    return bool(device_of(mask).xp.any(mask))
+    return holds(mask, True)
 
 
 def all_true(mask: Array) -> bool:
     if type(mask) is np.ndarray:
         return bool(np.count_nonzero(mask) == mask.size)
-    return bool(device_of(mask).xp.all(mask))
+    return not holds(mask, False)
+
+
+@fusable("ops", when=lambda *_: False)
+def holds(mask: Array, truth: bool) -> bool:
+    """Whether any value is true, or whether any is false."""
+    xp = namespace(mask)
+    return bool(xp.any(mask) if truth else not xp.all(mask))
 
 
 def split_mix(counter: Array) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .devices import CPU, Array, device_of, namespace, to_host
-from .dispatch import fusable, is_large
+from .dispatch import EVERY_AXIS, LOOKUP, fusable, fused, is_large
 from .ops import any_true, gather, special
 
 UNDERFLOW = 1e-280  # below this a tail is taken in logs
@@ -23,15 +23,21 @@ SERIES_FACTORS = np.array(
 )
 
 
-def chi2_log_tail(statistic: Array, df: Array) -> Array:
-    """ln P(chi-square > statistic), for float64 arrays of one shape and whole df >= 1."""
-    xp = namespace(statistic)
+def chi2_log_tail(statistic: Array, df: Array, most: float = math.inf) -> Array:
+    """ln P(chi-square > statistic), for float64 arrays of one shape and whole df >= 1.
+
+    `most` is a bound on df, which spares the host a wait for a GPU to find their range.
+    """
+    device = device_of(statistic)
+    xp = device.xp
     if math.prod(statistic.shape) == 0:
         return statistic
-    half = xp.maximum(statistic, 0.0) / 2
-    lowest, highest = int(xp.min(df)), int(xp.max(df))
+    is_bounded = most <= MAX_SERIES_DF and not device.threaded
+    lowest, highest = (1, int(most)) if is_bounded else (int(xp.min(df)), int(xp.max(df)))
     if highest <= MAX_SERIES_DF:
-        return _log_gamma_series(half, df, lowest, highest)
+        factors = device.put(SERIES_FACTORS[MAX_SERIES_DF // 2 - highest // 2 :])
+        return _log_gamma_series(statistic, df, factors, lowest * (lowest == highest))
+    half = xp.maximum(statistic, 0.0) / 2
     if lowest > MAX_SERIES_DF:
         return _finite_log(special("gammaincc", df / 2, half), _log_gamma_fraction, df / 2, half)
     log_tail = xp.empty_like(half)
@@ -104,19 +110,23 @@ def _finite_log(tail: Array, far_log: Callable[..., Array], *arguments: Array) -
     return log_tail
 
 
-def _log_gamma_series(half: Array, df: Array, lowest: int, highest: int) -> Array:
-    """For whole df the tail is exp(-half) times a finite sum (Abramowitz and Stegun 26.4.4-5)."""
-    if lowest == highest == 2:
+@fused(EVERY_AXIS, factors=LOOKUP)
+def _log_gamma_series(statistic: Array, df: Array, factors: Array, shared: int) -> Array:
+    """For whole df the tail is exp(-half) times a finite sum (Abramowitz and Stegun 26.4.4-5).
+
+    `factors` are the last rows of SERIES_FACTORS, and `shared` is the df of all, or else 0.
+    """
+    xp = namespace(statistic)
+    half = xp.maximum(statistic, 0.0) / 2
+    if shared == 2:
         return -half
-    device = device_of(half)
-    xp, shared = device.xp, lowest == highest
-    whole: Array = lowest if shared else xp.astype(df, xp.int64)
+    whole: Array = shared or xp.astype(df, xp.int64)
     # Past this bound the sum could overflow, and it no longer matters beside exp(-half).
     bounded = xp.minimum(half, MAX_SERIES_STATISTIC)
     total: Array = 1.0
-    for factors in SERIES_FACTORS[MAX_SERIES_DF // 2 - highest // 2 :]:
+    for step in range(-factors.shape[0], 0):
         total = total * bounded
-        total *= float(factors[whole]) if shared else gather(device.put(factors), whole)
+        total *= float(SERIES_FACTORS[step, whole]) if shared else gather(factors[step, :], whole)
         total += 1.0
 
     def odd_sum(total: Array, bounded: Array, several: Array) -> Array:

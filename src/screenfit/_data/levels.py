@@ -10,10 +10,15 @@ from typing import Any
 import numpy as np
 
 from .._backend import (
+    EVERY_AXIS,
+    LAST_AXIS,
+    LOOKUP,
     Array,
     Columns,
+    any_true,
     device_of,
     fusable,
+    fused,
     gather,
     is_kind,
     is_large,
@@ -90,6 +95,7 @@ def _has_many(values: Array, *_: Any) -> bool:
 
 
 @fusable("sorted", when=_has_many)
+@fused(EVERY_AXIS, values=LOOKUP)
 def values_at(values: Array, ordered: OrderedColumns, position: Array) -> Array:
     xp, zeros, negatives = namespace(position), ordered.zeros, ordered.negatives
     position = xp.maximum(xp.minimum(position, ordered.size - 1), 0)
@@ -211,10 +217,14 @@ class Cuts:
             ends = ends[: int(self.counts[columns].max()), :]
             ordered, entry = ordered.take(columns), entry[columns]
         xp, at = namespace(ends), device_of(ends).put(entry)
-        ends = xp.take(ends, at, axis=1)
-        starts = xp.concat([xp.zeros_like(ends[:1, :]), ends[:-1, :]])
-        lowest, highest = ordered.at(starts) + 0, ordered.at(ends - 1) + 0  # -0.0 becomes 0.0
-        return Levels(lowest, highest, xp.take(self.binned, at))
+        return Levels(*_ranges(ordered, xp.take(ends, at, axis=1)), xp.take(self.binned, at))
+
+
+@fused(LAST_AXIS, values=LOOKUP)
+def _ranges(ordered: OrderedColumns, ends: Array) -> tuple[Array, Array]:
+    xp = namespace(ends)
+    starts = xp.concat([xp.zeros_like(ends[:1, :]), ends[:-1, :]])
+    return ordered.at(starts) + 0, ordered.at(ends - 1) + 0  # -0.0 becomes 0.0
 
 
 def find_cuts(ordered: OrderedColumns, bins: int, as_levels: np.ndarray, whole_too: bool) -> Cuts:
@@ -228,12 +238,12 @@ def find_cuts(ordered: OrderedColumns, bins: int, as_levels: np.ndarray, whole_t
     if len(examples) < len(entry):
         ordered, as_levels = ordered.take(examples), as_levels[examples]
     device = device_of(ordered.values)
-    xp, size, as_levels = device.xp, ordered.size, device.put(as_levels)
+    size, as_levels = ordered.size, device.put(as_levels)
     ends, kept = few_values(ordered, as_levels, whole_too)
-    if xp.any(as_levels & ~kept):
+    if any_true(as_levels & ~kept):
         ends = _either(kept | ~as_levels, ends, _distinct_values(ordered), size)
     binned = ~(kept | as_levels)
-    if xp.any(binned):
+    if any_true(binned):
         ends = _either(binned, _quantile_cuts(ordered, bins), ends, size)
     return Cuts(_without_repeats(ends, size), binned, entry)
 
@@ -260,13 +270,22 @@ def few_values(ordered: OrderedColumns, as_levels: Array, whole_too: bool) -> tu
     end = xp.zeros_like(size)[None, :]
     whole, ends = (end == 0) & whole_too, []
     for step in range(FEW_LEVELS):
-        value = ordered.at(end)
-        whole = whole & ((_is_whole(value) & (step < MAX_WHOLE_LEVELS)) | (end == size))
-        end = xp.maximum(ordered.rank(value, True), end)
+        end, whole, has_more = _next_run(ordered, end, whole, as_levels, step < MAX_WHOLE_LEVELS)
         ends.append(end)
-        if not xp.any((whole | as_levels) & (end < size)):
+        if not any_true(has_more):
             break
     return xp.concat(ends), ((whole | as_levels) & (end == size))[0, :]
+
+
+@fused(LAST_AXIS, values=LOOKUP)
+def _next_run(
+    ordered: OrderedColumns, end: Array, whole: Array, as_levels: Array, is_few: bool
+) -> tuple[Array, Array, Array]:
+    """The next run's end, whether all so far are a few whole numbers, and whether to go on."""
+    value = ordered.at(end)
+    whole = whole & ((_is_whole(value) & is_few) | (end == ordered.size))
+    end = namespace(end).maximum(ordered.rank(value, True), end)
+    return end, whole, (whole | as_levels) & (end < ordered.size)
 
 
 def _distinct_values(ordered: OrderedColumns) -> Array:
@@ -281,6 +300,19 @@ def _distinct_values(ordered: OrderedColumns) -> Array:
 
 def _quantile_cuts(ordered: OrderedColumns, bins: int) -> Array:
     """A value that fills a bin stands alone; the stretches between such values share the rest."""
+    xp, size = namespace(ordered.values), ordered.size
+    low, high, heavy, *spare = _heavy_runs(ordered, bins)
+    ends, start = [], xp.zeros_like(size)
+    for at in np.flatnonzero(to_host(xp.any(heavy, axis=1))).tolist():
+        stop, resume = (xp.where(heavy[at, :], edge[at, :], start) for edge in (low, high))
+        ends += [_cut_stretch(ordered, bins, start, stop, *spare), xp.stack([stop, resume])]
+        start = resume
+    return xp.concat([*ends, _cut_stretch(ordered, bins, start, size, *spare)])
+
+
+@fused(LAST_AXIS, values=LOOKUP)
+def _heavy_runs(ordered: OrderedColumns, bins: int) -> tuple[Array, ...]:
+    """The ends of some runs, which of them fill a bin, and the bins and rows that those leave."""
     device = device_of(ordered.values)
     xp, size = device.xp, ordered.size
     # A run as long as a bin must cover one of these positions.
@@ -290,32 +322,33 @@ def _quantile_cuts(ordered: OrderedColumns, bins: int) -> Array:
     heavy = ((high - low) * bins >= size) & ~repeated
     spare_bins = bins - xp.count_nonzero(heavy, axis=0)
     light_rows = xp.maximum(size - xp.sum(xp.where(heavy, high - low, 0), axis=0), 1)
-
-    def cut_stretch(start: Array, stop: Array) -> Array:
-        rows = stop - start
-        share = (2 * spare_bins * rows + light_rows) // (2 * light_rows)
-        # However short a column is, it needs two groups to be tested.
-        groups = xp.maximum(xp.minimum(share, rows // ROWS_PER_GROUP), 1 + _count(rows == size))
-        step = device.arange(1, bins + 1)[:, None]
-        quantile = start + xp.minimum(step, groups) * (rows - 1) // groups
-        end = ordered.rank(ordered.at(quantile[:-1, :]), True)
-        # Ties can push a cut almost to the next one, which would leave a sliver.
-        roomy = 2 * (quantile[1:, :] + 1 - end) >= xp.minimum(rows // groups, ROWS_PER_GROUP)
-        return xp.where(roomy & (step[:-1, :] < groups), end, size)
-
-    ends, start = [], xp.zeros_like(size)
-    for at in np.flatnonzero(to_host(xp.any(heavy, axis=1))).tolist():
-        stop, resume = (xp.where(heavy[at, :], edge[at, :], start) for edge in (low, high))
-        ends += [cut_stretch(start, stop), xp.stack([stop, resume])]
-        start = resume
-    return xp.concat([*ends, cut_stretch(start, size)])
+    return low, high, heavy, spare_bins, light_rows
 
 
-def _count(flags: Array) -> Array:
-    xp = namespace(flags)
-    return xp.astype(flags, xp.int64)
+@fused(LAST_AXIS, values=LOOKUP)
+def _cut_stretch(
+    ordered: OrderedColumns,
+    bins: int,
+    start: Array,
+    stop: Array,
+    spare_bins: Array,
+    light_rows: Array,
+) -> Array:
+    device = device_of(start)
+    xp, size, rows = device.xp, ordered.size, stop - start
+    share = (2 * spare_bins * rows + light_rows) // (2 * light_rows)
+    # However short a column is, it needs two groups to be tested.
+    least = 1 + xp.astype(rows == size, xp.int64)
+    groups = xp.maximum(xp.minimum(share, rows // ROWS_PER_GROUP), least)
+    step = device.arange(1, bins + 1)[:, None]
+    quantile = start + xp.minimum(step, groups) * (rows - 1) // groups
+    end = ordered.rank(ordered.at(quantile[:-1, :]), True)
+    # Ties can push a cut almost to the next one, which would leave a sliver.
+    roomy = 2 * (quantile[1:, :] + 1 - end) >= xp.minimum(rows // groups, ROWS_PER_GROUP)
+    return xp.where(roomy & (step[:-1, :] < groups), end, size)
 
 
+@fused(LAST_AXIS)
 def _either(first_wanted: Array, first: Array, second: Array, size: Array) -> Array:
     xp = namespace(size)
     return xp.concat([xp.where(first_wanted, first, size), xp.where(first_wanted, size, second)])
@@ -353,6 +386,7 @@ def _search_levels(values: Array, columns: Array, levels: Levels) -> Array:
 
 
 @fusable("sorted", when=lambda block, bounds: is_large(block.size))
+@fused(EVERY_AXIS, bounds=LAST_AXIS)
 def count_bounds_passed(block: Array, bounds: Array) -> Array:
     """How many of its column's bounds each cell exceeds, as int8, and -1 for NaN."""
     xp = namespace(block)

@@ -23,6 +23,7 @@ from .null import (
     fit_classes,
     fit_numbers,
     infinite_cell,
+    null_device,
     null_models,
     read_covariates,
     too_few_rows,

@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 
 from .._backend import (
+    FIRST_AXIS,
     Array,
     count_true,
     device_of,
     diagonal,
+    fused,
     length,
     matmul,
+    namespace,
     put_block,
     row_dots,
     split_mix,
@@ -25,7 +28,7 @@ from .problem import Problem
 from .read import RaggedResponses, RowBlock
 from .rows import FitJob, Rows
 from .sandwich import robust_errors
-from .solve import polish, solve, zero_row
+from .solve import Solution, polish, solve, zero_row
 from .sweep import sweep_effects
 
 NEARLY_DEPENDENT = 1e10  # a sum of variance inflation factors
@@ -95,15 +98,10 @@ def _fit_stack(rows: Rows, full: bool) -> tuple[ByDesign, ByResponse]:
     if not plain:
         df = xp.where((rank > 0) & (df > 0), df, xp.nan)
 
-    # The intercept is the fitted value at x = 0.
     zero = zero_row(moments.origin)
-    coef = xp.asarray(solution.coef, copy=True)
-    coef[:, :, 0] = matmul(coef, zero.mT)[:, :, 0] + moments.y_origin
+    coef, variance = _with_intercept(solution, zero, moments.y_origin, df)
     if solution.refined:
         coef = polish(rows, solution.factor, coef, zero)
-    unscaled, at_zero = solution.variance, matmul(zero, solution.factor)
-    unscaled[:, :1] = row_dots(at_zero, at_zero)
-    variance = (rss / df[:, None])[:, :, None] * unscaled[:, None, :]
     meats = rare = n_clusters = None
     if model.options.covariance.is_robust:
         robust = robust_errors(rows, moments, solution, sweep, df, variance, full)
@@ -140,6 +138,18 @@ def _fit_stack(rows: Rows, full: bool) -> tuple[ByDesign, ByResponse]:
         design._replace(x_effects=x_effects, level_weights=level_weights, probe=probe),
         response._replace(y_effects=y_effects.mT, total=sweep.total),
     )
+
+
+@fused(FIRST_AXIS)
+def _with_intercept(
+    solution: Solution, zero: Array, y_origin: Array, df: Array
+) -> tuple[Array, Array]:
+    """Coefficients and classical variances, the intercept being the fitted value at x = 0."""
+    xp, at_zero = namespace(zero), matmul(zero, solution.factor)
+    coef, unscaled = (xp.asarray(one, copy=True) for one in (solution.coef, solution.variance))
+    coef[:, :, 0] = matmul(coef, zero.mT)[:, :, 0] + y_origin
+    unscaled[:, :1] = row_dots(at_zero, at_zero)
+    return coef, (solution.rss / df[:, None])[:, :, None] * unscaled[:, None, :]
 
 
 def _confounded(design: ByDesign, layout: Layout) -> Array:

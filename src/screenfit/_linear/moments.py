@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import (
+    FIRST_AXIS,
     Array,
     SparseRows,
     add_gram,
@@ -20,6 +21,7 @@ from .._backend import (
     cross_products,
     design_rows,
     diagonal,
+    fused,
     mirror,
     namespace,
     rows_of_each_fit,
@@ -113,9 +115,14 @@ def _noticing_missing(rows: Rows, sums: Callable[[Rows], RowSums]) -> RowSums:
 
 
 def _check_finite(*sums: Array) -> None:
-    for one in sums:
-        if not all_true(namespace(one).isfinite(one)):
-            raise _NotFinite
+    if not all_true(_are_finite(sums)):
+        raise _NotFinite
+
+
+@fused(FIRST_AXIS)
+def _are_finite(sums: tuple[Array, ...]) -> Array:
+    xp = namespace(sums[0])
+    return xp.concat([xp.reshape(xp.isfinite(one), (one.shape[0], -1)) for one in sums], axis=1)
 
 
 def out_of_range(how: str) -> ValueError:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._backend import (
     CPU,
+    FIRST_AXIS,
     Array,
     all_true,
     any_true,
@@ -18,6 +19,7 @@ from .._backend import (
     device_of,
     diagonal,
     dots,
+    fused,
     inverse_cholesky,
     matmul,
     namespace,
@@ -63,6 +65,7 @@ class Factors(NamedTuple):
     effects: Array
 
 
+@fused(FIRST_AXIS)
 def conditioning(moments: Moments, factor: Array, limit: float) -> RowSums:
     """The unscaled variances, the inflation, and whether the normal equations will do."""
     squares, variance = diagonal(moments.gram), row_dots(factor, factor)
@@ -215,7 +218,7 @@ class Solution(NamedTuple):
 
 def solve(rows: Rows, moments: Moments) -> Solution:
     """Solve the normal equations, and read the rows again only where that loses digits."""
-    xp, limit = rows.device.xp, QR_LIMITS[rows.job.problem.model.options.solver]
+    limit = QR_LIMITS[rows.job.problem.model.options.solver]
     if limit > 0:
         usual = max(limit, INFLATION_PER_TERM * moments.origin.shape[1])
         limit = max(limit, SPARSE_QR_LIMIT) if rows.sparse().is_sparse else usual
@@ -229,12 +232,8 @@ def solve(rows: Rows, moments: Moments) -> Solution:
         (factor, dependence, kept, effects), by_qr = factor_again(rows, moments, found, easy, limit)
         variance, inflation, _ = conditioning(moments, factor, limit)
 
-    coef, slopes = matmul(effects, factor.mT), effects[:, :, 1:]
-    ess = row_dots(slopes, slopes)
-    rss = moments.y_squares - effects[:, :, 0] ** 2 - ess
-    reach = matmul(xp.abs(coef), xp.sqrt(squares)[:, :, None])[:, :, 0] ** 2
-    allowed = xp.minimum(MAX_ERROR_GROWTH / (inflation * (moments.n_obs + 1000)), MAX_AMPLIFICATION)
-    refined = by_qr or dependence is not None or any_true(reach + 1e-280 > allowed[:, None] * rss)
+    coef, ess, rss, cancels = _from_effects(moments, factor, effects, inflation)
+    refined = by_qr or dependence is not None or any_true(cancels)
     if refined := refined or (
         limit > QR_LIMITS["auto"] and any_true(inflation > QR_LIMITS["auto"])
     ):
@@ -244,6 +243,18 @@ def solve(rows: Rows, moments: Moments) -> Solution:
     return Solution(
         factor, dependence, kept, plain, enough, variance, inflation, coef, ess, rss, by_qr, refined
     )
+
+
+@fused(FIRST_AXIS)
+def _from_effects(moments: Moments, factor: Array, effects: Array, inflation: Array) -> RowSums:
+    """The coefficients, the two sums of squares, and whether too many digits have cancelled."""
+    xp, squares = namespace(factor), diagonal(moments.gram)
+    coef, slopes = matmul(effects, factor.mT), effects[:, :, 1:]
+    ess = row_dots(slopes, slopes)
+    rss = moments.y_squares - effects[:, :, 0] ** 2 - ess
+    reach = matmul(xp.abs(coef), xp.sqrt(squares)[:, :, None])[:, :, 0] ** 2
+    allowed = xp.minimum(MAX_ERROR_GROWTH / (inflation * (moments.n_obs + 1000)), MAX_AMPLIFICATION)
+    return coef, ess, rss, reach + 1e-280 > allowed[:, None] * rss
 
 
 def _candidates(rows: Rows, moments: Moments, squares: Array) -> tuple[Array, Array | None]:
@@ -298,6 +309,7 @@ def polish(rows: Rows, factor: Array, coef: Array, zero: Array) -> Array:
     return coef + step
 
 
+@fused(FIRST_AXIS)
 def zero_row(origin: Array) -> Array:
     """z = [1, x - origin] at x = 0, as (stack, 1, 1 + p)."""
     device = device_of(origin)

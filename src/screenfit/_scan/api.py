@@ -22,7 +22,7 @@ from .._data import (
     some,
     warn,
 )
-from .._linear import COVARIANCES, check_finite, read_covariates
+from .._linear import COVARIANCES, check_finite, null_device, read_covariates
 from .._report import plural
 from .hits import HitList
 from .pvalues import TestOptions, Tests
@@ -219,8 +219,9 @@ def _read(
     with responses.source.home.activate():
         if is_kind(responses.values, "real floating"):
             check_finite(responses.values, "y", responses.source.name_of)
-    with working.activate():
-        design = read_covariates(given, features.shape[0], working)
+    columns = responses.shape[1] + (0 if given is None else given.shape[1])
+    with (fitting := null_device(working, features.shape[0], columns)).activate():
+        design = read_covariates(given, features.shape[0], fitting)
     options = TestOptions(None if cov is None else COVARIANCES[cov])
     job = ScanJob(features, responses.values, responses.n_classes == 2, design, scheduler, options)
     return _Inputs(job, responses)

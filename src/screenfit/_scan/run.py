@@ -143,7 +143,7 @@ def test_models(
     log_limit: Callable[[], float] = float,
 ) -> None:
     """One pass over X for some null models. The callables are those of `ScanJob.run`."""
-    if not (models := [model for model in models if model.count]):
+    if not (models := [model.on(scheduler.device) for model in models if model.count]):
         return
     few = [model for model in models if len(model.responses) < MANY_RESPONSES]
     if 1 < len(few) < len(models):  # many responses make blocks narrow, which small models pay for

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import (
+    EVERY_AXIS,
     Array,
     Entries,
-    Namespace,
-    elementwise,
+    fused,
     inverse_cholesky,
     matmul,
+    namespace,
     pick,
     put_block,
     put_cells,
@@ -99,10 +100,8 @@ def _from_sums(
 
     n_obs = model.count - sums.missing
     df = n_obs - (model.rank + 1)
-    for_features = (one[:, None] for one in (xx, sums.squares, sums.moved, df))
-    coef, stderr, correlation, doubtful = elementwise(
-        _classical, xy, yy, *for_features, doubt, model.lengths
-    )
+    for_features = xx[:, None], sums.squares[:, None], sums.moved[:, None], df[:, None]
+    coef, stderr, correlation, doubtful = _classical(xy, yy, *for_features, doubt, model.lengths)
     if covariance.is_robust and effect is None:
         classical = (stderr / model.lengths) ** 2
         lines = Lines(x_coef, xx, coef / model.lengths, classical * xx[:, None], y_coef, whitener)
@@ -112,10 +111,19 @@ def _from_sums(
     return coef, stderr, correlation, xp.sqrt(xx), n_obs, df, share, x_coef, doubtful
 
 
-def _classical(xp: Namespace, *arrays: Array) -> tuple[Array, Array, Array, Array]:
+@fused(EVERY_AXIS)
+def _classical(
+    xy: Array,
+    yy: Array,
+    xx: Array,
+    squares: Array,
+    moved: Array,
+    df: Array,
+    doubt: Array,
+    scale: Array,
+) -> tuple[Array, Array, Array, Array]:
     """Slope, error, correlation and doubtfulness, from the products of the two residuals."""
-    xy, yy, xx, squares, moved, df, doubt, scale = arrays
-    slope = xy / xx
+    xp, slope = namespace(xy), xy / xx
     rss = yy - slope * xy
     sound = (xx > doubt * squares) & (squares > SMALLEST_SQUARES) & (df > 0)
     trusted = sound & (rss > doubt + (doubt * squares) * (slope * slope))

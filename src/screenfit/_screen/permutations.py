@@ -10,12 +10,14 @@ from functools import partial
 import numpy as np
 
 from .._backend import (
+    EVERY_AXIS,
     Array,
     Device,
     argsort_rows,
     chi2_log_tail,
     device_of,
     fusable,
+    fused,
     gather,
     length,
     namespace,
@@ -85,8 +87,13 @@ def random_keys(fixed: Array, origin: int, numbers: slice, top_bits: int, mask: 
     """(permutations, rows) hashes, with the bits of `fixed` at the top and under the mask."""
     device, count = device_of(fixed), fixed.shape[0]
     number = device.arange(numbers.start, numbers.stop, dtype=device.xp.uint64)[:, None]
-    keys = split_mix(number * count + device.arange(count, dtype=device.xp.uint64) + origin)
-    return keys >> top_bits & ~mask % (1 << 64) | fixed
+    row = device.arange(count, dtype=device.xp.uint64)
+    return _hashed(number * count + origin, row, fixed, top_bits, mask)
+
+
+@fused(EVERY_AXIS)
+def _hashed(start: Array, row: Array, fixed: Array, top_bits: int, mask: int) -> Array:
+    return split_mix(start + row) >> top_bits & ~mask % (1 << 64) | fixed
 
 
 class Tally:
@@ -147,8 +154,12 @@ def tally(
 
     Those are (columns,) and (groups, permutations). NaN and negative values count as 0.
     """
-    xp = namespace(statistics)
-    statistics = xp.where(statistics > 0, statistics, 0.0)
-    weighted = statistics * weight
+    xp, (reached, weighted) = namespace(statistics), _compared(statistics, threshold, weight)
     tops = [xp.max(xp.where(group == one, weighted, 0.0), axis=1) for one in range(groups)]
-    return xp.count_nonzero(statistics >= threshold, axis=0), xp.stack(tops)
+    return xp.count_nonzero(reached, axis=0), xp.stack(tops)
+
+
+@fused(EVERY_AXIS)
+def _compared(statistics: Array, threshold: Array, weight: Array) -> tuple[Array, Array]:
+    statistics = namespace(statistics).where(statistics > 0, statistics, 0.0)
+    return statistics >= threshold, statistics * weight

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._backend import Array, Device, namespace
+from .._backend import LAST_AXIS, Array, Device, fused, namespace
 from .._blocks import Concat
 
 NO_CLASS = -1
@@ -51,6 +51,7 @@ class Findings(NamedTuple):
     kept: Kept | None = None  # if there is one, the arrays have only those features
 
 
+@fused(LAST_AXIS)
 def blank_untestable(scores: Scores) -> Scores:
     xp = namespace(scores.score)
     return scores._replace(

@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Device, host_scalar, namespace, stable_argsort, to_host
+from .._backend import (
+    LAST_AXIS,
+    Array,
+    Device,
+    fused,
+    host_scalar,
+    namespace,
+    stable_argsort,
+    to_host,
+)
 from .._blocks import TopK
 from .._stats import CORRECTIONS, adjust, adjust_rising
 from .scores import Findings, Kept, PermutationTests, Scores, blank_untestable
@@ -41,6 +50,7 @@ def rank(scores: Scores, by: str) -> Array:
     return stable_argsort(rank_key(scores, by), KEY_TIE)
 
 
+@fused(LAST_AXIS)
 def rank_key(scores: Scores, by: str) -> Array:
     """A number for each feature that is lowest for the best, and infinite if it is untestable."""
     xp = namespace(scores.score)

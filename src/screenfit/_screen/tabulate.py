@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from .._backend import Array, any_true, namespace, pick, to_host
+from .._backend import LAST_AXIS, Array, any_true, device_of, fused, namespace, pick, to_host
 from .._blocks import Cost, Outcome, map_blocks
 from .._data import (
     FEW_LEVELS,
@@ -100,25 +100,9 @@ class CountedColumns:
         Levels in order count up from the lowest: by their values, or by their places if they are
         bins. A level for missing values is one below the others. In no order, only the last counts.
         """
-        device, count = self.classes.device, level_totals.shape[0]
-        xp, place = device.xp, device.arange(count, dtype=device.xp.float64)[:, None]
-        if count <= 2:
-            return xp.broadcast_to(place, level_totals.shape)
-        if not self.in_order:
-            last = xp.max(xp.where(level_totals > 0, place, 0.0), axis=0)
-            return xp.astype(place == last, xp.float64)
         added = int(self.missing_is_level and self.missing_slots > 0)
-        values = xp.astype(self.levels.lowest[: count - added, :], xp.float64)
-        values = values - values[:1, :]
-        values = xp.where(
-            ~self.levels.binned & (values[-1, :] < 1e290), values, place[: count - added, :]
-        )
-        if added:
-            lowest = xp.min(xp.where(level_totals[1:, :] > 0, values, values[-1, :]), axis=0)
-            values = xp.concat(
-                [xp.zeros_like(lowest)[None, :], xp.maximum(values - lowest, 0.0) + 1]
-            )
-        return xp.broadcast_to(values, level_totals.shape)
+        values = _level_values(self.levels, level_totals, self.in_order, added)
+        return namespace(values).broadcast_to(values, level_totals.shape)
 
     def by_level(self, counts: Array) -> Array:
         """Counts by slot as counts by level. Missing values are left out or come first."""
@@ -170,7 +154,7 @@ class Tabulator:
         if block.part.is_packed and not any_true(counts[0, ...] != 0):  # no call is missing
             values, counts, missing_slots = values[1:], counts[1:, ...], 0
         chosen, others = slice(0, len(positions)), every_column[:0]
-        if any_true(uncounted != 0):
+        if any_true(uncounted):
             done = to_host(uncounted == 0)
             if not done.any():
                 return None, every_column
@@ -270,6 +254,24 @@ class Tabulator:
         most = FEW_LEVELS if any_values else MAX_WHOLE_LEVELS
         values = block.common_values(most, not any_values, self.classes.count)
         return values[np.argsort(~is_missing(values, block.part.missing_value), kind="stable")]
+
+
+@fused(LAST_AXIS)
+def _level_values(levels: Levels, level_totals: Array, in_order: bool, added: int) -> Array:
+    device, count = device_of(level_totals), level_totals.shape[0]
+    xp, place = device.xp, device.arange(count, dtype=device.xp.float64)[:, None]
+    if count <= 2:
+        return place
+    if not in_order:
+        last = xp.max(xp.where(level_totals > 0, place, 0.0), axis=0)
+        return xp.astype(place == last, xp.float64)
+    values = xp.astype(levels.lowest[: count - added, :], xp.float64)
+    values = values - values[:1, :]
+    values = xp.where(~levels.binned & (values[-1, :] < 1e290), values, place[: count - added, :])
+    if added:
+        lowest = xp.min(xp.where(level_totals[1:, :] > 0, values, values[-1, :]), axis=0)
+        values = xp.concat([xp.zeros_like(lowest)[None, :], xp.maximum(values - lowest, 0.0) + 1])
+    return values
 
 
 def _in_order(part: Part) -> bool:

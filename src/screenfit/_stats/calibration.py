@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, Device, chi2_log_tail, device_of, namespace, put_columns, to_host
+from .._backend import (
+    LAST_AXIS,
+    Array,
+    Device,
+    any_true,
+    chi2_log_tail,
+    device_of,
+    fused,
+    namespace,
+    put_columns,
+    to_host,
+)
 from .null_mean import null_mean_g
 from .tables import CountTerms, Tables
 from .thin import SMOOTH_FLOOR, thin_log_tail
@@ -53,10 +64,9 @@ class Calibration:
         xp = namespace(tables.cells)
         g, log_probability = self.terms.total_likelihood(tables)
         df = tables.total(tables.df)
-        tail_df = xp.astype(xp.maximum(df, 1), xp.float64)
-        mean = tables.total(null_mean_g(tables)) if self.calibrate else tail_df
-        scale = xp.maximum(mean / tail_df, 1.0)
-        log_tail = chi2_log_tail(g / scale, tail_df)
+        mean = tables.total(null_mean_g(tables)) if self.calibrate else df
+        scaled, tail_df, scale = _scaled(g, df, mean)
+        log_tail = chi2_log_tail(scaled, tail_df, tables.most_df)
         test = TableTest(g, df, scale, log_tail, log_tail)
         if not self.calibrate:
             return test
@@ -72,6 +82,9 @@ class Calibration:
     ) -> Array:
         """The log p-values, with those of thin tables taken from the null of their margins."""
         device = device_of(test.statistic)
+        all_at_once = tables.strata == 1 and not device.threaded  # costs a GPU less than picking
+        if all_at_once and not any_true(_is_thin(tables, test.statistic, mean)):
+            return test.log_pvalue
         xp, excess = device.xp, test.statistic - mean
         wanted = excess > MIN_EXCESS
         if tables.strata > 1:  # the sum's null costs more, so it is kept for where it counts
@@ -102,6 +115,22 @@ class Calibration:
             else:
                 own = np.maximum(self.sums.log_tail(margins, g, mean, smooth), floor)
         return put_columns(test.log_pvalue, features, device.put(own))
+
+
+@fused(LAST_AXIS)
+def _scaled(g: Array, df: Array, mean: Array) -> tuple[Array, Array, Array]:
+    """G with any excess of its null mean divided out, the df of its tail, and the divisor."""
+    xp = namespace(g)
+    tail_df = xp.astype(xp.maximum(df, 1), xp.float64)
+    scale = xp.maximum(xp.astype(mean, xp.float64, copy=False) / tail_df, 1.0)
+    return g / scale, tail_df, scale
+
+
+@fused(LAST_AXIS)
+def _is_thin(tables: Tables, g: Array, mean: Array) -> Array:
+    """Which features `_sharpen` would change, if there is one stratum."""
+    margins = tables.level_totals[:, :, None], tables.class_totals[:, :, None]
+    return (g - mean > MIN_EXCESS) & _needs_own_null(*margins, g - mean, tables.df)
 
 
 def _widened_tail(g: Array, df: Array, scale: Array) -> Array:

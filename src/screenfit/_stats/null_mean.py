@@ -4,8 +4,21 @@ Each cell N is then hypergeometric, so E0[G] = 2 sum E[N ln(N / E N)] splits int
 depend on one level total, one class total and n.
 """
 
-from .._backend import Array, device_of, expected_gains, gather, namespace, put_columns, sum_by
-from .tables import Tables, count_runs
+from functools import lru_cache
+
+import numpy as np
+
+from .._backend import (
+    Array,
+    device_of,
+    expected_gains,
+    gather,
+    namespace,
+    put_columns,
+    sum_by,
+    to_host,
+)
+from .tables import ALWAYS_TABULATED_ROWS, Tables, count_runs, lookup_sum
 
 MAX_PLAIN_TOTALS = 32
 MAX_PLAIN_CELLS = 512
@@ -21,6 +34,10 @@ def null_mean_g(tables: Tables) -> Array:
     # All features share each stratum's classes, so a level's terms depend on its total alone.
     device = device_of(levels)
     xp = device.xp
+    if not device.threaded and tables.strata == 1:
+        totals = tuple(to_host(shared)[:, 0].tolist())
+        if sum(totals) * len(totals) <= ALWAYS_TABULATED_ROWS:
+            return lookup_sum(levels, device.put(_terms_of_every_total(totals)))[0, :]
     rows = xp.sum(shared, axis=0, dtype=xp.int64)
     if tables.strata == 1:
         keys, size = levels, int(xp.max(levels)) + 1
@@ -38,6 +55,13 @@ def null_mean_g(tables: Tables) -> Array:
         )
     terms = 2 * expected_gains(totals[None, :], classes, repeats, rows)[0, :]
     return xp.sum(gather(put_columns(device.zeros(size, xp.float64), seen, terms), keys), axis=0)
+
+
+@lru_cache(maxsize=2)
+def _terms_of_every_total(class_totals: tuple[int, ...]) -> np.ndarray:
+    """Worked out on the host, since a GPU would take a hundred launches for the thin cells."""
+    classes, rows = np.array(class_totals)[:, None], sum(class_totals)
+    return 2 * expected_gains(np.arange(rows + 1)[None, :], *_distinct(classes), np.array([rows]))
 
 
 def null_mean_of(levels: Array, classes: Array) -> Array:

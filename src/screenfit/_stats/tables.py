@@ -5,6 +5,7 @@ on the order of levels and classes, on padding or on the device, and equal table
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -12,10 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend import (
+    LAST_AXIS,
+    LOOKUP,
     Array,
     Device,
     device_of,
     fusable,
+    fused,
     is_large,
     namespace,
     put_columns,
@@ -132,11 +136,18 @@ class Tables:
         return namespace(self.cells).sum(self.class_totals, axis=0)
 
     @cached_property
+    @fused(LAST_AXIS)
     def df(self) -> Array:
         xp = namespace(self.cells)
         levels = xp.count_nonzero(self.level_totals, axis=0)
         classes = xp.count_nonzero(self.class_totals, axis=0)
         return xp.maximum(levels - 1, 0) * xp.maximum(classes - 1, 0)
+
+    @property
+    def most_df(self) -> int:
+        """A bound on any feature's df, which the shapes alone give."""
+        most = (self.level_totals.shape[0] - 1) * (self.class_totals.shape[0] - 1)
+        return max(int(most) * self.strata, 1)
 
     def grid(self) -> Array:
         """(levels, classes, features), for tables without `keys`."""
@@ -242,9 +253,13 @@ class CountTerms:
         make = _remembered_table if self.rows <= ALWAYS_TABULATED_ROWS else _table
         return self.device.put(make(self.rows, self.unit))
 
+    def _is_worth_a_table(self, counts: Array) -> bool:
+        worth = max(ALWAYS_TABULATED_ROWS, 4 * math.prod(counts.shape))
+        return self.tabulated and self.rows <= worth
+
     def sum(self, counts: Array, terms: int = 2) -> Array:
         """The first `terms` functions, each summed over the first axis of 2-D counts."""
-        if self.tabulated and self.rows <= max(ALWAYS_TABULATED_ROWS, 4 * math.prod(counts.shape)):
+        if self._is_worth_a_table(counts):
             return lookup_sum(counts, self.table[:terms, :])
         device = device_of(counts)
         distinct, position = device.xp.unique_inverse(counts)
@@ -260,23 +275,36 @@ class CountTerms:
         return self._from_sums(tables.total(self._sums(tables)))
 
     def _sums(self, tables: Tables) -> Array:
-        xp = namespace(tables.cells)
-        total = xp.astype(tables.n_obs[None, :], tables.cells.dtype)
-        sums = self.sum(tables.cells) - self.sum(tables.level_totals)
-        sums += self.sum(total) - self.sum(tables.class_totals)
-        return sums
+        if self._is_worth_a_table(tables.cells):
+            return _looked_up(tables, self.table)
+        return _less_margins(tables, self.sum)
 
     def _from_sums(self, sums: Array) -> Likelihood:
-        xp = namespace(sums)
-        return Likelihood(self.as_g(sums[0, :]), xp.astype(sums[1, :], xp.float64) * -self.unit)
+        return _likelihood(sums, self.unit, G_ROUNDING_PER_ROW * self.rows)
 
-    def as_g(self, sums: Array) -> Array:
-        xp = namespace(sums)
-        g = xp.astype(sums, xp.float64) * (2 * self.unit)
-        return xp.where(g > G_ROUNDING_PER_ROW * self.rows, g, 0.0)
+
+def _less_margins(tables: Tables, add_up: Callable[[Array], Array]) -> Array:
+    total = namespace(tables.cells).astype(tables.n_obs[None, :], tables.cells.dtype)
+    sums = add_up(tables.cells) - add_up(tables.level_totals)
+    sums += add_up(total) - add_up(tables.class_totals)
+    return sums
+
+
+@fused(LAST_AXIS, table=LOOKUP)
+def _looked_up(tables: Tables, table: Array) -> Array:
+    return _less_margins(tables, lambda counts: lookup_sum(counts, table))
+
+
+@fused(LAST_AXIS)
+def _likelihood(sums: Array, unit: float, rounding: float) -> Likelihood:
+    xp = namespace(sums)
+    g, log_probability = (xp.astype(sums[at, :], xp.float64) for at in range(2))
+    g = g * (2 * unit)
+    return Likelihood(xp.where(g > rounding, g, 0.0), log_probability * -unit)
 
 
 @fusable("counts", when=lambda counts, table: is_large(counts.size, 1 << 17))
+@fused(LAST_AXIS, table=LOOKUP)
 def lookup_sum(counts: Array, table: Array) -> Array:
     """`out[t, j] = sum over i of table[t, counts[i, j]]`."""
     xp = namespace(counts)
@@ -321,6 +349,7 @@ def most_enriched(tables: Tables, values: Array) -> Array:
 
 
 @fusable("counts", when=lambda grid, *_: is_large(grid.size, 1 << 18))
+@fused(LAST_AXIS)
 def highest_mean(grid: Array, values: Array, class_totals: Array) -> Array:
     """For each table, the first class with the highest mean value. 0 / 0 counts as 0."""
     xp = namespace(grid)

@@ -15,7 +15,15 @@ import numpy as np
 from .._backend import CPU, Device, f_tail, special, to_host
 from .._blocks import Scheduler, TopK
 from .._data import MISSING_CODE, Part, Response, Source, Vector, read_response, some
-from .._linear import Covariates, LinearFit, NullModel, fit_classes, fit_numbers, infinite_cell
+from .._linear import (
+    Covariates,
+    LinearFit,
+    NullModel,
+    fit_classes,
+    fit_numbers,
+    infinite_cell,
+    null_device,
+)
 from .._report import plural
 from .._scan import TestOptions, Tests, test_models
 from .._screen import (
@@ -194,7 +202,7 @@ class Rounds:
         return Target(binned_residuals(null, study.y, bins, self.job.seed))
 
     def _model(self, selection: Selection, is_first: bool) -> NullModel:
-        device = self.job.scheduler.device
+        device = null_device(self.job.scheduler.device, *selection.columns.shape)
         model = self._fitted(selection, device, plain=not is_first)
         if not (self.study.is_logistic and selection.features):
             return model

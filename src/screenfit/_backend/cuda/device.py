@@ -148,6 +148,8 @@ def steps(array: Array) -> tuple[int, ...]:
 
 
 def c_type(dtype: np.dtype) -> str:
+    if dtype.kind == "b":
+        return "bool"
     if dtype.kind == "f":
         return {4: "float", 8: "double"}[dtype.itemsize]
     width = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..devices import Array
 from .device import c_type, compiled, steps
+from .int8_scan import int8_sums
 
 WARPS, CHUNK_ROWS = 8, 16  # a warp takes 16 features; weights are staged a chunk at a time
 MAX_TILES = 14  # of 8 weights each, whose sums fill a thread's registers
@@ -103,6 +104,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) run(
 
 
 def column_sums(cells: Array, missing_value: float | None, origin: Array, weighting: Any) -> Any:
+    if cells.dtype == np.int8:
+        return int8_sums(cells, missing_value, origin, weighting)
     if int(cells.device.compute_capability) < 80:  # no float64 matrix instruction
         return NotImplemented
     (rows, width), size = cells.shape, weighting.columns.shape[1]

@@ -13,7 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, any_true, chi2_log_tail, device_of, pick, put_columns, to_host
+from ..._backend import (
+    CPU,
+    Array,
+    Device,
+    any_true,
+    chi2_log_tail,
+    device_of,
+    pick,
+    put_columns,
+    to_host,
+)
 from ..._blocks import Scheduler
 from ..._data import ALL
 from ..._stats import NoiseTables
@@ -29,6 +39,15 @@ DETERMINED = 1e-9  # a row whose class has all but this much of the probability 
 MODEL_BYTES = 96 << 20  # of the models that share one pass over X
 LEAST_RESPONSES = 32  # that share a pass, however tall they are
 TILE_BYTES = 1 << 20
+HOST_CELLS = 1 << 16
+
+
+def null_device(device: Device, rows: int, columns: int) -> Device:
+    """Where to fit null models that have so many columns of y and covariates in all.
+
+    A fit takes hundreds of short steps, so a small one would keep a GPU waiting for the host.
+    """
+    return device if device.threaded or rows * columns > HOST_CELLS else CPU
 
 
 def null_models(
@@ -39,7 +58,8 @@ def null_models(
     y is (rows, m) with NaN for missing, and stays where it is. The columns that `two_classes`
     marks have two values. `plain` asks for least squares on the covariates as they are.
     """
-    device, (rows, count) = scheduler.device, y.shape
+    device, (rows, count) = device_of(covariates.values), y.shape
+    scheduler = scheduler if device == scheduler.device else Scheduler(device, 1)
     budget = min(MODEL_BYTES, device.work_bytes() // 2) if device.threaded else 6 * MODEL_BYTES
     step = max(budget // (24 * rows), min(budget // (2 * rows), LEAST_RESPONSES), 1)
     models: list[NullModel] = []

@@ -1,13 +1,15 @@
 """A fitted null model, in the form that tests of features need."""
 
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import Array
+from ..._backend import Array, Device
 from ..._data import Weighting
+from ..absorb import FixedEffect
 from ..linear_fit import LinearFit
 from .covariates import Covariates
 from .noise import Noise
@@ -61,6 +63,10 @@ class NullModel:
             columns *= device.xp.sqrt(weights)[:, None]
         return Weighting(columns, weights, device.put(self.used))
 
+    def on(self, device: Device) -> "NullModel":
+        """The model on the device that tests features, wherever it was fitted."""
+        return self if self.fit.device == device else _moved(self, device)
+
     def unweighted(self, columns: Array) -> Array:
         """Columns such as the basis or the residuals, without the roots of the rows' weights."""
         if self.classes is None:
@@ -72,3 +78,19 @@ class NullModel:
     def plain_basis(self) -> Array:
         """The basis as a function of the covariates alone."""
         return self.unweighted(self.fit.basis)
+
+
+def _moved(part: Any, device: Device) -> Any:
+    """A part of a model with its floats on the device. Masks and positions stay on the host."""
+    if isinstance(part, np.ndarray) and part.dtype.kind == "f":
+        return device.put(part)
+    if isinstance(part, FixedEffect):
+        return FixedEffect(device.put(part.codes), part.count)
+    if isinstance(part, NullModel | Covariates | LinearFit):
+        part = copy(part)
+        vars(part).update({name: _moved(one, device) for name, one in vars(part).items()})
+        if isinstance(part, LinearFit):
+            part.kept = device.put(part.kept)
+    elif hasattr(part, "_make"):
+        return part._make(_moved(one, device) for one in part)
+    return device if isinstance(part, Device) else part

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from ..._backend import Array, namespace, to_host
+from ..._backend import Array, device_of, namespace, to_host
 from ..._data import Outcomes, Source, Vector, some
-from ..._linear import COVARIANCES, LinearFit, check_finite, read_covariates
+from ..._linear import COVARIANCES, LinearFit, check_finite, null_device, read_covariates
 from ..._report import plural
 from ..._scan import ScanJob, TestOptions, Tests, all_tests
 from ..job import ScreenJob
@@ -35,7 +35,9 @@ class Correlation(Method):
         device, two_classes, sift = job.scheduler.device, y.n_classes == 2, keeper.sift
         values = device.put(y.values, device.xp.float64)
         check_finite(values, "y", y.source.name_of)
-        design = read_covariates(covariates, y.shape[0], device, strata)
+        columns = 1 + job.permutations + (0 if covariates is None else covariates.shape[1])
+        fitting = null_device(device, y.shape[0], columns)
+        design = read_covariates(covariates, y.shape[0], fitting, strata)
         options = TestOptions(None if job.calibrate else CLASSICAL, job.min_count, estimates=False)
         scan = ScanJob(job.source, values, two_classes, design, job.scheduler, options)
         found = scan.run(
@@ -64,8 +66,9 @@ class Correlation(Method):
 def _permute(job: ScreenJob, scan: ScanJob, scores: Scores, strata: np.ndarray) -> PermutationTests:
     """Shuffle what the covariates leave of y, and scan all the shuffles as many responses."""
     device, covariates = job.scheduler.device, scan.covariates
-    fit = LinearFit(covariates.values, device.put(1.0 * (strata >= 0)), covariates.effect)
-    residuals = to_host(fit.unit_residuals(scan.y)[0][:, 0])
+    put = device_of(covariates.values).put
+    fit = LinearFit(covariates.values, put(1.0 * (strata >= 0)), covariates.effect)
+    residuals = to_host(fit.unit_residuals(put(scan.y))[0][:, 0])
     plain = replace(scan, options=TestOptions(CLASSICAL))
     observed = scores.score
     if covariates.terms:  # the scores may come from another model than the shuffles will

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..._backend import Array, chi2_log_tail, fusable, namespace
+from ..._backend import LAST_AXIS, LOOKUP, Array, chi2_log_tail, fusable, fused, namespace
 from ..._data import Labelings
 from ..._stats import (
     Calibration,
@@ -38,7 +38,8 @@ class TableMethod(ClassMethod):
         """The chi-square tail. A calibrated p-value is at least that of G, whose null is known."""
         xp = namespace(tables.cells)
         statistic, df = tables.total(self.statistic(tables, calibration)), tables.total(tables.df)
-        log_tail = log_pvalue = chi2_log_tail(statistic, xp.astype(xp.maximum(df, 1), xp.float64))
+        tail_df = xp.astype(xp.maximum(df, 1), xp.float64)
+        log_tail = log_pvalue = chi2_log_tail(statistic, tail_df, tables.most_df)
         if pvalues and calibration.calibrate:  # a tiny expected count inflates X2 far more than G
             log_pvalue = xp.maximum(log_tail, calibration.test(tables).log_pvalue)
         return TableTest(statistic, df, xp.ones_like(statistic), log_tail, log_pvalue)
@@ -103,13 +104,10 @@ class TableMethod(ClassMethod):
             shared = pooled.log_tail(*cells)[0, :]
             log_tail = pooled.either(log_tail, shared)
             log_pvalue = xp.minimum(pooled.either(log_pvalue, shared), 0.0)
-        level_totals, n_obs = tables.pooled_level_totals, tables.total(tables.n_obs)
-        n_levels = xp.count_nonzero(level_totals, axis=0)
-        minor_count = n_obs - xp.max(level_totals, axis=0)
+        n_obs, least = tables.total(tables.n_obs), counting.tabulator.job.min_count
+        score, n_levels, testable = _summary(test, tables.pooled_level_totals, n_obs, self, least)
         return Scores(
-            score=self.score(
-                test.statistic, xp.astype(n_obs, xp.float64), xp.astype(n_levels, xp.float64)
-            ),
+            score=score,
             statistic=test.statistic,
             df=test.df,
             log_pvalue=log_pvalue,
@@ -119,8 +117,24 @@ class TableMethod(ClassMethod):
             n_levels=n_levels,
             binned=None,
             enriched=None,
-            testable=(test.df > 0) & (minor_count >= counting.tabulator.job.min_count),
+            testable=testable,
         )
+
+
+@fused(LAST_AXIS)
+def _summary(
+    test: TableTest, level_totals: Array, n_obs: Array, method: TableMethod, min_count: int
+) -> tuple[Array, Array, Array]:
+    """Each feature's score and number of levels, and whether it can be tested."""
+    xp = namespace(level_totals)
+    n_levels = xp.count_nonzero(level_totals, axis=0)
+    minor_count = n_obs - xp.max(level_totals, axis=0)
+    sizes = xp.astype(n_obs, xp.float64), xp.astype(n_levels, xp.float64)
+    return (
+        method.score(test.statistic, *sizes),
+        n_levels,
+        (test.df > 0) & (minor_count >= min_count),
+    )
 
 
 class Pearson(TableMethod):
@@ -183,6 +197,7 @@ def _pools_strata(counting: Counting) -> bool:
 
 
 @fusable("permutations", when=lambda inner, *_: inner.size > 1 << 15)
+@fused(slice(-2, None), slot_totals=LAST_AXIS, class_totals=slice(0), table=LOOKUP)
 def sum_table_terms(
     inner: Array,
     slot_totals: Array,
