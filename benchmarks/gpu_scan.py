@@ -50,7 +50,10 @@ def scan():
     X, Y, covariates = study(RESPONSES)
     for count, target in [(RESPONSES, 2), (1, None)]:
         y = Y[:, :count].copy()
-        seconds, result = timed_on_gpu(lambda y=y: sf.scan(X, y, covariates=covariates))
+        # The peer fits the plain linear model, to which the default may add a spline.
+        seconds, result = timed_on_gpu(
+            lambda y=y: sf.scan(X, y, covariates=covariates, cov="classical")
+        )
         tensors = [torch.from_dlpack(one) for one in (X, y, covariates)]
         peer_seconds, expected = timed_on_gpu(lambda tensors=tensors: torch_scan(*tensors))
         assert cupy.allclose(result.tvalue, cupy.from_dlpack(expected[2]), 1e-9, 1e-9)

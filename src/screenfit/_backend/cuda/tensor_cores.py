@@ -5,7 +5,6 @@ Those want both sides contiguous along the axis that is summed over, so X is fir
 
 import cupy
 import numpy as np
-from cupy.cuda import cublas
 
 from ..devices import Array
 from .device import c_type, compiled, launch, steps
@@ -52,6 +51,8 @@ def int8_product(left: Array, right: Array, out: Array | None = None, add: bool 
 
     Rows are contiguous and padded, and so is the number of them in `right`.
     """
+    from cupy.cuda import cublas  # which loads the library, and compiling does not need that
+
     out = cupy.empty((len(left), len(right)), np.int32) if out is None else out
     one, kept = np.ones(1, np.int32), np.full(1, add, np.int32)
     # cuBLAS reads each array as its transpose.
