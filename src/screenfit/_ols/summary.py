@@ -162,6 +162,8 @@ def _setting(fit: "OLSResult", rows: str) -> list[str]:
     model, lags = fit._estimates.model, fit._estimates.covariance.lags
     errors = f"{fit.cov} errors" + ("" if lags is None else f" with {plural(lags, 'lag')}")
     lines = [f"{rows}, {plural(len(fit.names), 'term')}, {errors}, on {fit.device}"]
+    if fit.cov == "guarded":
+        lines.append("each guarded error is the largest of the classical and the robust ones")
     if model.effects:
         used = np.max(to_host(fit._estimates.design.level_weights), axis=(0, 1)) > 0
         sizes = np.split(used, np.cumsum([*map(len, model.effects.values())]))

@@ -27,7 +27,16 @@ from .methods import METHODS
 from .prune import NO_PROXY, Pruner
 from .result import ScreenHits, ScreenResult, Setting
 from .scores import AllScores, Findings, Kept
-from .select import KEY_TIE, RULE_CORRECTIONS, BestScores, candidates, check_keep, rank, rank_key
+from .select import (
+    KEY_TIE,
+    RULE_CORRECTIONS,
+    BestScores,
+    candidates,
+    check_keep,
+    describe_rule,
+    rank,
+    rank_key,
+)
 
 MAX_PERMUTATIONS = 10_000_000
 MOSTLY_TIED = 0.5  # of the selected features
@@ -182,6 +191,7 @@ def screen(
         setting = Setting(
             features.shape[0], rows, found.notes, found.class_labels, features.names, features.loci
         )
+        setting = setting._replace(rule=describe_rule(keep, alpha))
         result = ScreenResult.assemble(
             features.home,
             found,

@@ -27,6 +27,7 @@ from .scores import NO_CLASS, Findings, Kept
 PER_FEATURE = ("score", "statistic", "df", "pvalue", "log_pvalue", "n_obs", "n_levels", "binned")
 
 SHARED = (*PER_FEATURE, "perm_pvalue", "names", "enriched", "method", "rank_by", "device")
+RANKED_BY = {"score": "score", "tail": "strength of evidence (the chi-square tail)"}
 
 
 class Setting(NamedTuple):
@@ -39,6 +40,7 @@ class Setting(NamedTuple):
     names: np.ndarray | None
     loci: Loci = NO_LOCI
     cut: int | None = None  # the columns cut into intervals, if the result lacks some columns
+    rule: str = ""  # a sentence on how the selected features were chosen
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -214,15 +216,16 @@ class ScreenResult(Result):
             if ((enriched := shown(self._enriched)) != NO_CLASS).any():
                 columns["enriched"] = self._classes_of(enriched)
 
+        order = RANKED_BY[self.rank_by]
         header = [
-            f"{plural(setting.rows_used, 'row')}, ranked by {self.rank_by}, on {self.device}",
+            f"{plural(setting.rows_used, 'row')}, ranked by {order}, on {self.device}",
             "; ".join(setting.notes),
         ]
         if not self._method.needs_numbers:
             header[1] += f"; {plural(setting.cut or cut, 'column')} cut into intervals"
         if lost := setting.rows - setting.rows_used:
             header.append(f"{plural(lost, 'row')} left out for a missing y, stratum or covariate")
-        footer = []
+        footer = [setting.rule] if setting.rule else []
         if kept > SHOWN_ROWS:
             footer.append(f"The best {SHOWN_ROWS} selected features; to_frame() has all.")
         elif tested and not kept:

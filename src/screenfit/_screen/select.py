@@ -161,3 +161,14 @@ class BestScores:
                 passing[method] += int(np.count_nonzero(run <= alpha))
             adjusted[method] = self.device.put(values)
         return Kept(positions, adjusted, passing, *self._counts.tolist())
+
+
+def describe_rule(keep: int | str | None, alpha: float) -> str:
+    """What being selected means, for a printed result."""
+    if keep == "fdr":
+        return f"The selected features are significant at a false discovery rate of {alpha:g}."
+    if keep == "fwer":
+        return f"The selected features are significant at a family-wise error rate of {alpha:g}."
+    rules = {None: "the best n / ln n", "ratio": "cut at the largest ratio between two scores"}
+    rule = rules[keep] if keep is None or isinstance(keep, str) else f"the best {keep:,}"
+    return f'This is a shortlist, {rule}. For significant features only, use keep="fdr".'

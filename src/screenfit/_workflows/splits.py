@@ -169,9 +169,9 @@ def _header(
     rows = f"{len(split.fitting):,}"
     if study.clusters is not None:
         rows += f" in {first.fitting_units.count:,} clusters"
-    model = (
-        "a logistic model" if covariance is None else f"least squares with {covariance.name} errors"
-    )
+    model = "a logistic model" if covariance is None else "least squares"
+    if covariance is not None and covariance.name != "guarded":
+        model += f" with {covariance.name} errors"
     read = "y was read as numbers"
     if study.classes is not None:
         read = f"y was read as 2 classes, and {some(study.classes[1:])} counts as 1"
