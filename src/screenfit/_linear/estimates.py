@@ -32,7 +32,10 @@ from .solve import outer_factor
 
 
 class FitStatus(IntEnum):
-    """The values of a fit's `status`. Where several apply, it is the last."""
+    """The values of a fit's `status`. Where several apply, it is the last.
+
+    They are OK, NEARLY_DEPENDENT, ALIASED, NO_RESIDUAL_DF and TOO_FEW_ROWS, the integers 0 to 4.
+    """
 
     OK = 0
     NEARLY_DEPENDENT = 1

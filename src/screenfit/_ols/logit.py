@@ -120,6 +120,8 @@ class LogitResult(Result):
         The labels of the classes that count as 0 and as 1.
     separated
         Whether the terms separate the classes, so that the estimates are Firth's.
+    n_obs, log_likelihood, cov
+        The rows that were used, the log-likelihood of the fit, and the kind of standard error.
     """
 
     coef: Array

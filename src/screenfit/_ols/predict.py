@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction(Result):
-    """Predicted means, with the `lower` and `upper` ends of their intervals."""
+    """The predicted `mean` of each row, with the `lower` and `upper` ends of its interval."""
 
     mean: Array
     lower: Array

@@ -248,8 +248,16 @@ class ScanResult(_Tests):
 class ScanHits(_Tests):
     """The hits of a scan, best first, with the fields of `ScanResult` as 1-D arrays.
 
-    `feature` and `response` hold each hit's positions in X and y, and `n_tests` counts all the
-    tests that were made. `inflation` is the factor λ of an evenly spaced sample of them.
+    Attributes
+    ----------
+    feature, response
+        Each hit's column in X and in y. `names[feature]` names the hits.
+    coef, stderr, tvalue, pvalue, log_pvalue, correlation, n_obs, df_resid
+        As in `ScanResult`, for each hit.
+    responses, cov
+        As in `ScanResult`.
+    n_tests, inflation
+        How many tests were made, and the inflation factor λ of an evenly spaced sample of them.
     """
 
     feature: Array

@@ -101,7 +101,7 @@ def screen(
     missing_value : number or string, optional
         Marks missing cells of X, beside NaN, None, NA and masked cells.
     min_count : int
-        A feature with fewer rows off its commonest value is not tested.
+        A feature is not tested if fewer rows than this differ from its most common value.
     strata : (n,) groups, optional
         Test within these groups, such as batches. The statistics and df are added up, and the
         p-value also looks for an effect that the groups share (Cochran-Mantel-Haenszel).

@@ -46,7 +46,8 @@ class CountTables(Result):
 
     `tables[j]` is an array of counts where X lives, `tables.levels(j)` and `tables.classes` label
     its rows and columns, and `tables.table(j)` is all three as a pandas frame. Only levels that
-    occur are listed, lowest first; with `missing="level"`, missing values lead as None.
+    occur are listed, lowest first; with `missing="level"`, missing values lead as None. `names`
+    holds the column names or None, and `binned` says whether each column was cut into intervals.
     """
 
     classes: np.ndarray

@@ -61,6 +61,8 @@ class ScreenResult(Result):
         Column positions, best first and ties by position.
     proxy
         With `prune`, the selected feature that stands for each skipped one, and otherwise -1.
+    method, rank_by
+        The method, and whether features were ranked by their "score" or their chi-square "tail".
     """
 
     score: Array

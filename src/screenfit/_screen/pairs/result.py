@@ -27,6 +27,8 @@ class PairHits(Result):
     statistic, df, pvalue, log_pvalue, n_obs
         The likelihood ratio G with its degrees of freedom, the p-value and its natural log, and
         the rows on which both features and y are present.
+    test
+        The test that was asked for.
     n_features, n_tests
         The columns of X, and the pairs that were searched: all those of two features that vary.
     """
