@@ -102,7 +102,7 @@ def words():
         assert same.sum() > 100_000
         assert_allclose(result.statistic[same], reference.statistic[same])
         work = f"words: 50,000 x 200,000, 20 classes, {form}"
-        yield Comparison(work, "scikit-learn `chi2`", ours, theirs, 1)
+        yield Comparison(work, "scikit-learn `chi2`", ours, theirs, 2)
 
 
 def small():

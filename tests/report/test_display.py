@@ -51,7 +51,7 @@ def test_a_frame_can_be_changed_and_the_result_cannot(call):
 def test_long_names_that_differ_at_one_end_stay_apart_and_wide_ones_line_up():
     long = "how satisfied were you with the " * 10_000
     names = [long + "food", long + "staff", "基因表达", "line\nbreak"]
-    lines = repr(sf.screen(*study(names))).splitlines()[4:]
+    lines = repr(sf.screen(*study(names))).splitlines()[4:-1]
     assert len(lines) == 5
     assert all(f"the {end} " in "".join(lines) for end in ("food", "staff"))
     widths = {
