@@ -155,7 +155,7 @@ def test_size_and_power_on_matched_sets(backend, controls, informative):
 
 
 def test_the_pooled_statistic_is_cochran_mantel_haenszel(backend, monkeypatch):
-    monkeypatch.setattr(pooled, "_shrinkage", lambda *_: 1.0)
+    monkeypatch.setattr(pooled, "_shrinkage", lambda *cells: 1.0 + 0 * cells[2])
     rng = np.random.default_rng(0)
     strata, y = np.arange(240) // 4, rng.integers(0, 3, 240)
     X = np.where(rng.random((240, 8)) < 0.5, y[:, None], rng.integers(0, 4, (240, 8))) * 1.0

@@ -71,18 +71,22 @@ class PooledTest:
         )
         return PooledTest(applies, xp.take(self.levels, features, axis=1), factor, df)
 
-    def log_tail(self, observed: Array, expected: Array, g: Array) -> Array:
+    def log_tail(self, observed: Array, expected: Array, idle: Array, g: Array) -> Array:
         """From cells (levels, classes, labelings, features) that are summed over the strata."""
         xp, (_, classes, count, width) = namespace(observed), observed.shape
         wanted = xp.broadcast_to(
             self.levels[:, None, None, :], (self.levels.shape[0], classes, count, width)
         )
-        observed, expected = (
-            xp.take_along_axis(one, wanted, axis=0) for one in (observed, expected)
+        observed, expected, idle = (
+            xp.take_along_axis(one, wanted, axis=0) for one in (observed, expected, idle)
         )
         departure = xp.reshape((observed - expected)[:-1, :-1, ...], (-1, count, width))
         scores = xp.permute_dims(departure, (2, 1, 0)) @ self.factor
-        statistic = xp.sum(scores * scores, axis=2).T * _shrinkage(observed, expected, self.df)
+        # Strata that say nothing can show that a level is rare, or hide that it is in the others.
+        statistic = xp.sum(scores * scores, axis=2).T * xp.minimum(
+            _shrinkage(observed, expected, self.df),
+            _shrinkage(observed - idle, expected - idle, self.df),
+        )
         # One shared effect cannot explain more than a separate effect in each stratum does.
         statistic = xp.minimum(statistic, xp.maximum(xp.sum(g, axis=(0, 1)), 0.0))
         statistic = xp.where(self.applies, xp.round(statistic * FIXED_POINT) / FIXED_POINT, 0.0)
@@ -95,19 +99,20 @@ class PooledTest:
         return xp.where(self.applies, both, summed)
 
 
-def pooled_cells(tables: Tables) -> tuple[Array, Array, Array]:
-    """The cells (levels, classes, tables) as floats, what the margins predict, and their part of G.
+def pooled_cells(tables: Tables) -> tuple[Array, Array, Array, Array]:
+    """What the pooled test adds up over strata, as floats (levels, classes, tables).
 
-    A table of one level or one class says nothing, and would hide how few counts the others have.
+    These are the cells, what the margins predict, the cells again if their table has only one level
+    or one class and so says nothing, and their part of G.
     """
     xp = namespace(tables.cells)
     levels, classes = (
         xp.astype(one, xp.float64) for one in (tables.level_totals, tables.class_totals)
     )
     expected = levels[:, None, :] * classes / xp.maximum(xp.sum(classes, axis=0), 1.0)
-    observed, informs = xp.astype(tables.grid(), xp.float64), xp.astype(tables.df > 0, xp.float64)
+    observed = xp.astype(tables.grid(), xp.float64)
     g = 2 * special("xlogy", observed, observed / xp.maximum(expected, 1e-300))
-    return observed * informs, expected * informs, g
+    return observed, expected, observed * xp.astype(tables.df == 0, xp.float64), g
 
 
 def _covariance(tables: Tables, totals: Array) -> Array:

@@ -90,9 +90,9 @@ class TableMethod(ClassMethod):
             scaled = sums[0, ...] / xp.take(test.scale, at)
             log_tail = chi2_log_tail(scaled, xp.broadcast_to(df, scaled.shape))
             if pooled is not None:
-                cells = xp.reshape(sums[1:, ...], (3, -1, labelings.count, *scaled.shape))
+                cells = xp.reshape(sums[1:, ...], (4, -1, labelings.count, *scaled.shape))
                 own = pooled.take(at)
-                log_tail = own.either(log_tail, own.log_tail(*(cells[at, ...] for at in range(3))))
+                log_tail = own.either(log_tail, own.log_tail(*(cells[at, ...] for at in range(4))))
             yield positions, numbers, 1 - log_tail
 
     def _of_tables(self, tables: Tables, counting: Counting, pvalues: bool) -> Scores:
