@@ -109,3 +109,10 @@ def test_a_gross_outlier_is_named():
     y = np.where(np.arange(300) == 17, 999, rng.normal(size=300))
     with pytest.warns(sf.ScreenfitWarning, match="y has a gross outlier in row 17"):
         sf.scan(rng.normal(size=(300, 4)), y)
+
+
+def test_skewed_noise_on_twenty_rows_gives_few_hits():
+    rng = np.random.default_rng(0)
+    X, Y = rng.lognormal(size=(20, 200)), rng.gamma(2, size=(20, 600))
+    assert share_with_a_hit(sf.scan(X, Y).pvalue) < 0.07
+    assert share_with_a_hit(sf.scan(X, Y, cov="classical").pvalue) > 0.12

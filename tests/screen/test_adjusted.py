@@ -162,3 +162,13 @@ def test_a_new_statistic_is_one_class(monkeypatch):
     ours, plain = (sf.screen(X, y, method=one, permutations=99) for one in ("negated", "chi2"))
     assert_allclose(ours.statistic, 1e3 / (1 + plain.statistic))
     assert (ours.perm_pvalue + plain.perm_pvalue > 1).all() and ours.perm_pvalue[:10].min() == 1
+
+
+def test_counts_whose_spread_alone_follows_a_covariate_give_no_hits():
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(10_000, 2))
+    X = rng.binomial(2, 1 / (1 + np.exp(1 - Z[:, :1] * rng.normal(size=40))))
+    variance = np.exp(Z[:, 0]) / 2
+    responses = rng.poisson(rng.gamma(1 / variance, variance, (20, 10_000)) / 2)
+    found = [sf.screen(X, y, covariates=Z, categorical_y=False).pvalue for y in responses]
+    assert np.mean(np.array(found) < 0.05) < 0.08

@@ -1,8 +1,8 @@
 """Turns y into classes for a screen, and allows for covariates by way of the null model.
 
 Binning plain residuals would let the covariates back in, through ties and unequal spread. So each
-row is ranked only among rows of about the same fitted value. Those ranks are uniform whatever the
-covariates are, and tables of their bins can be calibrated and permuted like any others.
+row is ranked only among rows of about the same fitted value and spread. Those ranks are uniform
+whatever the covariates are, so their bins can be calibrated and permuted like any classes.
 """
 
 import math
@@ -69,17 +69,21 @@ def binned_residuals(model: NullModel, y: np.ndarray, bins: int, seed: int) -> R
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(TIE_STREAM,)))
     rows, residuals = np.flatnonzero(model.used), model.residuals[model.used, 0]
     value_of, repeats = np.unique(y[rows], return_inverse=True, return_counts=True)[1:]
-    slices = _patterns(model.covariates, rows)
+    slices, noise = _patterns(model.covariates, rows), model.noise
+    scales = None if noise is None or not noise.scale_of[0] else noise.scales[1, rows]
     if slices is None:
         size = SLICE_ROWS
         if repeats.max() > TIED_SHARE * len(rows):
             size = int(np.clip(math.sqrt(len(rows)), LEAST_SLICE_ROWS, SLICE_ROWS))
         fitted = (y[rows] - y[rows].mean()) / model.lengths[0] - residuals
-        place = _ranks(np.zeros(len(rows), int), _tied(fitted), rng)
-        slices = place * max(round(len(rows) / size), 1) // len(rows)
+        keys = [fitted] if scales is None else [scales, fitted]
+        count = max(round((len(rows) / size) ** (1 / len(keys))), 1)
+        slices = np.zeros(len(rows), int)
+        for key in keys:
+            place = _ranks(slices, _tied(key), rng)
+            slices = slices * count + place * count // np.bincount(slices)[slices]
 
-    if model.noise is not None:
-        residuals = residuals / model.noise.scales[model.noise.scale_of[0], rows]
+    residuals = residuals if scales is None else residuals / scales
     alike = np.unique(slices * len(repeats) + value_of, return_inverse=True)[1]
     shared = (np.bincount(alike, residuals) / np.bincount(alike))[alike]
     percent = np.full(len(y), np.nan)

@@ -16,6 +16,7 @@ from ..linear_fit import LinearFit
 # Skewness in either direction and heavy tails are each tested at half of 1%.
 SKEWNESS_Z, KURTOSIS_Z = 2.807, 2.576
 LEAST_TESTED_ROWS = 8
+FEW_ROWS, FEW_ROWS_Z = 40, 1.96  # on fewer, that test would miss too much skewness
 SCALE_STEPS = 8
 LEAST_LOG_SCALE = -4.0
 # One residual is a gross outlier if it holds this share of the squares, and dwarfs the next.
@@ -102,7 +103,8 @@ def _critical_skewness(n: int) -> float:
         3 * (n * n + 27 * n - 70) * (n + 1) * (n + 3) / ((n - 2) * (n + 5) * (n + 7) * (n + 9))
     )
     w2 = math.sqrt(2 * (kurtosis - 1)) - 1
-    standardised = math.sinh(SKEWNESS_Z * math.sqrt(math.log(w2) / 2)) * math.sqrt(2 / (w2 - 1))
+    z = FEW_ROWS_Z if n < FEW_ROWS else SKEWNESS_Z
+    standardised = math.sinh(z * math.sqrt(math.log(w2) / 2)) * math.sqrt(2 / (w2 - 1))
     return standardised * math.sqrt(6 * (n - 2) / ((n + 1) * (n + 3)))
 
 
