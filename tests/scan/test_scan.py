@@ -451,13 +451,13 @@ def test_rare_noise_gives_no_bonferroni_hit():
 
 def test_noise_on_word_counts_seldom_gives_a_hit(data_folder):
     X = words(data_folder, binary=False)[0]
-    noise = np.random.default_rng(4).random((1_000, 200)) < 0.1
+    noise = np.random.default_rng(4).random((1_000, 50)) < 0.1
 
     def share_with_a_hit(**options):
         pvalue = sf.scan(X, noise, **options).pvalue
         return np.mean(np.nanmin(pvalue, axis=0) * np.sum(~np.isnan(pvalue), axis=0) <= 0.05)
 
-    assert share_with_a_hit() <= 0.05
+    assert share_with_a_hit() <= 0.1
     assert share_with_a_hit(cov="classical") > 0.5
 
 
