@@ -61,7 +61,7 @@ def tall():
     report = pds.lin_reg_report(*frame.columns[:-1], target="y", add_bias=True)
     peer, table = timed(lambda: frame.select(report.alias("report")).unnest("report"))
     check(found[:2], [np.roll(table[name].to_numpy(), 1) for name in ("beta", "std_err")])
-    yield Comparison(work, "polars-ds `lin_reg_report`", seconds, peer, 3)
+    yield Comparison(work, "polars-ds `lin_reg_report`", seconds, peer, 5)
     peer, expected = timed_once(lambda: from_statsmodels(sm.OLS(y, with_ones(X))))
     check(found, expected)
     yield Comparison(work, "statsmodels", seconds, peer, 20)
@@ -82,7 +82,7 @@ def responses():
     work, X, y = sample("responses")
     (seconds, found), (peer, expected) = timed(lambda: ours(X, y)), timed(by_nilearn)
     check(found, expected)
-    yield Comparison(work, "nilearn `OLSModel`", seconds, peer, 2.5)
+    yield Comparison(work, "nilearn `OLSModel`", seconds, peer, 4.5)
 
 
 def batch():
@@ -100,7 +100,7 @@ def batch():
     work, X, y = sample("batch")
     (seconds, found), (peer, expected) = timed(lambda: ours(X, y)), timed(by_hand)
     check(found, expected)
-    yield Comparison(work, "stacked NumPy by hand", seconds, peer, 2)
+    yield Comparison(work, "stacked NumPy by hand", seconds, peer, 3)
     peer, expected = timed(in_a_loop, 0.5)
     check([one[:2_000] for one in found], np.swapaxes(expected, 0, 1))
     yield Comparison(work, "statsmodels loop (2,000 fits, scaled up)", seconds, 50 * peer, 100)
@@ -245,7 +245,7 @@ def groups():
     peer, expected = timed(lambda: frame.groupby("g").apply(least_squares))
     check(found[:1], [np.stack(expected)])
     work = "ols by: 20,000 groups of 20 to 180 rows x 5"
-    yield Comparison(work, "pandas `groupby` of `lstsq` (no errors)", seconds, peer, 5)
+    yield Comparison(work, "pandas `groupby` of `lstsq` (no errors)", seconds, peer, 7)
 
 
 def robust():

@@ -152,7 +152,7 @@ def permutations():
     theirs, tables = plink_model(X, y, timed_once, "gen", "mperm=1000")
     assert np.mean(abs(result.perm_pvalue - tables[".mperm"].EMP1)) < 0.02  # Monte Carlo error
     peer_name = "PLINK 1.9 `--model gen mperm=1000`"
-    yield Comparison("permutations: dense, 1,000 of them", peer_name, ours, theirs, 4)
+    yield Comparison("permutations: dense, 1,000 of them", peer_name, ours, theirs, 5)
 
 
 CASES = {
