@@ -46,7 +46,7 @@ def chi2_log_tail(statistic: Array, df: Array, most: float = math.inf) -> Array:
     return log_tail
 
 
-@fusable("special", when=lambda tvalue, df: is_large(tvalue.size, 1 << 16))
+@fusable("special", when=lambda tvalue, df: is_large(tvalue.size, 1 << 14))
 def t_tail(tvalue: Array, df: Array | float) -> tuple[Array, Array]:
     """The two-sided p-value of t and its natural log. NaN in either argument gives NaN.
 
