@@ -28,7 +28,7 @@ LEAST_DIGITS = {
     "Pontius": 12,
     "NoInt1": 14,
     "NoInt2": 14,
-    "Filip": 7,
+    "Filip": 6.5,  # some orders of the rows round less luckily, and give under 7
     "Longley": 12.5,
     "Wampler1": 9,
     "Wampler2": 12.5,

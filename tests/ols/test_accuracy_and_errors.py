@@ -22,7 +22,8 @@ Status = sf.FitStatus
 @pytest.mark.parametrize("name", LEAST_DIGITS)
 def test_nist(backend, kernels, data_folder, name):
     X, y, intercept, (coef, stderr, sigma) = nist(data_folder, name)
-    orders = np.argsort(np.random.default_rng(0).random((4, len(y))), axis=1)
+    count = 40 if name == "Filip" else 4
+    orders = np.argsort(np.random.default_rng(0).random((count, len(y))), axis=1)
     for rows in (slice(None), orders[0], orders):
         fit = sf.ols(backend(X[rows]), backend(y[rows]), intercept=intercept)
         assert digits(backend.host(fit.coef), coef) >= LEAST_DIGITS[name]

@@ -103,7 +103,7 @@ def test_dependent_columns_are_aliased_and_named(backend, form):
 def test_filip_keeps_every_term(backend, form, data_folder):
     X, y, _, (coef, *_) = nist(data_folder, "Filip")
     with pytest.warns(sf.ScreenfitWarning, match="Nearly dependent"):
-        assert digits(form.get(form.fit(X, y).coef), coef) >= LEAST_DIGITS["Filip"] - 0.5
+        assert digits(form.get(form.fit(X, y).coef), coef) >= LEAST_DIGITS["Filip"]
 
 
 def test_narrow_types_equal_their_float64_values(backend, form):
