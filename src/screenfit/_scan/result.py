@@ -274,10 +274,7 @@ class ScanHits(_Tests):
         "bh" is an upper bound: the tests that were not kept could only lower it.
         """
         check_choice("method", method, ["bh", "bonferroni"])
-        device = device_of(self.pvalue)
-        with device.activate():
-            share = max(len(self), 1) / max(self.n_tests, 1)
-            return device.xp.minimum(adjust(self.pvalue, method) / share, 1.0)
+        return adjust(self.pvalue, method, tests=self.n_tests)
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each hit. A logistic model adds odds ratios and 95% intervals."""

@@ -31,6 +31,7 @@ from .._linear import (
     plain_problem,
 )
 from .._ols import LogitResult, OLSResult, new_design
+from .._report import names_at
 from .filling import Filling
 from .selection import Selection
 from .terms import Terms
@@ -151,7 +152,7 @@ def _layout(source: Source, selection: Selection) -> Layout:
         names = [f"covariate{at}" for at in range(len(names))]
         grouped = [plain_term(name, at, 1) for at, name in enumerate(names)]
     for at, position in enumerate(selection.features):
-        name = f"x{position}" if source.names is None else str(source.names[position])
+        name = str(names_at(source.names, np.array([position]))[0])
         own, part = terms.take(terms.feature == at), _part_of(source, position)
         grouped.append(plain_term(name, len(names), len(own.low)))
         if np.isnan(own.low[0]):
