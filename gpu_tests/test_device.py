@@ -66,7 +66,7 @@ def test_a_capped_pool_gives_the_same_answer(cupy, genotypes, call):
 def test_work_queued_on_the_callers_stream_is_waited_for(cupy, genotypes, limit_work_space, call):
     X, y = genotypes[0][:, :8000], genotypes[1]
     expected = CALLS[call](X, y, device="cpu")
-    limit_work_space(32 << 20)
+    limit_work_space(32 << 20, divides=False)  # some calls then take several blocks
     with cupy.cuda.Stream(non_blocking=True) as stream:
         ready, busy = cupy.asarray(X), cupy.ones((8192, 8192))
         CALLS[call](ready, y)  # compiling would give the stream time to drain

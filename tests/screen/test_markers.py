@@ -130,3 +130,22 @@ def test_bad_input_is_named():
         sf.markers(X, np.zeros((300, 2)))
     with pytest.raises(ValueError, match="top must be"):
         sf.markers(X, y, top=0)
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2, 4, 5, 7, 8, 10, 13, 14, 17, 21], range(-1, 12)])
+def test_numbered_clusters_are_classes_whatever_their_numbers(labels):
+    y = np.repeat(labels, 30)
+    X = np.random.default_rng(0).poisson(1, (len(y), 40))
+    X[:, : len(labels)] += 4 * (y[:, None] == np.array(labels))
+    table = sf.markers(X, y, top=1).to_frame()
+    assert table["class"].tolist() == list(labels)
+    assert table.position.tolist() == list(range(len(labels)))
+
+
+def test_without_a_top_every_higher_feature_is_kept():
+    rng = np.random.default_rng(0)
+    X, y = rng.integers(0, 2, (90, 50)), np.arange(90) % 3
+    table = sf.markers(X, y, top=None).to_frame()
+    for label, own in table.groupby("class"):
+        higher = X[y == label].mean(axis=0) > X[y != label].mean(axis=0)
+        assert sorted(own.position) == np.flatnonzero(higher).tolist()

@@ -27,13 +27,8 @@ def assert_walks(found, squared, most, limit):
 @pytest.mark.parametrize("most", [3, 20, 100])
 @pytest.mark.parametrize(
     ("container", "limits"),
-    [
-        (np.asarray, {}),
-        (np.asarray, {"RUN_ROWS": 70}),
-        (np.asarray, {"HELD_BYTES": 40_000}),
-        (sparse.csr_array, {}),
-    ],
-    ids=["held", "tall", "partly held", "sparse"],
+    [(np.asarray, {}), (np.asarray, {"ROWS_AT_ONCE": 70}), (sparse.csr_array, {})],
+    ids=["dense", "tall", "sparse"],
 )
 def test_pruning_matches_a_loop(backend, monkeypatch, container, limits, most):
     monkeypatch.setattr(prune, "BATCH", 16)

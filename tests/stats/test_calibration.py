@@ -384,7 +384,7 @@ def test_a_pvalue_depends_on_its_table_alone(
     )
     limit_work_space(200_000)
     monkeypatch.setattr(thin_memo, "MEMO_BYTES", 10_000)
-    monkeypatch.setattr(thin, "BATCH_MARGINS", 3)
+    monkeypatch.setattr(thin.nulls, "BATCH_MARGINS", 3)
     assert_array_equal(log_pvalue(X, y, n_jobs=2), whole)
 
 

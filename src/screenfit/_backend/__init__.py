@@ -54,6 +54,8 @@ from .linalg import (
     triangularize,
 )
 from .ops import (
+    GAP_CLASSES,
+    GAP_UNITS,
     all_true,
     any_true,
     argsort_rows,

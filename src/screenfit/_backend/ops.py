@@ -10,6 +10,9 @@ import numpy as np
 from .devices import CPU, TRACED, Array, device_of, namespace, to_host
 from .dispatch import EVERY_AXIS, LOOKUP, fusable, fused
 
+# A gap between distribution functions is counted in these units, and shares an int64 with a class.
+GAP_UNITS, GAP_CLASSES = 2.0**44, 1 << 18
+
 
 def native(function: Callable[..., Any], *arrays: Array) -> Any:
     """`function(module, *arrays)` with NumPy or CuPy. Other libraries' arrays go through NumPy."""

@@ -94,7 +94,6 @@ def _has_many(values: Array, *_: Any) -> bool:
     return is_large(values.size, 1 << 18)
 
 
-@fusable("sorted", when=_has_many)
 @fused(EVERY_AXIS, values=LOOKUP)
 def values_at(values: Array, ordered: OrderedColumns, position: Array) -> Array:
     xp, zeros, negatives = namespace(position), ordered.zeros, ordered.negatives

@@ -1,5 +1,6 @@
 """Scores every feature against y, ranks them and keeps the best."""
 
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -7,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import CPU, Array, namespace, to_host
-from .._blocks import Scheduler
 from .._data import (
-    Source,
     check_choice,
     check_count,
     check_flag,
@@ -22,21 +21,13 @@ from .._data import (
     read_vector,
     warn,
 )
-from .job import RESULT_BYTES, ScreenJob, check_feature_room, make_reading, make_scheduler
+from .job import RESULT_BYTES, ScreenJob, make_reading, make_scheduler
 from .methods import METHODS
-from .prune import NO_PROXY, Pruner
-from .result import ScreenHits, ScreenResult, Setting
-from .scores import AllScores, Findings, Kept
-from .select import (
-    KEY_TIE,
-    RULE_CORRECTIONS,
-    BestScores,
-    candidates,
-    check_keep,
-    describe_rule,
-    rank,
-    rank_key,
-)
+from .prune import NO_PROXY, prune_candidates
+from .result import ScreenHits, ScreenResult
+from .scores import KEY_TIE, AllScores, BestScores, Findings, Kept, rank_key
+from .select import RULE_CORRECTIONS, candidates, check_keep, describe_rule, rank
+from .target import RowData
 
 MAX_PERMUTATIONS = 10_000_000
 MOSTLY_TIED = 0.5  # of the selected features
@@ -163,21 +154,21 @@ def screen(
     given = None if covariates is None else read_features(covariates, "covariates")
     check_rows(X=features, y=response, strata=groups, covariates=given)
     scheduler = make_scheduler(features, device, n_jobs, progress)
-    holds_all = permutations > 0
-    _check_size(features, scheduler, top, holds_all)
-    reading = make_reading(features, bins, categorical, missing)
-    job = ScreenJob(features, reading, scheduler, *options)
+    job = ScreenJob(
+        features, make_reading(features, bins, categorical, missing), scheduler, *options
+    )
+    _check_size(job, top)
     chosen.check_source(job)
     rank_by = rank_by or chosen.rank_by
 
     with scheduler.activate():
-        score = partial(chosen.screen, job, response, groups, given)
+        score = partial(chosen.screen, job, RowData(response, groups, given))
         every = AllScores(features.shape[1], scheduler.device)
         if top is None:
             found = score(every)
         else:
             best = BestScores(features.shape[1], scheduler.device, top, rank_by)
-            found = best.narrow(score(every)) if holds_all else score(best)
+            found = best.narrow(score(every)) if permutations else score(best)
             found = found._replace(kept=best.kept(alpha))
         scores, rows = found.scores, int(found.used.sum())
         ranking = rank(scores, rank_by)
@@ -187,22 +178,9 @@ def screen(
             _warn_of_ties(rank_key(scores, rank_by), admitted, most)
         proxy = None
         if prune is not None:
-            selected, proxy = _prune(features, found, to_host(admitted), most, prune, scheduler)
-        setting = Setting(
-            features.shape[0], rows, found.notes, found.class_labels, features.names, features.loci
-        )
-        setting = setting._replace(rule=describe_rule(keep, alpha))
-        result = ScreenResult.assemble(
-            features.home,
-            found,
-            ranking,
-            selected,
-            proxy,
-            method=method,
-            rank_by=rank_by,
-            device=scheduler.device.name,
-            _setting=setting,
-        )
+            selected, proxy = _prune(job, found, to_host(admitted), most, prune)
+        result = ScreenResult.assemble(job, found, chosen, rank_by, ranking, selected, proxy)
+        result = replace(result, _rule=describe_rule(keep, alpha))
         if found.kept is None:
             return result
         _warn_of_dropped(found, found.kept, keep, admitted.shape[0], selected.shape[0], most)
@@ -210,24 +188,15 @@ def screen(
 
 
 def _prune(
-    features: Source,
-    found: Findings,
-    admitted: np.ndarray,
-    most: int,
-    limit: float,
-    scheduler: Scheduler,
+    job: ScreenJob, found: Findings, admitted: np.ndarray, most: int, limit: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The features selected and the proxies, all numbered as in `found`."""
     n_levels = to_host(found.scores.n_levels)
-    if found.kept is None:
-        return Pruner(features, found.used, n_levels, scheduler).walk(admitted, most, limit)
-    positions, levels = found.kept.positions, np.zeros(features.shape[1], np.int32)
-    levels[positions] = n_levels
-    pruner = Pruner(features, found.used, levels, scheduler)
-    selected, proxy = pruner.walk(positions[admitted], most, limit)
-    entry = {at: number for number, at in enumerate(positions.tolist())} | {NO_PROXY: NO_PROXY}
-    renumber = np.vectorize(entry.get, [np.int64])
-    return renumber(selected), renumber(proxy[positions])
+    columns = admitted if found.kept is None else found.kept.positions[admitted]
+    kept, stand_in = prune_candidates(job, found.used, columns, n_levels[admitted], most, limit)
+    proxy = np.full(len(n_levels), NO_PROXY)
+    proxy[admitted] = np.append(admitted, NO_PROXY)[stand_in]  # -1 is the last
+    return admitted[kept], proxy
 
 
 def _check_top(top: Any, keep: Any) -> int:
@@ -240,17 +209,16 @@ def _check_top(top: Any, keep: Any) -> int:
     return top
 
 
-def _check_size(features: Source, scheduler: Scheduler, top: int | None, holds_all: bool) -> None:
-    width = features.shape[1]
-    if top is not None and not holds_all:
+def _check_size(job: ScreenJob, top: int | None) -> None:
+    width, remedy = job.source.shape[1], "Pass top=100_000, say, to keep only the best."
+    if job.permutations:
+        job.check_room(f"{remedy} That saves memory only without permutations.")
+    elif top is None:
+        job.check_room(remedy)
+    else:
         what = f"The p-values of {width:,} features, with the results of the best {top:,},"
         needed = 8 * width + 3 * RESULT_BYTES * min(top, width)
         check_room(what, needed, CPU, "Lower top, or screen the columns in portions.")
-        return
-    remedy = "Pass top=100_000, say, to keep only the best."
-    if holds_all:
-        remedy += " That saves memory only without permutations."
-    check_feature_room(features, scheduler, RESULT_BYTES, remedy)
 
 
 def _warn_of_ties(keys: Array, admitted: Array, most: int) -> None:

@@ -12,9 +12,7 @@ from .._backend import CPU, Array, Device, to_host
 from .._blocks import Outcome
 from .._data import (
     Block,
-    Part,
     Source,
-    check_flag,
     check_room,
     check_rows,
     interval_labels,
@@ -24,8 +22,9 @@ from .._data import (
     read_response,
 )
 from .._report import SHOWN_ROWS, Result, Table, as_objects, plural
-from .job import ScreenJob, make_reading, make_scheduler, make_target
+from .job import ScreenJob, make_reading, make_scheduler
 from .tabulate import CountedColumns, Tabulator
+from .target import make_target
 
 CELL_BYTES = 96  # at the peak; a feature has at least one cell for each class
 
@@ -174,25 +173,24 @@ def count_tables(
     [[1, 1], [1, 2]]
     """
     features = read_predictors(X, missing_value, names, categorical)
-    vector = read_outcomes(y, categorical_y).vector()
-    check_rows(X=features, y=vector)
+    outcomes = read_outcomes(y, categorical_y)
+    check_rows(X=features, y=outcomes)
     scheduler = make_scheduler(features, device, n_jobs, progress)
-    as_classes = None if categorical_y is None else check_flag("categorical_y", categorical_y)
-    response = read_response(vector, bins, as_classes)
+    job = ScreenJob(features, make_reading(features, bins, categorical, missing), scheduler)
+    response = read_response(outcomes.vector(), bins, outcomes.declared)
     check_room(
         f"The tables of {features.shape[1]:,} features",
         CELL_BYTES * len(response.labels) * features.shape[1],
         CPU,
         "Find the features of interest with screen(X, y, top=...), and count only their columns.",
     )
-    job = ScreenJob(features, make_reading(features, bins, categorical, missing), scheduler)
     tabulator = Tabulator(job, make_target(response, None).classes(scheduler.device))
     found: list[_Cells] = []
     binned = np.zeros(features.shape[1], bool)
 
     def work(block: Block) -> Iterator[Outcome]:
         for group in tabulator.count(block):
-            yield group.positions, to_host(group.levels.binned), _occurring_cells(block.part, group)
+            yield group.positions, to_host(group.levels.binned), _occurring_cells(group)
 
     def collect(positions: np.ndarray, were_binned: np.ndarray, cells: _Cells) -> None:
         binned[positions] = were_binned
@@ -212,25 +210,27 @@ def count_tables(
     )
 
 
-def _occurring_cells(part: Part, group: CountedColumns) -> _Cells:
+def _occurring_cells(group: CountedColumns) -> _Cells:
     tables = group.tables()
     counts = to_host(tables.cells).T
     column, cell = np.nonzero(counts)
     keys = cell if tables.keys is None else to_host(tables.keys)[cell, column]
     level, class_code = np.divmod(keys, group.classes.count)
-    labels = _level_labels(part, group)
-    if group.missing_is_level and group.missing_slots:
+    labels = _level_labels(group)
+    if group.missing_levels:
         labels = np.hstack([np.full((len(labels), 1), None), labels])
     if len(labels) > 1:
         level += column * labels.shape[1]
     return _Cells(group.positions[column], level, class_code, counts[column, cell], labels.ravel())
 
 
-def _level_labels(part: Part, group: CountedColumns) -> np.ndarray:
+def _level_labels(group: CountedColumns) -> np.ndarray:
     """(columns, levels) objects, or one row for all columns."""
     low, high = (to_host(edge).T for edge in (group.levels.lowest, group.levels.highest))
     counts = 1 + np.count_nonzero(high[:, 1:] > high[:, :-1], axis=1)
-    lowest, highest = (label_values(part, np.where(one == one, one, 0)) for one in (low, high))
+    lowest, highest = (
+        label_values(group.part, np.where(one == one, one, 0)) for one in (low, high)
+    )
     labels = as_objects(lowest)
     for column in np.flatnonzero(to_host(group.levels.binned)):
         used = column, slice(counts[column])

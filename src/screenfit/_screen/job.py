@@ -1,25 +1,13 @@
-"""What a screen is asked to do: its input, its options and the classes to count against."""
+"""What a screen is asked to do: X, how its columns become levels, and where the work runs."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .._backend import Device, choose_device
+from .._backend import choose_device
 from .._blocks import Scheduler
-from .._data import (
-    MISSING_CODE,
-    Classes,
-    Reading,
-    Response,
-    Source,
-    Vector,
-    check_choice,
-    check_count,
-    check_flag,
-    check_room,
-    some,
-)
+from .._data import Reading, Source, check_choice, check_count, check_flag, check_room
 
 MAX_ROWS = 2**31 - 1
 MAX_BINS = 256
@@ -40,6 +28,13 @@ class ScreenJob:
     permutations: int = 0
     seed: int = 0
 
+    def check_room(self, remedy: str, copies: int = 1) -> None:
+        """Refuse the job if so many copies of the results for every feature cannot be held."""
+        width = self.source.shape[1]
+        what, size = f"The results for {width:,} features", copies * RESULT_BYTES * width
+        for device in (self.source.home, self.scheduler.device):
+            check_room(what, size, device, remedy)
+
 
 def make_scheduler(source: Source, device: Any, n_jobs: Any, progress: Any) -> Scheduler:
     """Check the arguments that say where and how a screen runs."""
@@ -55,13 +50,6 @@ def make_scheduler(source: Source, device: Any, n_jobs: Any, progress: Any) -> S
     return scheduler
 
 
-def check_feature_room(source: Source, scheduler: Scheduler, each: int, remedy: str) -> None:
-    """Refuse results of `each` bytes for a feature, if they cannot be held."""
-    width = source.shape[1]
-    for device in {one.name: one for one in (source.home, scheduler.device)}.values():
-        check_room(f"The results for {width:,} features", each * width, device, remedy)
-
-
 def make_reading(source: Source, bins: Any, categorical: Any, missing: Any) -> Reading:
     """Check the arguments that say how columns become levels."""
     check_choice("missing", missing, ("omit", "level"))
@@ -70,48 +58,9 @@ def make_reading(source: Source, bins: Any, categorical: Any, missing: Any) -> R
             f"bins must be at most {MAX_BINS}; got {bins}. To make every distinct value a level, "
             "pass categorical=True."
         )
-    as_levels = np.zeros(source.shape[1], bool)
     for_all = isinstance(categorical, bool | np.bool_)
-    if categorical is not None:
-        as_levels[slice(None) if for_all else source.find("categorical", categorical)] = (
-            categorical if for_all else True
-        )
-    return Reading(int(bins), as_levels, bool(categorical) if for_all else True, missing == "level")
-
-
-@dataclass(frozen=True)
-class Target:
-    """The classes to count against. With strata, each stratum has its own copy of the classes."""
-
-    response: Response
-    strata: np.ndarray | None = None  # each row's stratum
-    n_strata: int = 1
-
-    def classes(self, device: Device) -> Classes:
-        """Each stratum's classes are numbered after those of the one before."""
-        codes, size = self.response.codes, len(self.response.labels)
-        if self.strata is not None:
-            known = (codes != MISSING_CODE) & (self.strata != MISSING_CODE)
-            codes = np.where(known, self.strata.astype(np.int64) * size + codes, MISSING_CODE)
-        return Classes(codes, size * self.n_strata, device)
-
-
-def make_target(response: Response, strata: Vector | None) -> Target:
-    """Refuse a y that does not vary, overall or within any stratum."""
-    if len(response.labels) < 2:
-        held = f"only the value {some(response.labels)}" if len(response.labels) else "no values"
-        raise ValueError(
-            f"y has {held} on the rows in use, so no feature can be related to it. It needs at "
-            "least two classes or values; check how the rows were chosen."
-        )
-    if strata is None:
-        return Target(response)
-    codes, labels = strata.groups()
-    counted = (codes != MISSING_CODE) & (response.codes != MISSING_CODE)
-    pairs = np.unique(codes[counted] * len(response.labels) + response.codes[counted])
-    if len(pairs) == len(np.unique(codes[counted])):
-        raise ValueError(
-            f"y does not vary within any of the {len(labels):,} strata, so nothing can be tested. "
-            "strata must name groups such as batches or sites, each with several classes."
-        )
-    return Target(response, codes, len(labels))
+    as_levels = np.broadcast_to(for_all and categorical, source.shape[1])
+    if not (for_all or categorical is None):
+        as_levels = as_levels.copy()
+        as_levels[source.find("categorical", categorical)] = True
+    return Reading(int(bins), as_levels, not for_all or bool(categorical), missing == "level")

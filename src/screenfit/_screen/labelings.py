@@ -33,7 +33,6 @@ class Product(NamedTuple):
 
 
 def under_labelings(
-    tabulator: Tabulator,
     group: CountedColumns,
     labelings: Labelings,
     of_tables: Callable[[Tables], Array],
@@ -44,6 +43,7 @@ def under_labelings(
     The values may have leading axes. `of_product` may give the same values, as (labelings,
     columns), without building the tables.
     """
+    tabulator = group.tabulator
     strata = 1 if labelings.holds_out_last else tabulator.strata
     labelings = on_rows_of(group.classes, labelings, tabulator)
     counted = _ready_for_product(group, labelings.count)

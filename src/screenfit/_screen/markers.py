@@ -28,16 +28,18 @@ from .._data import (
     tiles,
 )
 from .._report import Result, Table, all_names, as_objects, format_pvalues, names_at, plural
-from .._stats import Calibration, Tables, adjust
-from .job import ScreenJob, make_reading, make_scheduler, make_target
+from .._stats import Tables, adjust
+from .job import ScreenJob, make_reading, make_scheduler
 from .result import Setting
 from .tabulate import Tabulator
+from .target import make_target
 
 if TYPE_CHECKING:
     import pandas as pd
 
 CELL_BYTES = 100  # of work space for each count, which here takes part in a test of its own
 TEST_BYTES = 48  # for each p-value, while all are adjusted
+MARKER_BYTES = 200  # for each marker that is kept
 MEASURES = ("mean_in", "mean_out", "nonzero_in", "nonzero_out")
 KEPT = ("log_pvalue", "feature", "statistic", "df", *MEASURES)  # for each marker
 SHOWN_CLASSES, SHOWN_MARKERS = 30, 5
@@ -112,20 +114,17 @@ class MarkerHits(Result):
             "pvalue": format_pvalues(log_pvalue[at[0]] if len(at) else np.nan for at in own),
             "best": [", ".join(map(str, names)) for names in best],
         }
-        header = [f"{plural(setting.rows_used, 'row')}, on {self.device}", *setting.notes]
-        if lost := setting.rows - setting.rows_used:
-            header.append(f"{plural(lost, 'row')} left out for a missing y")
         footer = "Significant is at a false discovery rate of 0.05. to_frame() has every marker."
         title = f"Markers of {plural(len(self.classes), 'class')}"
         title += f" among {plural(self.n_features, 'feature')}"
-        return Table(title, header, columns, [footer])
+        return Table(title, setting.header(f"on {self.device}"), columns, [footer])
 
 
 def markers(
     X: Any,
     y: Any,
     *,
-    top: int = 20,
+    top: int | None = 20,
     bins: int = 4,
     categorical_y: bool | None = None,
     missing_value: Any = None,
@@ -144,9 +143,11 @@ def markers(
     ----------
     X : dense or sparse matrix, data frame or AnnData object of numbers, of shape (n, p)
     y : (n,) classes, or (n, m) labels
-        Each column of a multi-label y has two values, of which the later marks its class.
-    top : int
-        The most markers for each class. They are kept whether or not they are significant.
+        Whole numbers are always classes. Each column of a multi-label y has two values, of which
+        the later marks its class.
+    top : int or None
+        The most markers for each class. They are kept whether or not they are significant. None
+        keeps every feature that is higher in a class.
     bins, categorical_y, missing_value, names, device, n_jobs, progress
         As in `screen`. Missing values are left out feature by feature.
 
@@ -163,7 +164,7 @@ def markers(
     >>> sf.markers(X, y, top=1).to_frame()[["class", "feature"]].values.tolist()
     [['B', 'x7'], ['NK', 'x8'], ['T', 'x9']]
     """
-    top = check_count("top", top, 1)
+    top = None if top is None else check_count("top", top, 1)
     source = read_predictors(X, missing_value, names, numeric=True)
     outcomes = read_outcomes(y, categorical_y)
     check_rows(X=source, y=outcomes)
@@ -172,7 +173,8 @@ def markers(
     labels, responses = classes_or_labels(outcomes, job.reading.bins)
     width, is_one = source.shape[1], outcomes.shape[1] == 1
     what = f"The p-values of {width:,} features in {len(labels):,} classes"
-    check_room(what, TEST_BYTES * width * len(labels), CPU, "Merge classes, or pass fewer columns.")
+    size = len(labels) * (TEST_BYTES * width + MARKER_BYTES * min(top or width, width))
+    check_room(what, size, CPU, "Merge classes, or pass fewer columns.")
 
     every, best = Concat((len(labels), width), CPU), [TopK(top) for _ in labels]
     used = np.zeros(source.shape[0], bool)
@@ -185,10 +187,9 @@ def markers(
     with scheduler.device.activate():
         for column, response in enumerate(responses):
             classes = make_target(response, None).classes(scheduler.device)
-            calibration = Calibration(classes.rows, scheduler.device, True)
             numbers = np.arange(len(labels)) if is_one else np.array([column])
             tabulator = Tabulator(job, classes, cell_bytes=CELL_BYTES)
-            tabulator.map(_AgainstTheRest(tabulator, calibration, numbers, best), collect)
+            tabulator.map(_AgainstTheRest(tabulator, numbers, best), collect)
             used |= response.codes != MISSING_CODE
         kept = [one.best() for one in best]
         arrays = dict(zip(KEPT, map(np.concatenate, zip(*kept, strict=True)), strict=True))
@@ -202,7 +203,7 @@ def markers(
         n_features=width,
         n_tests=int(np.count_nonzero(~np.isnan(every.arrays[0]))),
         device=scheduler.device.name,
-        _setting=Setting(source.shape[0], int(used.sum()), (note,), labels, source.names),
+        _setting=Setting.of(source, int(used.sum()), [note], labels),
     )
 
 
@@ -212,7 +213,11 @@ def classes_or_labels(y: Outcomes, bins: int) -> tuple[np.ndarray, Iterator[Resp
     A column that does not vary, as a rare label may not in a fold, is left out.
     """
     if y.shape[1] == 1:
-        response = make_target(read_response(y.vector(), bins, y.declared), None).response
+        vector, declared, distinct = y.vector(), y.declared, y.groups()[1]
+        # Clusters are often numbered with some numbers unused, or with -1 for noise.
+        if declared is None and distinct.dtype.kind in "iuf" and np.all(distinct % 1 == 0):
+            declared = True
+        response = make_target(read_response(vector, bins, declared), None).response
         return response.labels, iter([response])
     values = [y.groups(column)[1] for column in range(y.shape[1])]
     for column, own in enumerate(values):
@@ -236,7 +241,6 @@ class _AgainstTheRest:
     """The work on one block. It tests the last classes, which have `numbers` in the result."""
 
     tabulator: Tabulator
-    calibration: Calibration
     numbers: np.ndarray
     best: list[TopK]  # of each class so far, which is only read here
 
@@ -272,11 +276,10 @@ class _AgainstTheRest:
         inside = counts[:, -count:, :]
         outside = xp.sum(counts, axis=1, dtype=counts.dtype, keepdims=True) - inside
         grid = xp.reshape(xp.stack([inside, outside], axis=1), (counts.shape[0], 2, -1))
-        test = self.calibration.test(Tables.of_grid(grid, None))
+        test = self.tabulator.calibration.test(Tables.of_grid(grid, None))
         log_pvalue = xp.where(test.df > 0, test.log_pvalue, xp.nan)
-        below = xp.cumulative_sum(
-            outside, axis=0, dtype=xp.int64
-        )  # these are Mann-Whitney's counts
+        # The mean rank is higher inside if Mann-Whitney's U is above its mean.
+        below = xp.cumulative_sum(outside, axis=0, dtype=xp.int64)
         is_higher = xp.sum(inside * (2 * below - outside - below[-1, ...]), axis=0) > 0
         fields = test.statistic, test.df, log_pvalue, is_higher
         return [to_host(one).reshape(count, -1) for one in fields]

@@ -1,5 +1,6 @@
 """The results of `screen`: of every feature, or of the best ones alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, Device, device_of, read_only, to_host
-from .._data import NO_LOCI, Loci, check_choice, match_columns, take_columns
+from .._data import Loci, Source, check_choice, match_columns, take_columns
 from .._report import (
     SHOWN_ROWS,
     Result,
@@ -19,6 +20,7 @@ from .._report import (
     plural,
 )
 from .._stats import CORRECTIONS, adjust
+from .job import ScreenJob
 from .methods import METHODS
 from .methods.method import Method
 from .prune import NO_PROXY
@@ -31,16 +33,26 @@ RANKED_BY = {"score": "score", "tail": "strength of evidence (the chi-square tai
 
 
 class Setting(NamedTuple):
-    """What the result knows of its input."""
+    """What the result of a screen, of markers or of pairs knows of its input."""
 
     rows: int
     rows_used: int
-    notes: tuple[str, ...]
+    notes: tuple[str, ...]  # how the input was read
     class_labels: np.ndarray
     names: np.ndarray | None
-    loci: Loci = NO_LOCI
+    loci: Loci
     cut: int | None = None  # the columns cut into intervals, if the result lacks some columns
-    rule: str = ""  # a sentence on how the selected features were chosen
+
+    @classmethod
+    def of(cls, X: Source, rows_used: int, notes: Sequence[str], labels: np.ndarray) -> "Setting":
+        return cls(X.shape[0], rows_used, tuple(notes), labels, X.names, X.loci)
+
+    def header(self, how: str, missing: str = "y") -> list[str]:
+        """The lines under a printed result's title. `missing` is what a row may have lacked."""
+        lines = [f"{plural(self.rows_used, 'row')}, {how}", "; ".join(self.notes)]
+        if lost := self.rows - self.rows_used:
+            lines.append(f"{plural(lost, 'row')} left out for a missing {missing}")
+        return lines
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,25 +96,34 @@ class ScreenResult(Result):
     _testable: Array
     _max_t: Array | None
     _setting: Setting
+    _rule: str = ""  # a sentence on how the selected features were chosen
 
     @classmethod
     def assemble(
-        cls, home: Device, found: Findings, ranking: Array, selected: Array, proxy: Any, **rest: Any
+        cls,
+        job: ScreenJob,
+        found: Findings,
+        method: Method,
+        rank_by: str,
+        ranking: Array,
+        selected: Array,
+        proxy: np.ndarray | None,
     ) -> "ScreenResult":
-        scores = found.scores
+        scores, home = found.scores, job.source.home
         perm_pvalue, max_t = found.shuffled or (None, None)
-        arrays = {name: getattr(scores, name) for name in PER_FEATURE if name != "pvalue"} | {
-            "pvalue": device_of(ranking).xp.exp(scores.log_pvalue),
-            "perm_pvalue": perm_pvalue,
-            "ranking": ranking,
-            "selected": selected,
-            "proxy": proxy,
-            "_enriched": scores.enriched,
-            "_testable": scores.testable,
-            "_max_t": max_t,
-        }
-        rest |= {name: one if one is None else home.put(one) for name, one in arrays.items()}
-        return cls(**rest)
+        arrays = scores._asdict() | {"pvalue": device_of(ranking).xp.exp(scores.log_pvalue)}
+        arrays = {name: arrays[name] for name in PER_FEATURE}
+        arrays |= {"ranking": ranking, "selected": selected, "proxy": proxy, "_max_t": max_t}
+        arrays |= {"perm_pvalue": perm_pvalue, "_enriched": scores.enriched}
+        arrays |= {"_testable": scores.testable}
+        arrays = {name: one if one is None else home.put(one) for name, one in arrays.items()}
+        return cls(
+            **arrays,
+            method=method.name,
+            rank_by=rank_by,
+            device=job.scheduler.device.name,
+            _setting=Setting.of(job.source, int(found.used.sum()), found.notes, found.class_labels),
+        )
 
     @cached_property
     def names(self) -> np.ndarray:
@@ -183,9 +204,6 @@ class ScreenResult(Result):
                 "Call screen with permutations=999."
             )
 
-    def _names_at(self, positions: np.ndarray) -> np.ndarray:
-        return names_at(self._setting.names, positions)
-
     def _classes_of(self, numbers: np.ndarray) -> np.ndarray:
         return np.append(as_objects(self._setting.class_labels), [None])[numbers]  # NO_CLASS is -1
 
@@ -206,7 +224,7 @@ class ScreenResult(Result):
                 return to_host(xp.take(values, best))
 
             columns: dict[str, Any] = {
-                "feature": self._names_at(to_host(best)),
+                "feature": names_at(setting.names, to_host(best)),
                 "score": shown(self.score),
             }
             if self._method.has_pvalues:
@@ -218,16 +236,11 @@ class ScreenResult(Result):
             if ((enriched := shown(self._enriched)) != NO_CLASS).any():
                 columns["enriched"] = self._classes_of(enriched)
 
-        order = RANKED_BY[self.rank_by]
-        header = [
-            f"{plural(setting.rows_used, 'row')}, ranked by {order}, on {self.device}",
-            "; ".join(setting.notes),
-        ]
+        how = f"ranked by {RANKED_BY[self.rank_by]}, on {self.device}"
+        header = setting.header(how, "y, stratum or covariate")
         if not self._method.needs_numbers:
             header[1] += f"; {plural(setting.cut or cut, 'column')} cut into intervals"
-        if lost := setting.rows - setting.rows_used:
-            header.append(f"{plural(lost, 'row')} left out for a missing y, stratum or covariate")
-        footer = [setting.rule] if setting.rule else []
+        footer = [self._rule] if self._rule else []
         if kept > SHOWN_ROWS:
             footer.append(f"The best {SHOWN_ROWS} selected features; to_frame() has all.")
         elif tested and not kept:
@@ -273,7 +286,9 @@ class ScreenHits(Result):
         """`best` still has the names of all columns."""
         positions, setting = kept.positions, best._setting
         own = setting._replace(
-            names=best._names_at(positions), loci=setting.loci.take(positions), cut=kept.cut
+            names=names_at(setting.names, positions),
+            loci=setting.loci.take(positions),
+            cut=kept.cut,
         )
         proxy = best.proxy
         if proxy is not None:

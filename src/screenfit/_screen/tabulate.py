@@ -30,7 +30,7 @@ from .._data import (
     is_missing,
     read_levels,
 )
-from .._stats import Tables
+from .._stats import Calibration, Tables
 from .job import ScreenJob
 
 # Work space in bytes, from which the sizes of blocks follow.
@@ -50,14 +50,19 @@ PADDING_CELLS = 1 << 19  # as many empty cells as take the time of one more roun
 class CountedColumns:
     """Some columns of a block, with their levels found and counted."""
 
+    tabulator: "Tabulator"
+    part: Part
     positions: np.ndarray  # in X, rising
-    make_codes: Callable[[], Codes]
     missing_slots: int  # the first slots stand for missing values, and the rest for `levels`
-    missing_is_level: bool
     levels: Levels
     classes: Classes  # of the rows that the codes have
+    make_codes: Callable[[], Codes]
     counts: Array | None  # (slots, classes, columns), unless there are too many slots
-    in_order: bool  # whether the levels are numbers or ordered categories
+
+    @property
+    def missing_levels(self) -> int:
+        """1 if the first level stands for missing values, and 0 if there is no such level."""
+        return int(self.tabulator.job.reading.missing_is_level and self.missing_slots > 0)
 
     @cached_property
     def codes(self) -> Codes:
@@ -85,14 +90,14 @@ class CountedColumns:
             counts = counts if used.all() else xp.take(counts, device.put(kept), axis=1)
             return Tables.of_grid(self.by_level(counts), totals, strata)
         assert isinstance(self.codes, DenseCodes)
-        added = int(self.missing_is_level and self.missing_slots)
+        added = self.missing_levels
         numbers = device.put(np.r_[MISSING_CODE, used.cumsum() - 1][classes.on_host + 1])
         levels = self.codes.slots - self.missing_slots + added
         return Tables.of_codes(self.codes.cells + added, levels, numbers, size, strata, totals)
 
     @property
     def counts_every_row(self) -> bool:
-        return self.missing_is_level or not self.missing_slots
+        return bool(self.missing_levels or not self.missing_slots)
 
     def level_values(self, level_totals: Array) -> Array:
         """Values (levels, columns) whose mean says in which class a column is high.
@@ -100,36 +105,32 @@ class CountedColumns:
         Levels in order count up from the lowest: by their values, or by their places if they are
         bins. A level for missing values is one below the others. In no order, only the last counts.
         """
-        added = int(self.missing_is_level and self.missing_slots > 0)
-        values = _level_values(self.levels, level_totals, self.in_order, added)
+        in_order = self.part.labels is None or self.part.is_ordered
+        values = _level_values(self.levels, level_totals, in_order, self.missing_levels)
         return namespace(values).broadcast_to(values, level_totals.shape)
 
     def by_level(self, counts: Array) -> Array:
         """Counts by slot as counts by level. Missing values are left out or come first."""
         missing = self.missing_slots
-        if not (self.missing_is_level and missing):
-            return counts[missing:, ...]
-        if missing == 1:
-            return counts
+        if missing == self.missing_levels or not self.missing_levels:
+            return counts[missing - self.missing_levels :, ...]
         xp = namespace(counts)
         lowest = xp.sum(counts[:missing, ...], axis=0, keepdims=True, dtype=counts.dtype)
         return xp.concat([lowest, counts[missing:, ...]])
 
 
-@dataclass(frozen=True)
 class Tabulator:
-    """Counts the blocks of one screen against its classes."""
+    """Counts the blocks of one screen against its classes, and holds what their tests share."""
 
-    job: ScreenJob
-    classes: Classes
-    strata: int = 1  # each has its own copy of the classes
-    cell_bytes: int = TABLE_CELL_BYTES
+    def __init__(
+        self, job: ScreenJob, classes: Classes, strata: int = 1, cell_bytes: int = TABLE_CELL_BYTES
+    ) -> None:
+        """Each stratum has its own copy of the classes. `cell_bytes` is for a table's cell."""
+        self.job, self.classes, self.strata, self.cell_bytes = job, classes, strata, cell_bytes
+        self.calibration = Calibration(classes.rows, classes.device, job.calibrate)
 
     def map(
-        self,
-        work: Callable[[Block], Iterable[Outcome]],
-        collect: Callable[..., None],
-        passes: int = 1,
+        self, work: Callable[[Block], Iterable[Outcome]], collect: Callable, passes: int = 1
     ) -> None:
         """`map_blocks`, for work that takes about as long as counting each block `passes` times."""
         cost = partial(self._cost, passes=passes)
@@ -161,17 +162,12 @@ class Tabulator:
             chosen, others = device.put(every_column[done]), every_column[~done]
             positions, counts = positions[done], device.xp.take(counts, chosen, axis=2)
         shared = device.put(values[missing_slots:, None])
-        counted = CountedColumns(
-            positions,
-            lambda: block.coded(values).take(chosen),
-            missing_slots,
-            self.job.reading.missing_is_level,
-            Levels(shared, shared, device.zeros(1, device.xp.bool)),
-            self.classes,
-            counts,
-            _in_order(block.part),
+        levels = Levels(shared, shared, device.zeros(1, device.xp.bool))
+        cells = (lambda: block.coded(values).take(chosen)), counts
+        group = CountedColumns(
+            self, block.part, positions, missing_slots, levels, self.classes, *cells
         )
-        return counted, others
+        return group, others
 
     def sortable(
         self, block: Block, columns: np.ndarray, cell_bytes: int = 0
@@ -197,17 +193,9 @@ class Tabulator:
         missing_slots = int(any_true(ordered.size < self.classes.rows))
 
         def counted(at: np.ndarray, some: Sortable, levels: Levels) -> CountedColumns:
-            make_codes, counts = some.count(levels, missing_slots)
-            as_level, classes = reading.missing_is_level, some.classes
+            cells = some.count(levels, missing_slots)
             return CountedColumns(
-                positions[at],
-                make_codes,
-                missing_slots,
-                as_level,
-                levels,
-                classes,
-                counts,
-                _in_order(part),
+                self, part, positions[at], missing_slots, levels, some.classes, *cells
             )
 
         rest = np.arange(len(positions))
@@ -272,10 +260,6 @@ def _level_values(levels: Levels, level_totals: Array, in_order: bool, added: in
         lowest = xp.min(xp.where(level_totals[1:, :] > 0, values, values[-1, :]), axis=0)
         values = xp.concat([xp.zeros_like(lowest)[None, :], xp.maximum(values - lowest, 0.0) + 1])
     return values
-
-
-def _in_order(part: Part) -> bool:
-    return part.labels is None or part.is_ordered
 
 
 def _group_by_levels(levels: np.ndarray, classes: int) -> Iterator[np.ndarray]:

@@ -20,10 +20,7 @@ from .._backend import (
 )
 from .null_mean import null_mean_g
 from .tables import CountTerms, Tables
-from .thin import SMOOTH_FLOOR, thin_log_tail
-from .thin.margins import MarginMemo, Margins
-from .thin.nulls import build_nulls
-from .thin.strata import MAX_DF, SummedNulls
+from .thin import MAX_DF, SMOOTH_FLOOR, MarginMemo, Margins, SummedNulls, build_nulls, thin_log_tail
 
 THICK_COUNT = 20.0  # with this much expected in every cell, the chi-square tail is sharp
 SMALL_TABLE = 200

@@ -16,6 +16,7 @@ from .._report import (
     format_cell,
     format_label,
     format_pvalues,
+    names_at,
     plural,
 )
 from .._screen import NO_PROXY, ScreenResult
@@ -151,7 +152,7 @@ class ScreenFitResult(Result):
         effect = "coef"
         if isinstance(self.fit, LogitResult):
             effect, effects = "odds_ratio", np.exp(np.minimum(effects, 700.0))
-        columns: dict[str, Any] = {"feature": self.screen._names_at(best)}
+        columns: dict[str, Any] = {"feature": names_at(self.screen._setting.names, best)}
         for name, values in zip((effect, "2.5%", "97.5%"), effects.T.tolist(), strict=True):
             columns[name] = [Formatted("" if one != one else format_cell(one, 3)) for one in values]
         columns["pvalue"] = format_pvalues(to_host(self.log_pvalue)[best])
@@ -159,7 +160,9 @@ class ScreenFitResult(Result):
         if self.splits > 1:
             columns["frequency"] = to_host(self.frequency)[best]
             footer[0] += " frequency is the share of splits that chose one."
-        copies = [self.screen._names_at(np.flatnonzero(proxy == one)) for one in best]
+        copies = [
+            names_at(self.screen._setting.names, np.flatnonzero(proxy == one)) for one in best
+        ]
         if any(map(len, copies)):
             columns["stands_for"] = [_listed(names) for names in copies]
             footer.append(

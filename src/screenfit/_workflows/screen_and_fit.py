@@ -17,9 +17,7 @@ from .._data import (
 from .._linear import COVARIANCES
 from .._screen import (
     METHODS,
-    RESULT_BYTES,
     ScreenJob,
-    check_feature_room,
     check_keep,
     default_size,
     make_reading,
@@ -129,9 +127,9 @@ def screen_and_fit(
     check_rows(X=features, y=response, covariates=given, clusters=groups)
     scheduler = make_scheduler(features, device, n_jobs, progress)
     remedy = "Use screen(X, y, top=...) on half of the rows, and ols on the other half."
-    check_feature_room(features, scheduler, 2 * RESULT_BYTES, remedy)
     reading = make_reading(features, bins, categorical, "omit")
     job = ScreenJob(features, reading, scheduler, min_count=min_count, seed=seed)
+    job.check_room(remedy, copies=2)
     chosen.check_source(job)
     numbers = levels_as_numbers(features) if chosen.needs_numbers else features
     with scheduler.activate():

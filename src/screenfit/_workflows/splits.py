@@ -1,5 +1,6 @@
 """Runs the splits of `screen_and_fit`, and puts together what they found."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from .._blocks import Scheduler
 from .._data import some
 from .._linear import Covariance
 from .._report import plural
-from .._screen import NO_PROXY, Findings, ScreenResult, Setting, candidates, rank
+from .._screen import NO_PROXY, Findings, ScreenResult, candidates, rank
 from .aggregate import Verdict, combine, proxies
 from .components import Components, find_components
 from .filling import Filling
@@ -135,7 +136,7 @@ def _first_split(selection: Selection, verdict: Verdict, prepared: Prepared) -> 
 
 def _first_screen(rounds: Rounds, found: Findings, first: Selection) -> ScreenResult:
     """The first round, as `screen` would give it for the screening rows."""
-    source, method, scheduler = rounds.numbers, rounds.method, rounds.job.scheduler
+    source, method = rounds.numbers, rounds.method
     ranking, rows = rank(found.scores, method.rank_by), len(first.split.screening)
     admitted, most = candidates(found, ranking, rounds.keep, max(rows, 2), rounds.alpha)
     selected, proxy = to_host(admitted)[:most], None
@@ -145,17 +146,9 @@ def _first_screen(rounds: Rounds, found: Findings, first: Selection) -> ScreenRe
         selected = to_host(admitted)[: most + len(first.copies)]
         selected = selected[proxy[selected] == NO_PROXY][:most]
     notes = (*found.notes, f"{plural(len(first.split.fitting), 'row')} held out")
-    return ScreenResult.assemble(
-        source.home,
-        found,
-        ranking,
-        selected,
-        proxy,
-        method=method.name,
-        rank_by=method.rank_by,
-        device=scheduler.device.name,
-        _setting=Setting(rows, rows, notes, found.class_labels, source.names, source.loci),
-    )
+    found = found._replace(used=np.ones(rows, bool), notes=notes)
+    job = replace(rounds.job, source=replace(source, shape=(rows, source.shape[1])))
+    return ScreenResult.assemble(job, found, method, method.rank_by, ranking, selected, proxy)
 
 
 def _header(

@@ -15,34 +15,22 @@ def count_values(block: np.ndarray, values: np.ndarray, classes: Any) -> np.ndar
     counts = np.zeros((len(values), classes.count, width), np.int32)
     values = values.astype(block.dtype)
     if width >= 16 and abs(block.strides[1]) < abs(block.strides[0]):
-        for first, flat, stride, length in strided_rows(block):
-            _count_by_rows(
-                flat, stride, values, classes.order, classes.totals, counts, first, length
-            )
-        return counts
-    few = len(values) * classes.count <= MAX_MASKED_CELLS
-    count, codes = (
-        (_count_by_masks, classes.codes.astype(np.int8))
-        if few
-        else (_count_by_cells, classes.codes)
-    )
-    for first, flat, stride, length in strided_rows(block.T, along=0):
+        count, codes, lines = _count_by_rows, (classes.order, classes.totals), strided_rows(block)
+    elif len(values) * classes.count <= MAX_MASKED_CELLS:
+        count, codes, lines = _count_by_masks, classes.codes.astype("i1"), strided_rows(block.T, 0)
+    else:
+        count, codes, lines = _count_by_cells, classes.codes, strided_rows(block.T, 0)
+    for first, flat, stride, length in lines:
         count(flat, stride, values, codes, counts, first, length)
     return counts
 
 
 @kernel
 def _count_by_rows(
-    flat: Any,
-    stride: int,
-    values: Any,
-    order: Any,
-    totals: Any,
-    counts: Any,
-    first: int,
-    width: int,
+    flat: Any, stride: int, values: Any, classes: tuple, counts: Any, first: int, width: int
 ) -> None:
     """Add `row == value` into byte counters, class by class, and empty them before they wrap."""
+    order, totals = classes
     partial = np.zeros((len(values), TILE), np.uint8)
     for left in range(0, width, TILE):
         size = min(TILE, width - left)
@@ -76,10 +64,7 @@ def _count_by_masks(
     for j in range(width):
         for top in range(0, rows, 8192):
             size = min(8192, rows - top)
-            cells, labels = (
-                flat[j * stride + top : j * stride + top + size],
-                codes[top : top + size],
-            )
+            cells, labels = flat[j * stride + top :], codes[top:]
             for slot in range(len(values)):
                 value = values[slot]
                 for class_code in range(counts.shape[1]):

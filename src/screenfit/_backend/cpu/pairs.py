@@ -23,7 +23,7 @@ def promising_pairs(
     one = [np.ascontiguousarray(np.moveaxis(array, 2, 0)) for array in (left.cells, left.totals)]
     other = [_in_tiles(array) for array in (right.cells, right.totals.astype(float))]
     options = starts, len(right), edges, interaction, least
-    found = _search(*one, *other, *options, first, second, tables)
+    found = _search((*one, *other), options, first, second, tables)
     return first[:found], second[:found], tables[:found].copy()
 
 
@@ -37,20 +37,9 @@ def _in_tiles(array: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _search(
-    left: Any,
-    left_totals: Any,
-    right: Any,
-    right_totals: Any,
-    starts: Any,
-    width: int,
-    edges: Any,
-    interaction: bool,
-    least: Any,
-    first: Any,
-    second: Any,
-    tables: Any,
-) -> int:
+def _search(sides: tuple, options: tuple, first: Any, second: Any, tables: Any) -> int:
+    left, left_totals, right, right_totals = sides
+    starts, width, edges, interaction, least = options
     (_, down, across, classes), lanes, found = tables.shape, right.shape[3], 0
     counts = np.empty((left.shape[1] + 1, right.shape[1] + 1, classes, lanes))
     margins, sums = np.empty((down + across + 1, classes, lanes)), np.empty((6, lanes))
@@ -78,7 +67,8 @@ def _count(
     for k in range(len(edges) - 1):
         for b in range(across):  # outside, so that a right plane stays in the first-level cache
             for a in range(down):
-                count_common_bits(left, right, counts, (a, b, k), (edges[k], edges[k + 1]))
+                words = edges[k], edges[k + 1]
+                count_common_bits(left, right, (a, b), words, counts, (a, b, k, 0))
         for b in range(across + 1):
             for j in range(lanes):
                 counts[down, b, k, j] = right_totals[b, k, j]

@@ -4,25 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from ..devices import Array
 from . import kernel, strided_rows
-from .simd import popcount
+from .simd import BIT_LANES, count_common_bits
 from .sorted import scramble
 from .tiles import scratch
 
-UNROLL = 8  # words combined for each load and store of a counter
-LEAST_RUN = 256
-STRIP = 16  # columns whose counts are turned at once
-TILE = 64  # columns whose bits stay in the first-level cache
-
-
-def _pack(flags: np.ndarray) -> np.ndarray:
-    """The last axis as bits, in a multiple of UNROLL 64-bit words."""
-    packed = np.packbits(flags, axis=-1, bitorder="little")
-    padded = np.zeros(
-        (*flags.shape[:-1], -(-packed.shape[-1] // (8 * UNROLL)) * 8 * UNROLL), np.uint8
-    )
-    padded[..., : packed.shape[-1]] = packed
-    return padded.view(np.uint64)
+LEAST_TABLES = 256  # that are summed side by side
 
 
 def random_keys(
@@ -43,15 +31,30 @@ def _random_keys(fixed: Any, counter: Any, top_bits: Any, mask: Any, keys: Any) 
         counter += np.uint64(len(row))
 
 
-def count_permuted(cells: np.ndarray, values: np.ndarray, labels: Any) -> np.ndarray:
-    by_class = labels.form("bits", lambda: _pack(labels.onehot(np.bool_)))
-    width = cells.shape[1]
-    by_level = scratch(len(values), -(-width // TILE), by_class.shape[1], TILE).view(np.uint64)
+def count_permuted(cells: Array, values: np.ndarray, labels: Any) -> Array:
+    def pack_labels() -> Array:
+        octets = np.packbits(labels.onehot(np.bool_), axis=1, bitorder="little")
+        return np.pad(octets, ((0, 0), (0, -octets.shape[1] % 8))).view(np.uint64)
+
+    by_class, width = labels.form("bits", pack_labels), cells.shape[1]
+    tiles = -(-width // BIT_LANES)
+    by_level = scratch(tiles, len(values), by_class.shape[1], BIT_LANES).view(np.uint64)
     for first, flat, stride, length in strided_rows(cells):
         _pack_columns(flat, stride, len(cells), values.astype(cells.dtype), by_level, first, length)
-    counts = np.empty((len(values), len(by_class), width), np.int32)
+    counts = np.empty((len(values), len(by_class), tiles * BIT_LANES), np.int32)
     _count_bits(by_level, by_class, counts)
-    return counts.reshape(len(values), labels.count - 1, -1, width)
+    return counts.reshape(len(values), labels.count - 1, len(labels.codes), -1)[..., :width]
+
+
+@kernel
+def _count_bits(by_level: Array, by_class: Array, counts: Array) -> None:
+    for tile in range(len(by_level)):
+        bits, words = by_level[tile], (0, by_class.shape[1])
+        for slot in range(len(counts)):
+            for row in range(len(by_class)):
+                count_common_bits(
+                    by_class, bits, (row, slot), words, counts, (slot, row, tile * BIT_LANES)
+                )
 
 
 @kernel
@@ -69,61 +72,7 @@ def _pack_columns(
                     match = (cells[j] == value) | ((cells[j] != cells[j]) & (value != value))
                     words[j] |= bit if match else np.uint64(0)
             for j in range(width):
-                bits[slot, (first + j) // TILE, word, (first + j) % TILE] = words[j]
-
-
-@kernel
-def _count_bits(by_level: Any, by_class: Any, counts: Any) -> None:
-    totals = np.empty(TILE, np.uint64)
-    for slot in range(by_level.shape[0]):
-        for tile in range(by_level.shape[1]):
-            bits = by_level[slot, tile].reshape(-1)
-            for row in range(len(by_class)):
-                labels = by_class[row]
-                for j in range(TILE):
-                    totals[j] = 0
-                for word in range(0, len(labels), UNROLL):
-                    for j in range(TILE):
-                        total = totals[j]
-                        for step in range(UNROLL):
-                            cells = bits[np.uintp((word + step) * TILE + j)]
-                            total += popcount(cells & labels[np.uintp(word + step)])
-                        totals[j] = total
-                found = counts[slot, row, tile * TILE : (tile + 1) * TILE]
-                for j in range(len(found)):
-                    found[j] = totals[j]
-
-
-def count_permuted_entries(slots: np.ndarray, codes: Any, labels: Any) -> np.ndarray:
-    cells = slots.astype(np.int64) * codes.width + codes.entries.columns
-    keys = cells << 32 | codes.entries.rows
-    keys.sort()
-    by_row = labels.by_row(np.uint8)
-    counts = np.empty((codes.slots, by_row.shape[1], codes.width), np.int32)
-    _add_rows(keys, by_row, counts, np.empty((STRIP, by_row.shape[1]), np.int32))
-    return counts.reshape(codes.slots, labels.count - 1, -1, codes.width)
-
-
-@kernel
-def _add_rows(keys: Any, by_row: Any, counts: Any, strip: Any) -> None:
-    """`keys` are the entries' cells and rows, in order."""
-    at, (slots, size, width) = 0, counts.shape
-    for slot in range(slots):
-        for first in range(0, width, STRIP):
-            columns = min(STRIP, width - first)
-            for j in range(columns):
-                totals = strip[j]
-                for b in range(size):
-                    totals[b] = 0
-                while at < len(keys) and keys[at] >> 32 == slot * width + first + j:
-                    row = by_row[keys[at] & 0xFFFFFFFF]
-                    for b in range(size):
-                        totals[b] += row[b]
-                    at += 1
-            for b in range(size):
-                found = counts[slot, b, first:]
-                for j in range(columns):
-                    found[j] = strip[j, b]
+                bits[(first + j) // BIT_LANES, slot, word, (first + j) % BIT_LANES] = words[j]
 
 
 def sum_table_terms(
@@ -137,7 +86,7 @@ def sum_table_terms(
 ) -> np.ndarray:
     slots, classes, permutations, width = inner.shape
     out = np.empty((permutations, width))
-    repeats = min(max(LEAST_RUN // width, 1), permutations)  # so that loops are long
+    repeats = min(max(LEAST_TABLES // width, 1), permutations)  # so that loops are long
     slot_totals, offset = np.tile(slot_totals, repeats), np.tile(offset, repeats)
     flat = np.ascontiguousarray(inner).reshape(slots, classes, -1)
     _sum_table_terms(

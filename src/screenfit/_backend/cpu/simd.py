@@ -26,12 +26,8 @@ class _Call:
     """The arguments of an intrinsic, while its code is being written."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
-        self.context, self.builder, self.kinds, self.values = (
-            context,
-            builder,
-            signature.args,
-            values,
-        )
+        self.context, self.builder = context, builder
+        self.kinds, self.values = signature.args, values
 
     def indices(self, at: int) -> Any:
         return cgutils.unpack_tuple(self.builder, self.values[at])
@@ -216,15 +212,18 @@ def popcount(_: Any, word: Any) -> Any:
 
 
 @intrinsic
-def count_common_bits(_: Any, left: Any, right: Any, out: Any, place: Any, words: Any) -> Any:
-    """out[a, b, k, j] = the bits that left[a, words] shares with right[b, words, j], as a float.
+def count_common_bits(
+    _: Any, left: Any, right: Any, pair: Any, words: Any, out: Any, target: Any
+) -> Any:
+    """out[target + j] = the bits that left[a, words] shares with right[b, words, j].
 
-    `place` is (a, b, k), `words` is (start, stop), and j takes BIT_LANES values.
+    `pair` is (a, b), `words` is (start, stop), and j takes BIT_LANES values along the last axis.
+    `out` is int32 or float64.
     """
 
     def write(call: _Call, builder: Any) -> None:
-        (a, b, k), (start, stop) = call.indices(3), call.indices(4)
-        bits, counts = (ir.VectorType(one, BIT_LANES) for one in (ir.IntType(64), ir.DoubleType()))
+        (a, b), (start, stop) = call.indices(2), call.indices(3)
+        bits = ir.VectorType(ir.IntType(64), BIT_LANES)
         total = cgutils.alloca_once_value(builder, bits(None))
         with cgutils.for_range_slice(builder, start, stop, a.type(1)) as (word, _):
             across = builder.bitcast(call.cell(1, b, word, a.type(0)), bits.as_pointer())
@@ -232,7 +231,10 @@ def count_common_bits(_: Any, left: Any, right: Any, out: Any, place: Any, words
             common = builder.and_(builder.load(across, align=8), own)
             found = call.llvm(f"ctpop.v{BIT_LANES}i64", bits, common)
             builder.store(builder.add(builder.load(total), found), total)
-        target = builder.bitcast(call.cell(2, a, b, k, a.type(0)), counts.as_pointer())
-        builder.store(builder.sitofp(builder.load(total), counts), target, 8)
+        counts = ir.VectorType(call.context.get_value_type(out.dtype), BIT_LANES)
+        convert = builder.sitofp if out.dtype == numba.float64 else builder.trunc
+        pointer = builder.bitcast(call.cell(4, *call.indices(5)), counts.as_pointer())
+        builder.store(convert(builder.load(total), counts), pointer, 4)
 
-    return numba.void(left, right, out, _TRIPLE, _PAIR), _code(write)
+    place = numba.types.UniTuple(numba.intp, out.ndim)
+    return numba.void(left, right, _PAIR, _PAIR, out, place), _code(write)

@@ -54,35 +54,11 @@ def _pad(values: Any, first: Any, size: Any, last: Any, padded: Any, start: Any,
         room[j] = present
 
 
-def _zeros_of(ordered: Any) -> tuple[np.ndarray, np.ndarray]:
-    if ordered.zeros is None:
-        return np.zeros_like(ordered.start), np.zeros_like(ordered.start)
-    return ordered.zeros, ordered.negatives
-
-
-def values_at(values: np.ndarray, ordered: Any, position: np.ndarray) -> np.ndarray:
-    position = np.broadcast_to(position, (len(position), len(ordered.start)))
-    found = np.empty(position.shape, values.dtype)
-    _values_at(values, ordered.start, ordered.size, *_zeros_of(ordered), position, found)
-    return found
-
-
-@kernel
-def _values_at(
-    values: Any, start: Any, size: Any, zeros: Any, negatives: Any, position: Any, found: Any
-) -> None:
-    for j in range(found.shape[1]):
-        for i in range(found.shape[0]):
-            at = max(min(position[i, j], size[j] - 1), 0)
-            if at >= negatives[j] + zeros[j]:
-                found[i, j] = values[start[j] + at - zeros[j]]
-            else:
-                found[i, j] = values[start[j] + at] if at < negatives[j] else 0
-
-
 def alike_columns(values: np.ndarray, ordered: Any, marks: np.ndarray) -> Any:
     hashes = marks.astype(np.uint64)
-    _hash_patterns(values, ordered.start, ordered.stored, *_zeros_of(ordered), hashes)
+    if ordered.zeros is not None:
+        hashes |= (ordered.zeros << 32 | ordered.negatives << 1).view(np.uint64)
+    _hash_patterns(values, ordered.start, ordered.stored, hashes)
     examples, entry = np.empty((2, len(hashes)), np.int64)
     table = np.full(2 << len(hashes).bit_length(), -1, np.int32)
     return examples[: _number(hashes, table, examples, entry)], entry
@@ -113,18 +89,16 @@ def scramble(state: Any) -> Any:
 
 
 @kernel
-def _hash_patterns(
-    values: Any, start: Any, stored: Any, zeros: Any, negatives: Any, found: Any
-) -> None:
+def _hash_patterns(values: Any, start: Any, stored: Any, found: Any) -> None:
     for j in range(len(found)):
         column = values[start[j] : start[j] + stored[j]]
-        total = scramble(scramble(zeros[j] << 31 | negatives[j]) + np.uint64(stored[j]))
+        total = scramble(scramble(found[j]) + np.uint64(stored[j]))
         for i in range(len(column)):
             value = column[i]
             whole = (np.floor(value) == value) & (value - value == 0)
             tied = value == column[max(i - 1, 0)]
             total += scramble(8 * i + 4 * (value == 0) + 2 * whole + tied)
-        found[j] = scramble(total + found[j])
+        found[j] = scramble(total)
 
 
 def count_up_to(

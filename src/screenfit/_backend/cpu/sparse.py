@@ -1,12 +1,12 @@
 """Loops over the stored entries of a sparse matrix, by ranges of columns or by rows."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from ..devices import Array
-from ..sparse import Columns, Entries
+from ..sparse import Columns, Entries, Sparse
 from . import kernel, summing_kernel
 from .simd import prefetch_address
 
@@ -14,27 +14,25 @@ SEARCH_FROM = 256  # in a shorter row, a vector pass beats a search's chain of c
 LOOK_AHEAD = 12
 TILE = 512
 
-
-@kernel
-def _fetch_span(array: Any, span: Any) -> None:
-    """Short spans lie far apart, where the processor would not think to read ahead."""
-    first, size = array.ctypes.data + np.uintp(span[0] * array.itemsize), span[1] - span[0]
-    for offset in range(0, min(size * array.itemsize + 63, 256), 64):
-        prefetch_address(first + np.uintp(offset))
+# A range of columns, as the *lines* that the matrix stores: the rows of CSR or the columns of CSC.
+# The fields are where each line's entries start and stop, the indices, the data, whether the lines
+# are rows, and the first column.
+Lines: TypeAlias = tuple[Array, Array, Array, bool, int]
 
 
-def _spans(matrix: Any, columns: slice) -> np.ndarray:
-    """Where the columns' entries start and stop, for each row of CSR or each column of CSC."""
+def _lines(matrix: Sparse, columns: slice) -> Lines:
     if matrix.format == "csc":
         edges = matrix.indptr[columns.start : columns.stop + 1]
-        return np.column_stack([edges[:-1], edges[1:]])
-    spans = np.empty((matrix.shape[0], 2), matrix.indptr.dtype)
-    _find_spans(matrix.indptr, matrix.indices, columns.start, columns.stop, spans)
-    return spans
+        spans = np.column_stack([edges[:-1], edges[1:]])
+    else:
+        spans = np.empty((matrix.shape[0], 2), matrix.indptr.dtype)
+        _find_spans(matrix.indptr, matrix.indices, columns.start, columns.stop, spans)
+    data = matrix.data.view(np.int8) if matrix.dtype == bool else matrix.data
+    return spans, matrix.indices, data, matrix.format == "csr", columns.start
 
 
 @kernel
-def _find_spans(indptr: Any, indices: Any, start: int, stop: int, spans: Any) -> None:
+def _find_spans(indptr: Array, indices: Array, start: int, stop: int, spans: Array) -> None:
     start, stop = indices.dtype.type(start), indices.dtype.type(stop)
     for row in range(len(spans)):
         some = indices[indptr[row] : indptr[row + 1]]
@@ -52,64 +50,61 @@ def _find_spans(indptr: Any, indices: Any, start: int, stop: int, spans: Any) ->
         spans[row, 0], spans[row, 1] = indptr[row] + low, indptr[row] + high
 
 
-def column_entries(matrix: Any, columns: slice) -> Any:
-    if matrix.format != "csr" or matrix.dtype.char == "g":  # Numba has no long double
+@kernel
+def _fetch(array: Array, spans: Array, line: int) -> None:
+    """Ask for the entries of a line to come, which lie where the processor would not look."""
+    line = min(line + LOOK_AHEAD, len(spans) - 1)
+    start, size = spans[line, 0] * array.itemsize, spans[line, 1] - spans[line, 0]
+    for offset in range(0, min(size * array.itemsize + 63, 256), 64):
+        prefetch_address(array.ctypes.data + np.uintp(start + offset))
+
+
+def column_entries(matrix: Sparse, columns: slice) -> Entries:
+    if matrix.format != "csr" or matrix.dtype.char in "g?":  # Numba has no long double
         return NotImplemented
-    spans = _spans(matrix, columns)
-    count = int(np.sum(spans[:, 1] - spans[:, 0]))
-    rows, found = np.empty(count, np.int32), np.empty(count, np.int32)
-    values = np.empty(count, matrix.data.dtype)
-    _copy_spans(spans, matrix.indices, matrix.data, columns.start, rows, found, values)
-    return Entries(rows, found, values)
+    lines = _lines(matrix, columns)
+    count = int(np.diff(lines[0]).sum())
+    entries = Entries(*(np.empty(count, kind) for kind in (np.int32, np.int32, matrix.dtype)))
+    _copy(lines, *entries)
+    return entries
 
 
 @kernel
-def _copy_spans(
-    spans: Any, indices: Any, data: Any, start: int, rows: Any, columns: Any, values: Any
-) -> None:
-    to = np.uintp(0)
+def _copy(lines: Lines, rows: Array, columns: Array, values: Array) -> None:
+    (spans, indices, data, _, start), to = lines, np.uintp(0)
     for row in range(len(spans)):
-        ahead = spans[min(row + LOOK_AHEAD, len(spans) - 1)]
-        _fetch_span(indices, ahead)
-        _fetch_span(data, ahead)
+        _fetch(indices, spans, row)
+        _fetch(data, spans, row)
         for at in range(np.uintp(spans[row, 0]), np.uintp(spans[row, 1])):
             rows[to], columns[to], values[to] = row, indices[at] - start, data[at]
             to += np.uintp(1)
 
 
-def count_stored(class_codes: np.ndarray, block: Any, values: np.ndarray, classes: Any) -> Any:
-    matrix, columns = block.part.data, block.columns
-    if matrix.dtype.char == "g":
+def count_stored(class_codes: Array, block: Any, values: Array, classes: Any) -> Any:
+    if block.part.data.dtype.char == "g":
         return NotImplemented
-    width, values = columns.stop - columns.start, values.astype(matrix.dtype)
-    counts = np.zeros((len(values), classes.count, width), np.int32)
-    strays = np.zeros(width, np.int32)
-    by_row, spans = matrix.format == "csr", _spans(matrix, columns)
+    spans, indices, data, by_row, start = _lines(block.part.data, block.columns)
+    counts = np.zeros((len(values), classes.count, block.shape[1]), np.int32)
+    strays = np.zeros(block.shape[1], np.int32)
     # Taking rows class by class keeps one class's counts in cache.
-    lines = classes.order if by_row else np.arange(width, dtype=np.int32)
-    stored = (lines, spans.take(lines, axis=0), matrix.indices, matrix.data, by_row, columns.start)
-    _count_spans(*stored, values, class_codes, counts, strays)
-    _add_zeros(counts, np.flatnonzero(values == 0)[0], classes.totals)
+    order = classes.order if by_row else np.arange(len(spans), dtype=np.int32)
+    lines = spans.take(order, axis=0), indices, data, by_row, start
+    _count(lines, order, values.astype(data.dtype), class_codes, counts, strays)
+    zeros = counts[np.flatnonzero(values == 0)[0]]  # every row that is in no other slot
+    zeros[:] = classes.totals[:, None]
+    for slot in np.flatnonzero(values != 0):
+        zeros -= counts[slot]
     return counts, strays
 
 
 @kernel
-def _count_spans(
-    lines: Any,
-    spans: Any,
-    indices: Any,
-    data: Any,
-    by_row: bool,
-    start: int,
-    values: Any,
-    classes: Any,
-    counts: Any,
-    strays: Any,
+def _count(
+    lines: Lines, order: Array, values: Array, classes: Array, counts: Array, strays: Array
 ) -> None:
-    for step, line in enumerate(lines):
-        ahead = spans[min(step + LOOK_AHEAD, len(spans) - 1)]
-        _fetch_span(indices, ahead)
-        _fetch_span(data, ahead)
+    spans, indices, data, by_row, start = lines
+    for step, line in enumerate(order):
+        _fetch(indices, spans, step)
+        _fetch(data, spans, step)
         for at in range(np.uintp(spans[step, 0]), np.uintp(spans[step, 1])):
             class_code = classes[np.uintp(line if by_row else indices[at])]
             column = np.uintp(indices[at] - start if by_row else line)
@@ -123,68 +118,39 @@ def _count_spans(
                 strays[column] += 1
 
 
-@kernel
-def _add_zeros(counts: Any, zero_slot: int, totals: Any) -> None:
-    """Every row that is in no other slot holds a zero."""
-    for class_code in range(len(totals)):
-        zeros = counts[zero_slot, class_code]
-        zeros[:] = totals[class_code]
-        for slot in range(len(counts)):
-            if slot != zero_slot:
-                others = counts[slot, class_code]
-                for j in range(len(zeros)):
-                    zeros[j] -= others[j]
-
-
-def group_stored(class_codes: np.ndarray, block: Any, wanted: np.ndarray) -> Any:
-    matrix, columns = block.part.data, block.columns
-    if matrix.dtype.char == "g":
+def group_stored(class_codes: Array, block: Any, wanted: np.ndarray) -> Columns:
+    if block.part.data.dtype.char == "g":
         return NotImplemented
-    data = matrix.data.view(np.int8) if matrix.dtype == bool else matrix.data
-    spans, by_row = _spans(matrix, columns), matrix.format == "csr"
+    lines = spans, indices, data, by_row, _ = _lines(block.part.data, block.columns)
     if not by_row and class_codes.min() >= 0:
         start, stop = spans[wanted].astype(np.int64).T
-        return Columns(matrix.indices, data, start.copy(), stop - start)
-    stored = (spans, matrix.indices, by_row, columns.start, class_codes)
-    sizes = np.zeros(columns.stop - columns.start, np.int32)
-    _measure_columns(*stored, sizes)
+        return Columns(indices, data, start.copy(), stop - start)
+    sizes, places = np.zeros(block.shape[1], np.int32), np.full(block.shape[1], -1)
+    _measure_columns(lines, class_codes, sizes)
     size = sizes[wanted].astype(np.int64)
-    start = size.cumsum() - size
-    places = np.full(len(sizes), -1)
-    places[wanted] = start
+    places[wanted] = start = size.cumsum() - size
     rows, values = np.empty(size.sum(), np.int32), np.empty(size.sum(), data.dtype)
-    _fill_columns(*stored, data, places, rows, values)
+    _fill_columns(lines, class_codes, places, rows, values)
     return Columns(rows, values, start, size)
 
 
 @kernel
-def _measure_columns(
-    spans: Any, indices: Any, by_row: bool, start: int, classes: Any, sizes: Any
-) -> None:
+def _measure_columns(lines: Lines, classes: Array, sizes: Array) -> None:
+    spans, indices, _, by_row, start = lines
     for line in range(len(spans)):
-        _fetch_span(indices, spans[min(line + LOOK_AHEAD, len(spans) - 1)])
+        _fetch(indices, spans, line)
         for at in range(np.uintp(spans[line, 0]), np.uintp(spans[line, 1])):
             row, column = (line, indices[at] - start) if by_row else (np.intp(indices[at]), line)
             sizes[np.uintp(column)] += classes[np.uintp(row)] >= 0
 
 
 @kernel
-def _fill_columns(
-    spans: Any,
-    indices: Any,
-    by_row: bool,
-    start: int,
-    classes: Any,
-    data: Any,
-    places: Any,
-    rows: Any,
-    values: Any,
-) -> None:
+def _fill_columns(lines: Lines, classes: Array, places: Array, rows: Array, values: Array) -> None:
     """`places` says where each column's next entry goes, or is negative to skip the column."""
+    spans, indices, data, by_row, start = lines
     for line in range(len(spans)):
-        ahead = spans[min(line + LOOK_AHEAD, len(spans) - 1)]
-        _fetch_span(indices, ahead)
-        _fetch_span(data, ahead)
+        _fetch(indices, spans, line)
+        _fetch(data, spans, line)
         for at in range(np.uintp(spans[line, 0]), np.uintp(spans[line, 1])):
             row, column = (line, indices[at] - start) if by_row else (np.intp(indices[at]), line)
             to = places[np.uintp(column)]
@@ -193,30 +159,19 @@ def _fill_columns(
                 places[np.uintp(column)] = to + 1
 
 
-def count_cut(class_codes: np.ndarray, cut: Any, classes: Any) -> np.ndarray:
+def count_cut(class_codes: Array, cut: Any, classes: Any) -> Array:
     bounds = np.ascontiguousarray(cut.levels.highest[:-1])
     counts = np.empty((cut.slots, classes.count, bounds.shape[1]), np.int32)
-    _count_cut(
-        *cut.stored, bounds, cut.missing_slots, cut.zero_slot, class_codes, classes.totals, counts
-    )
+    _count_cut(tuple(cut.stored), bounds, cut.zero_slot, class_codes, classes.totals, counts)
     return counts
 
 
 @kernel
 def _count_cut(
-    rows: Any,
-    values: Any,
-    start: Any,
-    size: Any,
-    bounds: Any,
-    missing_slots: int,
-    zero_slot: Any,
-    classes: Any,
-    totals: Any,
-    counts: Any,
+    stored: tuple, bounds: Array, zero_slot: Array, classes: Array, totals: Array, counts: Array
 ) -> None:
     """Every row starts as a zero, and each entry moves one to the slot of its value."""
-    slots = np.empty(TILE, np.int32)
+    (rows, values, start, size), missing_slots = stored, len(counts) - len(bounds) - 1
     for left in range(0, len(size), TILE):
         zero_slots = zero_slot[left : left + TILE]
         for slot in range(counts.shape[0]):
@@ -224,20 +179,14 @@ def _count_cut(
                 some, total = counts[slot, class_code, left:], totals[class_code]
                 for j in range(len(zero_slots)):
                     some[j] = total if zero_slots[j] == slot else 0
-        for j in range(left, left + len(zero_slots)):
-            table, zeros = counts[:, :, j], counts[zero_slot[j], :, j]
-            for first in range(start[j], start[j] + size[j], TILE):
-                cells = values[first : min(first + TILE, start[j] + size[j])]
-                for i in range(len(cells)):
-                    slots[i] = missing_slots if cells[i] == cells[i] else 0
+        for j in range(np.uintp(left), np.uintp(left + len(zero_slots))):
+            for at in range(np.uintp(start[j]), np.uintp(start[j] + size[j])):
+                slot = missing_slots * (values[at] == values[at])
                 for level in range(len(bounds)):
-                    bound = bounds[level, j]
-                    for i in range(len(cells)):
-                        slots[i] += cells[i] > bound
-                for i in range(len(cells)):
-                    own = np.uintp(classes[np.uintp(rows[np.uintp(first + i)])])
-                    table[np.uintp(slots[i]), own] += 1
-                    zeros[own] -= 1
+                    slot += values[at] > bounds[level, j]
+                own = np.uintp(classes[np.uintp(rows[at])])
+                counts[np.uintp(slot), own, j] += 1
+                counts[np.uintp(zero_slot[j]), own, j] -= 1
 
 
 def _arrays(matrix: Any) -> tuple[Array, Array, Array]:

@@ -258,7 +258,7 @@ def count_permuted(cells: Array, values: np.ndarray, labels: Labelings) -> Array
     return xp.reshape(xp.astype(xp.stack(products), xp.int32), shape)
 
 
-@fusable("gaps", when=lambda cells: is_large(cells.size, 1 << 18))
+@fusable("kolmogorov", when=lambda cells: is_large(cells.size, 1 << 18))
 def sort_columns(cells: Array) -> tuple[Array, Array, Array]:
     """`SortedRows.rows` and `.ends` as (columns, rows), and how many values are not missing."""
     device = device_of(cells)

@@ -159,13 +159,12 @@ class SparseBlock(Block):
     def common_values(self, most: int, whole: bool, classes: int) -> np.ndarray:
         part = self.part
         values = guess_values(part.data.data, most - 1, whole, part.missing_value)
-        if not len(values):
-            return values
+        # Slots that stay empty in most columns can cost more than a sort. In word counts, say,
+        # most columns hold nothing but zeros and ones.
+        if (len(values) - 1) * classes > 30 + 3 * self.stored_cells / part.width:
+            values = guess_values(part.data.data, 1, whole, part.missing_value)
         values = values.astype(np.int8) if part.is_boolean else values  # as its entries are
-        values = np.union1d(values, np.zeros(1, values.dtype))
-        # Slots that stay empty in most columns can cost more than a sort.
-        too_many = (len(values) - 2) * classes > 30 + 3 * self.stored_cells / part.width
-        return values[:0] if too_many else values
+        return np.union1d(values, np.zeros(1, values.dtype)) if len(values) else values
 
     def counts(self, values: np.ndarray, classes: Classes) -> tuple[Array, Array]:
         return count_stored(classes.codes, self, values, classes)
@@ -205,7 +204,15 @@ class SparseCodes(Codes):
         return self._with_zeros(counts, classes.totals[:, None])
 
     def count_labelings(self, labelings: Labelings) -> Array:
-        counts = count_permuted_entries(self.entries.values, self, labelings)
+        (rows, columns, slots), (count, height) = self.entries, labelings.codes.shape
+        device = device_of(slots)
+        xp, dtype = device.xp, exact_dtype(device.xp, height)
+        cell = xp.astype(slots, xp.int64) * self.width + xp.astype(columns, xp.int64)
+        entries = Entries(cell, rows, xp.ones_like(cell, dtype=dtype))
+        by_level = sparse.from_entries(entries, (self.slots * self.width, height))
+        counts = xp.astype(sparse.product(by_level, labelings.by_row(dtype), device), xp.int32)
+        counts = xp.reshape(counts, (self.slots, self.width, labelings.count - 1, count))
+        counts = in_c_order(xp.permute_dims(counts, (0, 2, 3, 1)))
         return self._with_zeros(counts, labelings.totals[:-1, None, None])[:-1, ...]
 
     def _with_zeros(self, counts: Array, totals: Array) -> Array:
@@ -389,20 +396,3 @@ def find_values(cells: Array, values: np.ndarray) -> Array:
     for at, value in enumerate(values):
         codes = xp.where(matches(cells, value), at, codes)
     return codes
-
-
-@fusable(
-    "permutations",
-    when=lambda slots, _, labels: is_large(slots.size * labels.codes.shape[0], 1 << 22),
-)
-def count_permuted_entries(slots: Array, codes: SparseCodes, labels: Labelings) -> Array:
-    """The stored entries' counts: int32 (slots, classes - 1, labelings, columns)."""
-    device = device_of(slots)
-    xp, (count, height) = device.xp, labels.codes.shape
-    dtype = exact_dtype(xp, height)
-    cell = xp.astype(slots, xp.int64) * codes.width + xp.astype(codes.entries.columns, xp.int64)
-    entries = sparse.Entries(cell, codes.entries.rows, xp.ones_like(cell, dtype=dtype))
-    by_level = sparse.from_entries(entries, (codes.slots * codes.width, height))
-    product = xp.astype(sparse.product(by_level, labels.by_row(dtype), device), xp.int32)
-    product = xp.reshape(product, (codes.slots, codes.width, labels.count - 1, count))
-    return in_c_order(xp.permute_dims(product, (0, 2, 3, 1)))

@@ -6,13 +6,14 @@ from functools import partial
 import numpy as np
 
 from ..._backend import Array, device_of, namespace, to_host
-from ..._data import Outcomes, Source, Vector, some
+from ..._data import some
 from ..._linear import COVARIANCES, LinearFit, check_finite, null_device, read_covariates
 from ..._report import plural
 from ..._scan import ScanJob, TestOptions, Tests, all_tests
 from ..job import ScreenJob
 from ..permutations import Shuffler, Tally
 from ..scores import NO_CLASS, Findings, Keeper, PermutationTests, Scores
+from ..target import RowData
 from .method import Method
 
 CLASSICAL = COVARIANCES["classical"]
@@ -22,17 +23,11 @@ class Correlation(Method):
     name, title = "correlation", "SIS"
     needs_numbers = needs_numeric_y = True
 
-    def screen(
-        self,
-        job: ScreenJob,
-        y: Outcomes,
-        strata: Vector | None,
-        covariates: Source | None,
-        keeper: Keeper,
-    ) -> Findings:
+    def screen(self, job: ScreenJob, rows: RowData, keeper: Keeper) -> Findings:
+        y, strata, covariates = rows
         y.vector()  # which refuses several responses
         y.refuse_several_classes("Use method='lr'")
-        device, two_classes, sift = job.scheduler.device, y.n_classes == 2, keeper.sift
+        device, two_classes = job.scheduler.device, y.n_classes == 2
         values = device.put(y.values, device.xp.float64)
         check_finite(values, "y", y.source.name_of)
         columns = 1 + job.permutations + (0 if covariates is None else covariates.shape[1])
@@ -41,8 +36,8 @@ class Correlation(Method):
         options = TestOptions(None if job.calibrate else CLASSICAL, job.min_count, estimates=False)
         scan = ScanJob(job.source, values, two_classes, design, job.scheduler, options)
         found = scan.run(
-            lambda _, tests: sift(correlation_scores(tests, bool(two_classes[0]))),
-            lambda features, _, sifted: keeper.add(features, sifted),
+            lambda _, tests: correlation_scores(tests, bool(two_classes[0])),
+            lambda features, _, scores: keeper.add(features, scores),
         )
         found.warn_of_outliers(y.source)
         scores, used = keeper.finish(), design.complete & to_host(values == values)[:, 0]

@@ -6,20 +6,28 @@ the integer is -1.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
-from ..._backend import Array, any_true, device_of, fusable, is_large, max_by, namespace
-from ..._data import Block, Classes, Labelings, Outcomes, SortedRows, Source, Vector
+from ..._backend import (
+    GAP_CLASSES,
+    GAP_UNITS,
+    Array,
+    any_true,
+    device_of,
+    fusable,
+    is_large,
+    length,
+    max_by,
+    namespace,
+)
+from ..._data import Block, Classes, Labelings, SortedRows
 from ..._stats import Calibration, Tables
 from ..job import ScreenJob
 from ..labelings import LabeledValues, on_rows_of
-from ..scores import Findings, Keeper, Scores
-from ..select import rank_key
+from ..scores import Findings, Keeper, Scores, rank_key
 from ..tabulate import CountedColumns, Tabulator
-from .method import ClassMethod, Counting, Group, SortedColumns
+from ..target import RowData
+from .method import ClassMethod, Group, SortedColumns
 
-GAP_UNITS = 2.0**44
-MAX_CLASSES = 1 << 18
 SORTED_CELL_BYTES = 128
 STEP_BYTES = 128  # for each sorted value under each permutation, where there is no kernel
 
@@ -31,50 +39,41 @@ class Kolmogorov(ClassMethod):
     needs_numbers, has_pvalues, has_df = True, False, False
     cell_bytes = 20  # a count, its share, and the search for the lowest
 
-    def screen(
-        self,
-        job: ScreenJob,
-        y: Outcomes,
-        strata: Vector | None,
-        covariates: Source | None,
-        keeper: Keeper,
-    ) -> Findings:
-        if strata is not None:
+    def screen(self, job: ScreenJob, rows: RowData, keeper: Keeper) -> Findings:
+        if rows.strata is not None:
             raise ValueError("method='kolmogorov' takes no strata. Use method='lr'.")
-        return super().screen(job, y, strata, covariates, keeper)
+        return super().screen(job, rows, keeper)
 
     def groups(self, block: Block, tabulator: Tabulator) -> Iterator[Group]:
-        if tabulator.classes.count > MAX_CLASSES:
+        if tabulator.classes.count > GAP_CLASSES:
             raise ValueError(
-                f"method='kolmogorov' takes at most {MAX_CLASSES:,} classes. Use method='lr'."
+                f"method='kolmogorov' takes at most {GAP_CLASSES:,} classes. Use method='lr'."
             )
         counted, others = tabulator.count_common_values(block)
         if counted is not None:
             yield counted
         for positions, columns in tabulator.sortable(block, others, SORTED_CELL_BYTES):
-            yield SortedColumns(positions, columns.sorted_rows())
+            yield SortedColumns(tabulator, positions, columns.sorted_rows())
 
     def statistic(self, tables: Tables, calibration: Calibration) -> Array:
         high, low, _ = _table_shares(tables)
         return namespace(high).max(high - low, axis=0)
 
-    def scores(self, group: Group, counting: Counting) -> Scores:
-        min_count = counting.tabulator.job.min_count
+    def scores(self, group: Group) -> Scores:
+        min_count = group.tabulator.job.min_count
         if isinstance(group, SortedColumns):
             return _of_sorted(group.rows, min_count)
         return _of_tables(group.tables(), min_count)
 
-    def keys(self, tables: Tables, counting: Counting) -> Array:
-        return rank_key(_of_tables(tables, counting.tabulator.job.min_count), self.rank_by)
+    def keys(self, tables: Tables, tabulator: Tabulator) -> Array:
+        return rank_key(_of_tables(tables, tabulator.job.min_count), self.rank_by)
 
-    def relabeled(
-        self, group: Group, labelings: Labelings, counting: Counting
-    ) -> Iterator[LabeledValues]:
+    def relabeled(self, group: Group, labelings: Labelings) -> Iterator[LabeledValues]:
         if isinstance(group, CountedColumns):
-            yield from super().relabeled(group, labelings, counting)
+            yield from super().relabeled(group, labelings)
             return
-        (positions, columns), job = group, counting.tabulator.job
-        labelings = on_rows_of(columns.classes, labelings, counting.tabulator)
+        (tabulator, positions, columns), job = group, group.tabulator.job
+        labelings = on_rows_of(columns.classes, labelings, tabulator)
         device, (count, rows) = job.scheduler.device, labelings.codes.shape
         if labelings.holds_out_last:
             splits = (
@@ -89,19 +88,15 @@ class Kolmogorov(ClassMethod):
         in_kernel = device.kernels == "cpu" and is_large(steps * count, 1 << 18)
         each = 4 * rows + 32 * len(positions) if in_kernel else STEP_BYTES * steps
         for some in job.scheduler.split(count, each, 16 << 20):
-            yield (
-                positions,
-                some,
-                permuted_gaps(columns.rows, columns, labelings, some, labelings.totals),
-            )
+            yield positions, some, permuted_gaps(columns.rows, columns, labelings, some)
 
 
 def _of_tables(tables: Tables, min_count: int) -> Scores:
     xp, device = namespace(tables.cells), device_of(tables.cells)
     high, low, shares = _table_shares(tables)
     numbers = device.arange(shares.shape[1], dtype=xp.int32)[:, None]
-    lagging = xp.min(xp.where(shares == low[:, None, :], numbers, MAX_CLASSES - 1), axis=1)
-    packed = xp.max(_pack(high - low, xp.astype(lagging, xp.int64), GAP_UNITS, MAX_CLASSES), axis=0)
+    lagging = xp.min(xp.where(shares == low[:, None, :], numbers, GAP_CLASSES - 1), axis=1)
+    packed = xp.max(_pack(high - low, xp.astype(lagging, xp.int64)), axis=0)
     packed = xp.where(xp.count_nonzero(tables.class_totals, axis=0) > 1, packed, -1)
     minor_count = tables.n_obs - xp.max(tables.level_totals, axis=0)
     n_levels = xp.count_nonzero(tables.level_totals, axis=0)
@@ -110,9 +105,7 @@ def _of_tables(tables: Tables, min_count: int) -> Scores:
 
 def _of_sorted(columns: SortedRows, min_count: int) -> Scores:
     classes, n_obs, n_levels = columns.classes, columns.n_obs(), columns.n_levels()
-    packed = packed_gaps(
-        columns.rows, columns, classes.codes[None, :], classes.totals, GAP_UNITS, MAX_CLASSES
-    )
+    packed = packed_gaps(columns.rows, columns, classes.codes[None, :], classes.totals)
     varies = n_levels > min_count
     if min_count > 1 and any_true(~varies):
         varies = n_obs - columns.mode_count() >= min_count
@@ -132,19 +125,20 @@ def _scores(packed: Array, n_obs: Array, n_levels: Array, varies: Array) -> Scor
         n_obs=n_obs,
         n_levels=n_levels,
         binned=size < 0,
-        enriched=MAX_CLASSES - 1 - packed % MAX_CLASSES,
+        enriched=GAP_CLASSES - 1 - packed % GAP_CLASSES,
         testable=(packed >= 0) & varies,
     )
 
 
-def _pack(gap: Array, lagging: Array, units: float, base: int) -> Array:
+def _pack(gap: Array, lagging: Array) -> Array:
     xp = namespace(gap)
-    return xp.astype(xp.maximum(gap, 0.0) * units + 0.5, xp.int64) * base + (base - 1 - lagging)
+    units = xp.astype(xp.maximum(gap, 0.0) * GAP_UNITS + 0.5, xp.int64)
+    return units * GAP_CLASSES + (GAP_CLASSES - 1 - lagging)
 
 
 def _size(packed: Array) -> Array:
     xp = namespace(packed)
-    return xp.astype(xp.maximum(packed, 0) // MAX_CLASSES, xp.float64) / GAP_UNITS
+    return xp.astype(xp.maximum(packed, 0) // GAP_CLASSES, xp.float64) / GAP_UNITS
 
 
 def _table_shares(tables: Tables) -> tuple[Array, Array, Array]:
@@ -163,14 +157,12 @@ def _table_shares(tables: Tables) -> tuple[Array, Array, Array]:
     return high, xp.min(shares, axis=1), shares
 
 
-def _many_steps(rows: Array, _: SortedRows, labels: Array, totals: Array, *__: Any) -> bool:
+def _many_steps(rows: Array, _: SortedRows, labels: Array, totals: Array) -> bool:
     return is_large(rows.size * labels.shape[0] * totals.size, 1 << 19)
 
 
-@fusable("gaps", when=_many_steps)
-def packed_gaps(
-    rows: Array, columns: SortedRows, labels: Array, totals: Array, units: float, base: int
-) -> Array:
+@fusable("kolmogorov", when=_many_steps)
+def packed_gaps(rows: Array, columns: SortedRows, labels: Array, totals: Array) -> Array:
     """(labelings, columns) gaps for (labelings, rows) classes, which all have these totals."""
     device = device_of(rows)
     xp, edges, (ends, column) = device.xp, columns.edges, columns.tie_ends()
@@ -198,16 +190,11 @@ def packed_gaps(
         lagging = xp.where(share < low, number, lagging)
         high, low = xp.where(share > high, share, high), xp.where(share < low, share, low)
     index = xp.reshape(device.arange(count)[:, None] * width + column, (-1,))
-    best = max_by(index, count * width, xp.reshape(_pack(high - low, lagging, units, base), (-1,)))
+    best = max_by(index, count * width, xp.reshape(_pack(high - low, lagging), (-1,)))
     return xp.where(occurring > 1, xp.reshape(best, (count, width)), -1)
 
 
-@fusable(
-    "gaps",
-    when=lambda rows, _, __, run, totals: is_large(rows.size * (run.stop - run.start), 1 << 18),
-)
-def permuted_gaps(
-    rows: Array, columns: SortedRows, labels: Labelings, run: slice, totals: Array
-) -> Array:
+@fusable("kolmogorov", when=lambda rows, _, __, some: is_large(rows.size * length(some), 1 << 18))
+def permuted_gaps(rows: Array, columns: SortedRows, labels: Labelings, some: slice) -> Array:
     """(permutations, columns) gaps under some of the permutations."""
-    return _size(packed_gaps(rows, columns, labels.codes[run, :], totals, GAP_UNITS, MAX_CLASSES))
+    return _size(packed_gaps(rows, columns, labels.codes[some, :], labels.totals))

@@ -15,20 +15,16 @@ from ..._data import (
     Block,
     Classes,
     Labelings,
-    Outcomes,
     Response,
     SortedRows,
-    Source,
-    Vector,
 )
 from ..._stats import Calibration, Tables
-from ..covariates import classes_of
-from ..job import ScreenJob, Target, make_target
+from ..job import ScreenJob
 from ..labelings import MAX_DENSE_PRODUCT_CLASSES, MAX_TABLE_CELLS, LabeledValues, under_labelings
 from ..permutations import Shuffler, Tally, shifted_by
-from ..scores import AllScores, Findings, Keeper, PermutationTests, Scores
-from ..select import KEY_TIE
+from ..scores import KEY_TIE, AllScores, Findings, Keeper, PermutationTests, Scores
 from ..tabulate import TABLE_CELL_BYTES, CountedColumns, Tabulator
+from ..target import RowData, Target, classes_of, make_target
 
 
 class Method(ABC):
@@ -42,14 +38,7 @@ class Method(ABC):
     has_pvalues = True  # without permutations
 
     @abstractmethod
-    def screen(
-        self,
-        job: ScreenJob,
-        y: Outcomes,
-        strata: Vector | None,
-        covariates: Source | None,
-        keeper: Keeper,
-    ) -> Findings:
+    def screen(self, job: ScreenJob, rows: RowData, keeper: Keeper) -> Findings:
         """Score every feature, and hand the scores of each block to the keeper."""
 
     def check_source(self, job: ScreenJob) -> None:
@@ -66,6 +55,7 @@ class Method(ABC):
 class SortedColumns(NamedTuple):
     """Columns that a method compares by their order alone, without count tables."""
 
+    tabulator: Tabulator
     positions: np.ndarray  # in X
     rows: SortedRows
 
@@ -74,13 +64,6 @@ class SortedColumns(NamedTuple):
 
 
 Group = CountedColumns | SortedColumns
-
-
-class Counting(NamedTuple):
-    """What the blocks of one screen share."""
-
-    tabulator: Tabulator
-    calibration: Calibration
 
 
 class ClassMethod(Method):
@@ -94,54 +77,45 @@ class ClassMethod(Method):
         """The statistic of each table. Larger is stronger, and it adds up over strata."""
 
     @abstractmethod
-    def scores(self, group: Group, counting: Counting) -> Scores:
+    def scores(self, group: Group) -> Scores:
         """All that the result holds for each column."""
 
     @abstractmethod
-    def keys(self, tables: Tables, counting: Counting) -> Array:
+    def keys(self, tables: Tables, tabulator: Tabulator) -> Array:
         """The `rank_key` of each table, at less cost than all its scores."""
 
-    def tally(self, scores: Scores, counting: Counting) -> Tally:
+    def tally(self, scores: Scores, tabulator: Tabulator) -> Tally:
         """What compares the values that `relabeled` gives for permutations with the data's own."""
-        return Tally(scores, scores.statistic, self.has_df, counting.tabulator.job.permutations)
+        return Tally(scores, scores.statistic, self.has_df, tabulator.job.permutations)
 
     def groups(self, block: Block, tabulator: Tabulator) -> Iterator[Group]:
         """Every column of the block, in one group or another."""
         return tabulator.count(block)
 
-    def relabeled(
-        self, group: Group, labelings: Labelings, counting: Counting
-    ) -> Iterator[LabeledValues]:
+    def relabeled(self, group: Group, labelings: Labelings) -> Iterator[LabeledValues]:
         """The statistics of permutations, or the keys of splits."""
         assert isinstance(group, CountedColumns)
         if labelings.holds_out_last:
-            of_tables = partial(self.keys, counting=counting)
+            of_tables = partial(self.keys, tabulator=group.tabulator)
         else:
-            of_tables = partial(self.statistic, calibration=counting.calibration)
-        return under_labelings(counting.tabulator, group, labelings, of_tables)
+            of_tables = partial(self.statistic, calibration=group.tabulator.calibration)
+        return under_labelings(group, labelings, of_tables)
 
-    def screen(
-        self,
-        job: ScreenJob,
-        y: Outcomes,
-        strata: Vector | None,
-        covariates: Source | None,
-        keeper: Keeper,
-    ) -> Findings:
-        response, notes = classes_of(job, y, strata, covariates)
-        target = make_target(response, strata)
-        if strata is not None:
+    def screen(self, job: ScreenJob, rows: RowData, keeper: Keeper) -> Findings:
+        response, notes = classes_of(job, rows)
+        target = make_target(response, rows.strata)
+        if rows.strata is not None:
             notes.append(f"tested within {target.n_strata:,} strata")
-        classes, sift = target.classes(job.scheduler.device), keeper.sift
-        counting = self._counting(job, classes, target.n_strata)
+        classes = target.classes(job.scheduler.device)
+        tabulator = Tabulator(job, classes, target.n_strata, self.cell_bytes)
 
         def work(block: Block) -> Iterator[Outcome]:
-            for group in self.groups(block, counting.tabulator):
-                yield group.positions, sift(self.scores(group, counting))
+            for group in self.groups(block, tabulator):
+                yield group.positions, self.scores(group)
 
-        counting.tabulator.map(work, keeper.add)
+        tabulator.map(work, keeper.add)
         scores = keeper.finish()
-        shuffled = self._permute(scores, counting) if job.permutations else None
+        shuffled = self._permute(scores, tabulator) if job.permutations else None
         return Findings(scores, shuffled, classes.on_host >= 0, response.labels, tuple(notes))
 
     def screen_splits(
@@ -160,15 +134,16 @@ class ClassMethod(Method):
         device, width = job.scheduler.device, job.source.shape[1]
         seen = first.classes(device)
         codes = _with_held_out(seen.on_host, usable, seen.count)
-        counting = self._counting(job, Classes(codes, seen.count + 1, device), first.n_strata)
+        classes = Classes(codes, seen.count + 1, device)
+        tabulator = Tabulator(job, classes, first.n_strata, self.cell_bytes)
         batches = _by_class_totals(others, usable, device)
         scores, best = AllScores(width, device), [TopK(depth, KEY_TIE) for _ in others]
 
         def work(block: Block) -> Iterator[Outcome]:
-            for group in self.groups(block, counting.tabulator):
-                yield None, group.positions, self.scores(group.without_last_class(), counting)
+            for group in self.groups(block, tabulator):
+                yield None, group.positions, self.scores(group.without_last_class())
                 for numbers, labelings in batches:
-                    for positions, some, keys in self.relabeled(group, labelings, counting):
+                    for positions, some, keys in self.relabeled(group, labelings):
                         yield numbers[some], positions, _lowest(keys, depth)
 
         def collect(numbers: np.ndarray | None, positions: np.ndarray, found: Any) -> None:
@@ -180,23 +155,18 @@ class ClassMethod(Method):
 
         for kept in best:
             kept.add(np.zeros(0), np.zeros(0, np.int64))
-        counting.tabulator.map(work, collect, passes=len(others) // 8 + 1)
+        tabulator.map(work, collect, passes=len(others) // 8 + 1)
         return scores.finish(), [kept.best()[1] for kept in best]
 
-    def _counting(self, job: ScreenJob, classes: Classes, strata: int) -> Counting:
-        calibration = Calibration(classes.rows, job.scheduler.device, job.calibrate)
-        return Counting(Tabulator(job, classes, strata, self.cell_bytes), calibration)
-
-    def _permute(self, scores: Scores, counting: Counting) -> PermutationTests:
+    def _permute(self, scores: Scores, tabulator: Tabulator) -> PermutationTests:
         """Shuffle the classes within each stratum."""
-        tabulator = counting.tabulator
         job, codes = tabulator.job, tabulator.classes.on_host
         size, device = tabulator.classes.count // tabulator.strata, job.scheduler.device
-        tally = self.tally(scores, counting)
+        tally = self.tally(scores, tabulator)
 
         def work(block: Block, first: int, labelings: Labelings) -> Iterator[Outcome]:
             for group in self.groups(block, tabulator):
-                for positions, numbers, statistics in self.relabeled(group, labelings, counting):
+                for positions, numbers, statistics in self.relabeled(group, labelings):
                     yield shifted_by(numbers, first), *tally.count(positions, statistics)
 
         # A batch holds its labels, and all its tables for at least one column.

@@ -19,10 +19,9 @@ from ..._stats import (
 )
 from ..labelings import LabeledValues, Product, complete_counts, under_labelings
 from ..permutations import Tally
-from ..scores import Scores
-from ..select import rank_key
-from ..tabulate import CountedColumns
-from .method import ClassMethod, Counting, Group
+from ..scores import Scores, rank_key
+from ..tabulate import CountedColumns, Tabulator
+from .method import ClassMethod, Group
 
 
 class TableMethod(ClassMethod):
@@ -48,31 +47,30 @@ class TableMethod(ClassMethod):
         """The size of the association, from float64 arrays."""
         return statistic / n_obs
 
-    def scores(self, group: Group, counting: Counting) -> Scores:
+    def scores(self, group: Group) -> Scores:
         assert isinstance(group, CountedColumns)
-        tables = group.tables(counting.tabulator.strata)
-        scores = self._of_tables(tables, counting, pvalues=True)
+        tables = group.tables(group.tabulator.strata)
+        scores = self._of_tables(tables, group.tabulator, pvalues=True)
         enriched = most_enriched(tables, group.level_values(tables.pooled_level_totals))
         return scores._replace(binned=group.levels.binned, enriched=enriched)
 
-    def keys(self, tables: Tables, counting: Counting) -> Array:
-        return rank_key(self._of_tables(tables, counting, pvalues=False), self.rank_by)
+    def keys(self, tables: Tables, tabulator: Tabulator) -> Array:
+        return rank_key(self._of_tables(tables, tabulator, pvalues=False), self.rank_by)
 
-    def tally(self, scores: Scores, counting: Counting) -> Tally:
-        if not _pools_strata(counting):
-            return super().tally(scores, counting)
+    def tally(self, scores: Scores, tabulator: Tabulator) -> Tally:
+        if not _pools_strata(tabulator):
+            return super().tally(scores, tabulator)
         unscaled = scores._replace(scale=namespace(scores.scale).ones_like(scores.scale))
-        return Tally(unscaled, 1 - scores.log_tail, False, counting.tabulator.job.permutations)
+        return Tally(unscaled, 1 - scores.log_tail, False, tabulator.job.permutations)
 
-    def relabeled(
-        self, group: Group, labelings: Labelings, counting: Counting
-    ) -> Iterator[LabeledValues]:
+    def relabeled(self, group: Group, labelings: Labelings) -> Iterator[LabeledValues]:
         """Within strata, a permutation is judged as the data are: by summed and pooled tests."""
         assert isinstance(group, CountedColumns)
-        if not _pools_strata(counting):
-            yield from super().relabeled(group, labelings, counting)
+        tabulator = group.tabulator
+        if not _pools_strata(tabulator):
+            yield from super().relabeled(group, labelings)
             return
-        tables, calibration = group.tables(counting.tabulator.strata), counting.calibration
+        tables, calibration = group.tables(tabulator.strata), tabulator.calibration
         device, test = group.classes.device, self.test(tables, calibration, pvalues=False)
         xp, pooled = device.xp, PooledTest.of(tables)
 
@@ -82,9 +80,7 @@ class TableMethod(ClassMethod):
             flat = (xp.reshape(one, (-1, tables.width)) for one in cells)
             return xp.concat([self.statistic(tables, calibration)[None, :], *flat])
 
-        for positions, numbers, sums in under_labelings(
-            counting.tabulator, group, labelings, additive
-        ):
+        for positions, numbers, sums in under_labelings(group, labelings, additive):
             at = device.put(np.searchsorted(group.positions, positions))
             df = xp.astype(xp.maximum(xp.take(test.df, at), 1), xp.float64)
             scaled = sums[0, ...] / xp.take(test.scale, at)
@@ -95,16 +91,16 @@ class TableMethod(ClassMethod):
                 log_tail = own.either(log_tail, own.log_tail(*(cells[at, ...] for at in range(4))))
             yield positions, numbers, 1 - log_tail
 
-    def _of_tables(self, tables: Tables, counting: Counting, pvalues: bool) -> Scores:
+    def _of_tables(self, tables: Tables, tabulator: Tabulator, pvalues: bool) -> Scores:
         """All but `binned` and `enriched`."""
-        xp, test = namespace(tables.cells), self.test(tables, counting.calibration, pvalues)
+        xp, test = namespace(tables.cells), self.test(tables, tabulator.calibration, pvalues)
         log_tail, log_pvalue = test.log_tail, test.log_pvalue
-        if counting.calibration.calibrate and (pooled := PooledTest.of(tables)) is not None:
+        if tabulator.calibration.calibrate and (pooled := PooledTest.of(tables)) is not None:
             cells = (tables.total(one)[:, :, None, :] for one in pooled_cells(tables))
             shared = pooled.log_tail(*cells)[0, :]
             log_tail = pooled.either(log_tail, shared)
             log_pvalue = xp.minimum(pooled.either(log_pvalue, shared), 0.0)
-        n_obs, least = tables.total(tables.n_obs), counting.tabulator.job.min_count
+        n_obs, least = tables.total(tables.n_obs), tabulator.job.min_count
         score, n_levels, testable = _summary(test, tables.pooled_level_totals, n_obs, self, least)
         return Scores(
             score=score,
@@ -130,11 +126,8 @@ def _summary(
     n_levels = xp.count_nonzero(level_totals, axis=0)
     minor_count = n_obs - xp.max(level_totals, axis=0)
     sizes = xp.astype(n_obs, xp.float64), xp.astype(n_levels, xp.float64)
-    return (
-        method.score(test.statistic, *sizes),
-        n_levels,
-        (test.df > 0) & (minor_count >= min_count),
-    )
+    testable = (test.df > 0) & (minor_count >= min_count)
+    return method.score(test.statistic, *sizes), n_levels, testable
 
 
 class Pearson(TableMethod):
@@ -157,21 +150,15 @@ class LikelihoodRatio(TableMethod):
     def test(self, tables: Tables, calibration: Calibration, pvalues: bool = True) -> TableTest:
         return calibration.test(tables, pvalues)
 
-    def relabeled(
-        self, group: Group, labelings: Labelings, counting: Counting
-    ) -> Iterator[LabeledValues]:
+    def relabeled(self, group: Group, labelings: Labelings) -> Iterator[LabeledValues]:
         """G is a sum over cells, so a permutation's needs no table to be built."""
         assert isinstance(group, CountedColumns)
-        terms = counting.calibration.terms
-        merges_slots = group.missing_is_level and group.missing_slots > 1
-        if (
-            labelings.holds_out_last
-            or merges_slots
-            or _pools_strata(counting)
-            or not terms.tabulated
-        ):
-            return super().relabeled(group, labelings, counting)
-        skipped = 0 if group.missing_is_level else group.missing_slots
+        tabulator, terms = group.tabulator, group.tabulator.calibration.terms
+        merges_slots = group.missing_levels and group.missing_slots > 1
+        needs_tables = merges_slots or labelings.holds_out_last or _pools_strata(tabulator)
+        if needs_tables or not terms.tabulated:
+            return super().relabeled(group, labelings)
+        skipped = group.missing_slots - group.missing_levels
 
         def of_product(product: Product) -> Array:
             xp, level_totals = namespace(product.inner), product.slot_totals[skipped:, :]
@@ -179,8 +166,8 @@ class LikelihoodRatio(TableMethod):
             offset = (terms.sum(rows, 1) - terms.sum(level_totals, 1))[0, :]
             return sum_table_terms(*product, skipped, terms.table[0, :], offset, 2 * terms.unit)
 
-        of_tables = partial(self.statistic, calibration=counting.calibration)
-        return under_labelings(counting.tabulator, group, labelings, of_tables, of_product)
+        of_tables = partial(self.statistic, calibration=tabulator.calibration)
+        return under_labelings(group, labelings, of_tables, of_product)
 
 
 class InformationGain(LikelihoodRatio):
@@ -192,8 +179,8 @@ class InformationGain(LikelihoodRatio):
         return statistic / n_obs / (2 * namespace(statistic).log(n_levels))
 
 
-def _pools_strata(counting: Counting) -> bool:
-    return counting.tabulator.strata > 1 and counting.calibration.calibrate
+def _pools_strata(tabulator: Tabulator) -> bool:
+    return tabulator.strata > 1 and tabulator.calibration.calibrate
 
 
 @fusable("permutations", when=lambda inner, *_: inner.size > 1 << 15)

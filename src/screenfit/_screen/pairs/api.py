@@ -20,9 +20,10 @@ from ..._data import (
     read_predictors,
     read_response,
 )
-from ..job import ScreenJob, make_reading, make_scheduler, make_target
+from ..job import ScreenJob, make_reading, make_scheduler
 from ..result import Setting
 from ..tabulate import Tabulator
+from ..target import make_target
 from .planes import word_edges
 from .result import PairHits
 from .search import PairSearch, count_levels
@@ -131,14 +132,13 @@ def screen_pairs(
         first, second = (columns[one] for one in np.divmod(pair, len(columns)))
         arrays = {"first": first, "second": second, "statistic": statistic, "df": df}
         arrays |= {"pvalue": np.exp(log_pvalue), "log_pvalue": log_pvalue, "n_obs": n_obs}
-    notes = (response.describe(),)
     return PairHits(
         **{name: whole.home.put(one) for name, one in arrays.items()},
         n_features=whole.shape[1],
         n_tests=math.comb(int(np.count_nonzero(levels > 1)), 2),
         test=test,
         device=scheduler.device.name,
-        _setting=Setting(whole.shape[0], classes.rows, notes, response.labels, whole.names),
+        _setting=Setting.of(whole, classes.rows, [response.describe()], response.labels),
     )
 
 

@@ -97,7 +97,7 @@ def _of_group(group: CountedColumns) -> Iterator[Planes]:
     assert isinstance(codes, DenseCodes)
     device, xp = classes.device, classes.device.xp
     if group.counts is None:
-        added = int(group.missing_is_level and missing)
+        added = group.missing_levels
         cells = xp.take(codes.cells, classes.order, axis=0) + added
         yield Planes(group.positions, codes.slots - missing + added, cells, None)
         return
@@ -107,7 +107,7 @@ def _of_group(group: CountedColumns) -> Iterator[Planes]:
     counts = np.concatenate([counts[missing:], counts[:missing].sum(0, np.int32, keepdims=True)])
     occurs = counts.sum(axis=1) > 0
     slots, order = occurs.sum(axis=0), np.argsort(~occurs, axis=0, kind="stable")
-    levels = slots - (occurs[-1] & (not group.missing_is_level))
+    levels = slots - (occurs[-1] & (not group.missing_levels))
     if levels.max() < 2:
         return
     counts = np.take_along_axis(counts, order[:, None, :], axis=0)

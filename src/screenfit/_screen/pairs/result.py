@@ -15,6 +15,9 @@ from ..result import Setting
 if TYPE_CHECKING:
     import pandas as pd
 
+SIDES = ("first", "second")
+COLUMNS = (*SIDES, "statistic", "df", "pvalue", "log_pvalue", "n_obs")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PairHits(Result):
@@ -66,34 +69,19 @@ class PairHits(Result):
         """A row for each pair, with the features' names and then their positions."""
         import pandas as pd
 
-        columns = self._columns(slice(0, len(self)))
-        columns |= {
-            name: to_host(getattr(self, name)) for name in ("pvalue", "log_pvalue", "n_obs")
-        }
-        columns |= {
-            f"{name}_position": to_host(getattr(self, name)) for name in ("first", "second")
-        }
-        return pd.DataFrame(columns)
+        positions = {f"{name}_position": to_host(getattr(self, name)) for name in SIDES}
+        return pd.DataFrame(self._columns(slice(None)) | positions)
 
-    def _columns(self, some: slice) -> dict[str, Any]:
-        first, second, statistic, df = (
-            to_host(one)[some] for one in (self.first, self.second, self.statistic, self.df)
-        )
-        first, second = (names_at(self._setting.names, one) for one in (first, second))
-        return {"first": first, "second": second, "statistic": statistic, "df": df}
+    def _columns(self, some: slice) -> dict[str, np.ndarray]:
+        columns = {name: to_host(getattr(self, name))[some] for name in COLUMNS}
+        return columns | {name: names_at(self._setting.names, columns[name]) for name in SIDES}
 
     def _table(self) -> Table:
-        shown, setting = slice(0, SHOWN_ROWS), self._setting
-        columns = self._columns(shown)
-        columns["pvalue"] = format_pvalues(to_host(self.log_pvalue)[shown])
-        columns["n_obs"] = to_host(self.n_obs)[shown]
-        header = [f"{plural(setting.rows_used, 'row')}, on {self.device}", *setting.notes]
-        if lost := setting.rows - setting.rows_used:
-            header.append(f"{plural(lost, 'row')} left out for a missing y")
+        columns: dict[str, Any] = self._columns(slice(SHOWN_ROWS))
+        columns["pvalue"] = format_pvalues(columns.pop("log_pvalue"))
         passing = np.count_nonzero(to_host(self.pvalue) * self.n_tests <= 0.05)
         footer = f"{passing:,} of the {len(self):,} kept pass Bonferroni at 0.05."
         if len(self) > SHOWN_ROWS:
             footer += f" These are the best {SHOWN_ROWS}; to_frame() has all."
-        return Table(
-            f"{self.test.title()} test of {plural(self.n_tests, 'pair')}", header, columns, [footer]
-        )
+        title = f"{self.test.title()} test of {plural(self.n_tests, 'pair')}"
+        return Table(title, self._setting.header(f"on {self.device}"), columns, [footer])

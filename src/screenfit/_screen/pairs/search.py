@@ -39,10 +39,8 @@ def count_levels(tabulator: Tabulator) -> np.ndarray:
 
     def work(block: Block) -> Iterator[Outcome]:
         for group in tabulator.count(block):
-            yield (
-                [group.positions],
-                [block.device.xp.count_nonzero(group.tables().level_totals, axis=0)],
-            )
+            totals = group.tables().level_totals
+            yield [group.positions], [block.device.xp.count_nonzero(totals, axis=0)]
 
     levels = Concat((tabulator.job.source.shape[1],), tabulator.classes.device)
     tabulator.map(work, levels.add)

@@ -23,7 +23,6 @@ MAX_TABLES = 6000  # so few are worth listing even if none merge
 MAX_WORK = 40_000
 FEW_STATES = 15
 MAX_STEPS = 600
-MAX_STATES = 300  # the remainders that the rows can leave
 WAYS_SCALE = 20.0  # ways shrink by this / n for each observation, which keeps them in range
 TABLES_AT_ONCE = 1 << 17
 

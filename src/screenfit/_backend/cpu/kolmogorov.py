@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ..devices import Array
+from ..ops import GAP_CLASSES, GAP_UNITS
 from . import kernel
 
 INT32 = np.iinfo(np.int32)
@@ -34,41 +36,21 @@ def sort_columns(cells: np.ndarray) -> Any:
     return rows, ends, np.full(len(rows), len(cells))
 
 
-def packed_gaps(
-    rows: np.ndarray, columns: Any, labels: np.ndarray, totals: np.ndarray, units: float, base: int
-) -> np.ndarray:
+def packed_gaps(rows: Array, columns: Any, labels: Array, totals: Array) -> Array:
     found = np.empty((len(labels), len(columns.stops)), np.int64)
-    longest = int(np.diff(columns.edges).max())
-    scratch = np.empty(longest), np.empty(longest, np.int32), *np.empty((3, len(totals)))
-    _packed_gaps(*_walk(columns), np.array(labels, np.int32), totals, units, base, found, *scratch)
+    _packed_gaps(rows, columns[1:4], np.array(labels, np.int32), totals, found)
     return found
 
 
-def _walk(columns: Any) -> tuple[np.ndarray, ...]:
-    return columns.rows.astype(np.int32, copy=False), columns.ends, columns.edges, columns.stops
-
-
 @kernel
-def _packed_gaps(
-    rows: Any,
-    ends: Any,
-    edges: Any,
-    stops: Any,
-    labels: Any,
-    totals: Any,
-    units: float,
-    base: int,
-    found: Any,
-    highs: Any,
-    classes: Any,
-    sizes: Any,
-    zeros: Any,
-    below: Any,
-) -> None:
+def _packed_gaps(rows: Array, columns: tuple, labels: Array, totals: Array, found: Array) -> None:
     """The highest share only rises going up a column, and the lowest only falls going down.
 
     So two walks find both at every value, however many classes there are.
     """
+    ends, edges, stops = columns
+    sizes, zeros, below = np.empty(len(totals)), np.empty(len(totals)), np.empty(len(totals))
+    highs, classes = np.empty(labels.shape[1] + 1), np.empty(labels.shape[1] + 1, np.int32)
     for j in range(len(stops)):
         order, last = rows[edges[j] : edges[j + 1]], ends[edges[j] :]
         present = stops[j] - edges[j]
@@ -102,8 +84,8 @@ def _packed_gaps(
                 if sizes[c] > 0:
                     lagging, occurring = c, occurring + 1
             for i in range(present - 1, -1, -1):
-                packed = int((highs[i] - low) * units + 0.5) * base + (base - 1 - lagging)
-                best = max(best, packed * last[i])
+                units = int((highs[i] - low) * GAP_UNITS + 0.5)
+                best = max(best, (units * GAP_CLASSES + GAP_CLASSES - 1 - lagging) * last[i])
                 if order[i] >= 0:
                     k = np.uint32(classes[i])
                     below[k] -= 1
@@ -119,34 +101,22 @@ def _packed_gaps(
             found[b, j] = best if occurring > 1 else -1
 
 
-def permuted_gaps(rows: np.ndarray, columns: Any, labels: Any, run: slice, totals: Any) -> Any:
+def permuted_gaps(rows: Array, columns: Any, labels: Any, some: slice) -> Array:
     """With two classes one count fixes the gap, so many permutations can walk side by side."""
-    count = run.stop - run.start
-    if labels.count > 2 or count < LEAST_SHUFFLES:
+    if labels.count > 2 or some.stop - some.start < LEAST_SHUFFLES:
         return NotImplemented
-    by_row = labels.by_row(np.uint8)
-    found = np.zeros((len(columns.stops), count))
-    _two_class_gaps(*_walk(columns), by_row, run.start, totals, found, *np.empty((4, count)))
+    found = np.zeros((len(columns.stops), some.stop - some.start))
+    _two_class_gaps(rows, columns[1:4], labels.by_row(np.uint8), some.start, labels.totals, found)
     return found.T
 
 
 @kernel
 def _two_class_gaps(
-    rows: Any,
-    ends: Any,
-    edges: Any,
-    stops: Any,
-    by_row: Any,
-    start: int,
-    totals: Any,
-    found: Any,
-    below: Any,
-    zeros: Any,
-    other: Any,
-    both: Any,
+    rows: Array, columns: tuple, by_row: Array, start: int, totals: Array, found: Array
 ) -> None:
     """Counts are of the first class. The gap is |below (1 / n0 + 1 / n1) - seen / n1|."""
-    count = found.shape[1]
+    (ends, edges, stops), count = columns, found.shape[1]
+    below, zeros, other, both = np.empty(count), np.empty(count), np.empty(count), np.empty(count)
     for j in range(len(stops)):
         best, marked, n = found[j], False, totals[0] + totals[1]
         unstored = n - (edges[j + 1] - edges[j] - 1)

@@ -6,12 +6,25 @@ whatever the covariates are, so their bins can be calibrated and permuted like a
 """
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import CPU, to_host
+from .._backend import CPU, Device, to_host
 from .._blocks import Scheduler
-from .._data import Outcomes, Part, Response, Source, Vector, are_many_labels, read_response
+from .._data import (
+    MISSING_CODE,
+    Classes,
+    Outcomes,
+    Part,
+    Response,
+    Source,
+    Vector,
+    are_many_labels,
+    read_response,
+    some,
+)
 from .._linear import Covariates, NullModel, check_finite, fit_numbers, read_covariates
 from .._report import plural
 from .job import ScreenJob
@@ -22,10 +35,55 @@ ROWS_PER_PATTERN = 4
 TIE_STREAM = 0x71E5  # keeps the order of ties apart from other uses of the seed
 
 
-def classes_of(
-    job: ScreenJob, y: Outcomes, strata: Vector | None, covariates: Source | None
-) -> tuple[Response, list[str]]:
+class RowData(NamedTuple):
+    """What a screen knows of the rows, beside X."""
+
+    y: Outcomes
+    strata: Vector | None
+    covariates: Source | None
+
+
+@dataclass(frozen=True)
+class Target:
+    """The classes to count against. With strata, each stratum has its own copy of the classes."""
+
+    response: Response
+    strata: np.ndarray | None = None  # each row's stratum
+    n_strata: int = 1
+
+    def classes(self, device: Device) -> Classes:
+        """Each stratum's classes are numbered after those of the one before."""
+        codes, size = self.response.codes, len(self.response.labels)
+        if self.strata is not None:
+            known = (codes != MISSING_CODE) & (self.strata != MISSING_CODE)
+            codes = np.where(known, self.strata.astype(np.int64) * size + codes, MISSING_CODE)
+        return Classes(codes, size * self.n_strata, device)
+
+
+def make_target(response: Response, strata: Vector | None) -> Target:
+    """Refuse a y that does not vary, overall or within any stratum."""
+    if len(response.labels) < 2:
+        held = f"only the value {some(response.labels)}" if len(response.labels) else "no values"
+        raise ValueError(
+            f"y has {held} on the rows in use, so no feature can be related to it. It needs at "
+            "least two classes or values; check how the rows were chosen."
+        )
+    if strata is None:
+        return Target(response)
+    codes, labels = strata.groups()
+    counted = (codes != MISSING_CODE) & (response.codes != MISSING_CODE)
+    pairs = np.unique(codes[counted] * len(response.labels) + response.codes[counted])
+    if len(pairs) == len(np.unique(codes[counted])):
+        raise ValueError(
+            f"y does not vary within any of the {len(labels):,} strata, so nothing can be tested. "
+            "strata must name groups such as batches or sites, each with several classes."
+        )
+    return Target(response, codes, len(labels))
+
+
+def classes_of(job: ScreenJob, rows: RowData) -> tuple[Response, list[str]]:
     """The classes of y, or of what the covariates leave of it, and notes on how they were found."""
+    y, strata, covariates = rows
     if covariates is None:
         response = read_response(y.vector(), job.reading.bins, y.declared)
         return response, [response.describe()]
