@@ -25,7 +25,7 @@ def raw_kernels(capability):
     pairs = {"DOWN": 3, "ACROSS": 3, "CLASSES": 2, "LEFT_PLANES": 2, "RIGHT_PLANES": 3}
     yield counts._source(np.dtype("i1"), 3, 2, aligned=False), {}
     yield counts._source(np.dtype("f4"), 3, 2, aligned=True), {}
-    yield from ((gram.SUMS, {"MODE": mode, **sums}) for mode in range(4))
+    yield gram.SUMS, sums
     yield gram.DOTS + gram.INVERSE_CHOLESKY, {"SIZE": 4}
     yield MODULES["pairs"]._SOURCE, pairs
     yield MODULES["packed"]._UNPACK + MODULES["packed"]._COUNT, {"CLASSES": 2}

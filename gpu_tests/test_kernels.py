@@ -84,9 +84,9 @@ CASES = {
     "a scan of too many bytes for an int32": scanning(BYTES[:, :2], np.cos(np.arange(len(BYTES)))),
     "a scan of many responses": scanning(np.asfortranarray(GAPPY[:, :139]), WAVES),
     "small fits": fitting("cross_products", "inverse_cholesky", "matmul", "row_dots", "t_tail"),
-    "close fits": fitting("residual_products", y=STACK[:, :, :2] + 1e-4 * RESPONSES),
-    "robust fits": fitting("sandwich_products", cov="HC3", weights=RANDOM.random(301)),
-    "clustered fits": fitting("cluster_products", clusters=ROWS[:301] // 7),
+    "close fits": fitting("matmul", y=STACK[:, :, :2] + 1e-4 * RESPONSES),
+    "robust fits": fitting("cross_products", cov="HC3", weights=RANDOM.random(301)),
+    "clustered fits": fitting("matmul", clusters=ROWS[:301] // 7),
 }
 
 

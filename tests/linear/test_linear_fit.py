@@ -42,11 +42,3 @@ def test_what_the_design_determines_is_exactly_zero(backend, scale):
     assert not unit[:, :2].any() and not length[:2].any()
     expected = by_dummies(np.c_[a, b] - 1e6, np.ones(50), other[:, None], np.zeros(50, int))[0]
     assert_allclose(unit[:, 2] * (length[2] / scale), expected[:, 0], atol=1e-8)
-
-
-def test_coefficients_follow_from_coordinates():
-    rng = np.random.default_rng(2)
-    x, y = rng.normal(5, 3, (30, 2)), rng.normal(size=30)
-    fit = LinearFit(x)
-    expected = np.linalg.lstsq(np.c_[np.ones(30), x], y)[0]
-    assert_allclose(fit.coefficient_factor @ (fit.basis.T @ y), expected)

@@ -28,15 +28,15 @@ def test_minor_count_equals_a_plain_loop(backend, clustered, enough):
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC3", "CR1"])
-def test_each_fit_tests_its_own_columns(backend, cov):
+def test_sets_of_columns_are_tested_in_each_fit(backend, cov):
     X, y, _ = sample(batch=(2,), rows=120, columns=4)
     X[1, :, 3], y[1, 100:] = 0, np.nan
     weights, clusters = np.linspace(1, 2, 120), np.arange(120) // 4 * 9 if cov == "CR1" else None
     options = FitOptions(COVARIANCES[cov])
     problem = plain_problem(backend(X), backend(y), options, backend(weights), clusters)
-    columns = np.array([[[1, 2], [4, -1]], [[2, -1], [3, 4]]])
+    columns = np.array([[2, -1], [3, 4]])
     with backend.device.activate():
         pvalue = backend.host(wald(fit_problem(problem, full=True), columns).tails()[0])
-    for at, width, tests in ((0, 4, ([1, 2], [4])), (1, 3, ([2], [3]))):
+    for at, width, tests in ((0, 4, ([2], [3, 4])), (1, 3, ([2], [3]))):
         fit = reference(X[at, :, :width], y[at], weights, "HC3" * (cov == "HC3"), clusters)
         assert_allclose(pvalue[at, 0], [fit.f_test(np.eye(width + 1)[one]).pvalue for one in tests])

@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import screenfit as sf
-from screenfit._backend import dispatch, sparse_rows
+from screenfit._backend import cross_products, dispatch, sparse_rows
 from screenfit._backend.devices import Device
 from tests.ols.test_fits import SETTINGS, sample
 from tests.regression import assert_same, reference, statistics
@@ -17,17 +17,18 @@ from tests.regression import assert_same, reference, statistics
 ROWS = 900
 
 
+def of_sparse_rows(x, *rest):
+    assert isinstance(x, sparse_rows.SparseRows)
+    return cross_products(x, *rest)
+
+
 @pytest.fixture(params=[False, True], ids=["portable", "fused"])
 def skipping_zeros(request, monkeypatch):
-    """Small inputs count as large, and no pass but for the first rows may fill in their zeros."""
+    """Small inputs count as large, and their sums of products may not fill in their zeros."""
     monkeypatch.setattr(dispatch, "FORCED", request.param)
     monkeypatch.setattr(Device, "work_bytes", lambda self: 400_000)
-    for name in (
-        "moments.cross_products",
-        "sandwich.sandwich_products",
-        "solve.triangularize",
-    ):
-        monkeypatch.setattr(f"screenfit._linear.{name}", None)
+    monkeypatch.setattr("screenfit._linear.solve.triangularize", None)
+    monkeypatch.setattr("screenfit._linear.solve.cross_products", of_sparse_rows)
 
 
 def scattered(columns=40):
@@ -220,8 +221,7 @@ def test_products_of_sparse_rows(monkeypatch, fused, density):
     design = sparse_rows.sparse_design(x, weights, origin)
     expected = np.c_[np.ones(200), x.toarray() - origin] * np.sqrt(weights)[:, None]
     assert_allclose(design.toarray(), expected)
-    gram = np.zeros((91, 91))
-    sparse_rows.add_gram(design, weights, gram)
-    assert_allclose(sparse_rows.mirror(gram), expected.T * weights @ expected, atol=1e-12)
+    (gram,) = sparse_rows.SparseRows(design).grams(weights[:, None])
+    assert_allclose(gram, expected.T * weights @ expected, atol=1e-12)
     forms = sparse_rows.quadratic_forms(design, gram)
     assert_allclose(forms, np.vecdot(expected @ gram, expected))

@@ -26,20 +26,17 @@ from .dispatch import (
 )
 from .gram import (
     FULL_LEVERAGE,
-    HIGH_LEVERAGE,
+    add_cluster_products,
     cluster_products,
     cluster_sums,
     cluster_weights,
     column_squares,
     cross_products,
-    design_and_residuals,
     design_rows,
-    error_variances,
-    residual_products,
+    has_gram_kernel,
     rows_of_each_fit,
-    sandwich_products,
     shifted,
-    work_cells,
+    weighted_grams,
 )
 from .hypergeometric import expected_gains
 from .linalg import (
@@ -52,6 +49,7 @@ from .linalg import (
     precise_dots,
     row_dots,
     triangularize,
+    whiten,
 )
 from .ops import (
     GAP_CLASSES,
@@ -83,12 +81,5 @@ from .ops import (
     true_cells,
 )
 from .sparse import Columns, Entries, Sparse, is_sparse
-from .sparse_rows import (
-    SparseRows,
-    add_gram,
-    mirror,
-    quadratic_forms,
-    sums_in_groups,
-    worth_skipping,
-)
+from .sparse_rows import SparseRows, quadratic_forms, worth_skipping
 from .tails import chi2_log_tail, f_tail, t_quantile, t_tail

@@ -2,62 +2,32 @@
 
 The arguments are float64 stacks: x (stack, rows, p), y (stack, rows, r), weights (stack, rows) or
 None, and origins (stack, p) and (stack, r). With s the root of a row's weight, its design is
-z = s [1, x - x_origin], its response is v = s (y - y_origin), and its residual is e = v - coef z
-for coef (stack, r, 1 + p). A row of weight 0 counts for nothing, whatever it holds.
-
-The functions that do not multiply z by itself also take x as `SparseRows`, but for
-`cluster_products`.
+z = s [1, x - x_origin] and its response is v = s (y - y_origin). A row of weight 0 counts for
+nothing, whatever it holds. For one fit on the host, x and z may be `SparseRows`.
 """
-
-from typing import Any
 
 import numpy as np
 
 from . import sparse
 from .devices import Array, Device, device_of, namespace
-from .dispatch import fusable
-from .linalg import count_true, matmul, row_dots
-from .ops import any_true, native, sum_by
-from .sparse_rows import SparseRows, sparse_design, sums_in_groups
+from .dispatch import fusable, is_large
+from .ops import native, sum_by
+from .sparse_rows import SparseRows, sparse_design
 
 KERNEL_CELLS = 1 << 19
 FULL_LEVERAGE = 1 - 1e-9
-HIGH_LEVERAGE = 0.249
 
 
-def _is_large(x: Array, y: Array, *_: Any) -> bool:
-    return bool(x.size + y.size >= KERNEL_CELLS)
-
-
-def has_kernel(device: Device, terms: int, responses: int) -> bool:
+def has_gram_kernel(device: Device, terms: int, responses: int) -> bool:
     """For more terms BLAS is faster. A GPU thread must hold all the sums in its registers."""
     if device.kernels == "cuda":
         return terms + responses <= 12
     return device.kernels == "cpu" and terms <= 320
 
 
-def work_cells(device: Device, terms: int, responses: int) -> int:
-    """The floats of work space that these sums take for each row."""
-    return 0 if has_kernel(device, terms, responses) else 3 * (terms + responses)
-
-
 def shifted(values: Array, weights: Array | None, origin: Array) -> Array:
     """The responses v: the values less their origin, times the roots of the weights."""
-    return _weigh(values - origin[:, None, :], weights)
-
-
-def design_rows(x: Array, weights: Array | None, origin: Array) -> Array:
-    """The design z: ones and x less its origin, times the roots of the weights."""
-    if isinstance(x, SparseRows):
-        return SparseRows(
-            sparse_design(x.matrix, None if weights is None else weights[0], origin[0])
-        )
-    device = device_of(x)
-    ones = device.full((*x.shape[:2], 1), 1.0)
-    return _weigh(device.xp.concat([ones, x - origin[:, None, :]], axis=2), weights)
-
-
-def _weigh(rows: Array, weights: Array | None) -> Array:
+    rows = values - origin[:, None, :]
     if weights is None:
         return rows
     xp = namespace(rows)
@@ -65,113 +35,81 @@ def _weigh(rows: Array, weights: Array | None) -> Array:
     return xp.where(weights[:, :, None] > 0, rows, 0.0)
 
 
-def design_and_residuals(
-    x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array, coef: Array
-) -> tuple[Array, Array]:
-    """The weighted design z and the weighted residuals e."""
-    design, residuals = design_rows(x, weights, x_origin), shifted(y, weights, y_origin)
-    residuals -= design @ coef.mT
-    return design, residuals
+@fusable("gram", when=lambda x, *_: is_large(x.size, KERNEL_CELLS))
+def design_rows(x: Array, weights: Array | None, origin: Array) -> Array:
+    """The design z: ones and x less its origin, times the roots of the weights."""
+    if isinstance(x, SparseRows):
+        own = None if weights is None else weights[0]
+        return SparseRows(sparse_design(x.matrix, own, origin[0]))
+    device = device_of(x)
+    ones = device.full((*x.shape[:2], 1), 1.0)
+    if weights is not None:
+        ones *= device.xp.sqrt(weights)[:, :, None]
+    return device.xp.concat([ones, shifted(x, weights, origin)], axis=2)
 
 
 def column_squares(values: Array) -> Array:
+    """The sum of squares of each column (stack, columns)."""
     if isinstance(values, np.ndarray):
         return np.einsum("bij,bij->bj", values, values)
     return namespace(values).sum(values * values, axis=1)
 
 
-@fusable("gram", when=_is_large)
+@fusable("gram", when=lambda x, y, *_: is_large(x.size + y.size, KERNEL_CELLS))
 def cross_products(
     x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array
 ) -> tuple[Array, Array, Array]:
     """The sums of z z' (stack, 1 + p, 1 + p), v z' (stack, r, 1 + p) and v^2 (stack, r)."""
     design, responses = design_rows(x, weights, x_origin), shifted(y, weights, y_origin)
-    return design.mT @ design, (design.mT @ responses).mT, column_squares(responses)
+    is_sparse = isinstance(design, SparseRows)
+    gram = design.grams(np.ones((y.shape[1], 1))) if is_sparse else design.mT @ design
+    return gram, (design.mT @ responses).mT, column_squares(responses)
 
 
-@fusable("gram", when=_is_large)
-def residual_products(
-    x: Array, y: Array, weights: Array | None, x_origin: Array, y_origin: Array, coef: Array
-) -> tuple[Array, Array]:
-    """The sums of e z' (stack, r, 1 + p) and e^2 (stack, r)."""
-    design, residuals = design_and_residuals(x, y, weights, x_origin, y_origin, coef)
-    return (design.mT @ residuals).mT, column_squares(residuals)
+def weighted_grams(values: Array, weights: Array) -> Array:
+    """The sums of u q q' (stack, r, m, m), for values q (stack, rows, m) and u (stack, rows, r)."""
+    if isinstance(values, SparseRows):
+        return values.grams(weights[0])[None]
+    device, (height, rows, size), count = device_of(values), values.shape, weights.shape[2]
+    xp, origin = device.xp, device.zeros((height * count, size))
+    values = xp.broadcast_to(values[:, None, :, :], (height, count, rows, size))
+    values, weights = xp.reshape(values, (-1, rows, size)), xp.reshape(weights.mT, (-1, rows))
+    gram = cross_products(values, values[:, :, :1], weights, origin, origin[:, :1])[0]
+    return xp.reshape(gram[:, 1:, 1:], (height, count, size, size))
 
 
-@fusable("gram", when=_is_large)
-def sandwich_products(
-    x: Array,
-    y: Array,
-    weights: Array | None,
-    x_origin: Array,
-    y_origin: Array,
-    coef: Array,
-    factor: Array,
-    power: int,
-    noise: Array,
-) -> tuple[Array, Array]:
-    """The sum of u q q' (stack, r, 1 + p, 1 + p), and the number of rows with a high h (stack,).
+@fusable("gram", when=lambda _, left, right, __: is_large(left.size + right.size, KERNEL_CELLS))
+def add_cluster_products(table: Array, left: Array, right: Array, clusters: Array) -> None:
+    """Add each row's outer product of `left` and `right` to the table's entry for its cluster.
 
-    Here q = factor' z is a row in the orthonormal basis, h = q'q is its leverage, and u is its
-    `error_variances` for the residual variances `noise` (stack, r).
+    The table is (stack, clusters, columns of left, columns of right), and `clusters` (stack, rows).
     """
-    design, residuals = design_and_residuals(x, y, weights, x_origin, y_origin, coef)
-    basis = matmul(design, factor)
-    leverage = row_dots(basis, basis)
-    variances = error_variances(residuals, leverage[:, :, None], power, noise[:, None, :])
-    scores = basis[:, None, :, :] * namespace(x).sqrt(variances).mT[:, :, :, None]
-    return scores.mT @ scores, count_true(leverage > HIGH_LEVERAGE)
+    device = device_of(table)
+    xp, (height, count, size, width) = device.xp, table.shape
+    cluster = clusters + count * device.arange(height)[:, None]
+    target = cluster[:, :, None] * size + device.arange(size)
+    columns, values = (xp.reshape(one, (-1, size)) for one in (target, left))
+    members = sparse.from_rows(columns, values, height * count * size).T
+    if isinstance(right, SparseRows):
+        total = (members.tocsr() @ right.matrix).toarray()
+    else:
+        total = sparse.product(members, xp.reshape(right, (-1, width)), device)
+    table += xp.reshape(total, table.shape)
 
 
-def error_variances(residuals: Array, leverage: Array, power: int, noise: Array) -> Array:
-    """Each residual^2 / (1 - leverage)^power, or `noise` where that would divide by 0."""
-    squares = residuals * residuals
-    if power:
-        squares = squares * (1 - leverage) ** -power
-        if any_true(is_full := leverage > FULL_LEVERAGE):
-            squares = namespace(squares).where(is_full, noise, squares)
-    return squares
-
-
-@fusable("gram", when=_is_large)
-def cluster_products(
-    x: Array,
-    y: Array,
-    weights: Array | None,
-    x_origin: Array,
-    y_origin: Array,
-    coef: Array,
-    clusters: Array,
-    count: int,
-) -> tuple[Array, Array]:
-    """The sums of e z' (stack, count, r, 1 + p) and of weights in the clusters (stack, rows)."""
-    design, residuals = design_and_residuals(x, y, weights, x_origin, y_origin, coef)
-    totals = cluster_weights(weights, clusters, count)
-    if residuals.shape[2] <= design.shape[2]:
-        return _sum_in_clusters(residuals, design, clusters, count), totals
-    return _sum_in_clusters(design, residuals, clusters, count).mT, totals
+def cluster_products(left: Array, right: Array, clusters: Array, count: int) -> Array:
+    """The table of `add_cluster_products` for these rows alone."""
+    if left.shape[2] > right.shape[2] and not isinstance(right, SparseRows):
+        return cluster_products(right, left, clusters, count).mT  # long rows are added faster
+    table = device_of(left).zeros((left.shape[0], count, left.shape[2], right.shape[2]))
+    add_cluster_products(table, left, right, clusters)
+    return table
 
 
 def cluster_sums(values: Array, weights: Array | None, clusters: Array, count: int) -> Array:
     """The weighted sum (stack, count, columns) of the rows of `values` in each cluster."""
-    if isinstance(values, SparseRows):
-        weights = np.ones(values.shape[1]) if weights is None else weights[0]
-        return sums_in_groups(values.matrix, weights, clusters[0], count).toarray()[None]
-    weights = namespace(values).ones_like(values[:, :, 0]) if weights is None else weights
-    return _sum_in_clusters(weights[:, :, None], values, clusters, count)[:, :, 0, :]
-
-
-def _sum_in_clusters(narrow: Array, wide: Array, clusters: Array, count: int) -> Array:
-    """The sum of each row's outer product in each cluster: (stack, count, narrow, wide)."""
-    device = device_of(wide)
-    xp, (height, rows, size) = device.xp, narrow.shape
-    cluster = clusters + count * device.arange(height)[:, None]
-    target = cluster[:, :, None] * size + device.arange(size)
-    shape = (height, count, size, wide.shape[2])
-    columns, values = (xp.reshape(one, (height * rows, size)) for one in (target, narrow))
-    members = sparse.from_rows(columns, values, height * count * size).T
-    total = sparse.product(members, xp.reshape(wide, (height * rows, wide.shape[2])), device)
-    return xp.reshape(total, shape)
+    weights = device_of(clusters).full(clusters.shape, 1.0) if weights is None else weights
+    return cluster_products(weights[:, :, None], values, clusters, count)[:, :, 0, :]
 
 
 def cluster_weights(weights: Array | None, clusters: Array, count: int) -> Array:

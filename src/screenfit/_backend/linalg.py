@@ -27,7 +27,7 @@ def _on_gpu_only(*_: Any) -> bool:
 
 @fusable("gram", when=_on_gpu_only)
 def matmul(left: Array, right: Array) -> Array:
-    """`left @ right` for two stacks of one height."""
+    """`left @ right` for two stacks with the same leading axes."""
     return left @ right
 
 
@@ -39,7 +39,7 @@ def row_dots(left: Array, right: Array) -> Array:
 
 def dots(left: Array, right: Array) -> Array:
     """`row_dots` for two arrays (stack, columns)."""
-    return row_dots(left[:, None, :], right[:, None, :])[:, 0]
+    return row_dots(left[..., None, :], right[..., None, :])[..., 0]
 
 
 def count_true(mask: Array) -> Array:
@@ -51,7 +51,7 @@ def count_true(mask: Array) -> Array:
 
 def diagonal(stack: Array) -> Array:
     if hasattr(stack, "diagonal"):  # the method starts ten times faster
-        return stack.diagonal(0, 1, 2)
+        return stack.diagonal(0, -2, -1)
     return namespace(stack).linalg.diagonal(stack)
 
 
@@ -91,6 +91,17 @@ def inverse_cholesky(gram: Array, kept: Array) -> Array:
     factor[:, :half, half:] = -(first @ link) @ second
     factor[:, half:, half:] = second
     return factor
+
+
+def whiten(gram: Array, kept: Array, least: Array | float = 0.0) -> tuple[Array, Array]:
+    """`inverse_cholesky` under any leading axes, and the sum of the variance inflation factors.
+
+    In that sum a diagonal entry counts as at least `least`. It is NaN or huge for a singular gram.
+    """
+    xp, size = namespace(gram), gram.shape[-1]
+    kept = xp.reshape(xp.broadcast_to(kept, gram.shape[:-1]), (-1, size))
+    factor = xp.reshape(inverse_cholesky(xp.reshape(gram, (-1, size, size)), kept), gram.shape)
+    return factor, dots(row_dots(factor, factor), xp.maximum(diagonal(gram), least))
 
 
 def _by_lapack(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:
@@ -147,29 +158,29 @@ def orthonormalize(matrix: Array, noise: Array) -> tuple[Array, Array, Array]:
     the kept ones before it is no longer than sum |w_k| noise_k. It is then 0 in Q, and w in T.
     """
     device = device_of(matrix)
-    xp, (height, rows, size) = device.xp, matrix.shape
+    xp, (*lead, rows, size) = device.xp, matrix.shape
     # Each vector carries its own combination, so that one operation updates both.
-    combinations = xp.broadcast_to(device.eye(size), (height, size, size))
-    vectors = xp.concat([matrix.mT, combinations], axis=2)
-    kept = device.zeros((height, size), xp.bool)
+    combinations = xp.broadcast_to(device.eye(size), (*lead, size, size))
+    vectors = xp.concat([matrix.mT, combinations], axis=-1)
+    kept = device.zeros((*lead, size), xp.bool)
 
     def sweep(start: int, stop: int) -> None:
         if stop - start == 1:
-            vector, weights = vectors[:, start:stop, :rows], vectors[:, start:stop, rows:]
+            vector, weights = vectors[..., start:stop, :rows], vectors[..., start:stop, rows:]
             length = xp.sqrt(row_dots(vector, vector))
-            kept[:, start:stop] = length > row_dots(xp.abs(weights), noise[:, None, :])
-            vectors[:, start:stop, :] /= xp.where(kept[:, start:stop], length, 1.0)[:, :, None]
+            kept[..., start:stop] = length > row_dots(xp.abs(weights), noise[..., None, :])
+            vectors[..., start:stop, :] /= xp.where(kept[..., start:stop], length, 1.0)[..., None]
             return
         middle = (start + stop) // 2
         sweep(start, middle)
-        done = xp.where(kept[:, start:middle, None], vectors[:, start:middle, :], 0.0)
+        done = xp.where(kept[..., start:middle, None], vectors[..., start:middle, :], 0.0)
         for _ in range(2):  # the second round removes the rounding errors of the first
-            along = matmul(vectors[:, middle:stop, :rows], done[:, :, :rows].mT)
-            vectors[:, middle:stop, :] -= matmul(along, done)
+            along = matmul(vectors[..., middle:stop, :rows], done[..., :rows].mT)
+            vectors[..., middle:stop, :] -= matmul(along, done)
         sweep(middle, stop)
 
     sweep(0, size)
-    return xp.where(kept[:, :, None], vectors[:, :, :rows], 0.0).mT, vectors[:, :, rows:].mT, kept
+    return xp.where(kept[..., None], vectors[..., :rows], 0.0).mT, vectors[..., rows:].mT, kept
 
 
 def precise_dots(left: Array, right: Array) -> Array:

@@ -17,7 +17,6 @@ from .ops import true_cells
 from .sparse import Sparse
 
 DENSE_CELLS = 1 << 19  # in one dense block of a sparse matrix
-BLAS_SPEED = 40  # dense products in the time of one sparse one
 SPARSE_SHARE = 1 / 6  # of a row's cells, up to which it pays to pass over the zeros
 
 
@@ -59,13 +58,16 @@ class SparseRows:
         """`[:, rows]`, for a slice of rows."""
         return SparseRows(some_rows(self.matrix, key[1]))
 
-    def dense(self) -> np.ndarray:
-        return self.matrix.toarray()[None]
-
-    def rows_with(self, test: np.ufunc) -> np.ndarray:
-        """The row of each entry that passes the test."""
-        entries = np.flatnonzero(test(self.matrix.data))
-        return np.searchsorted(self.matrix.indptr, entries, "right") - 1
+    def grams(self, weights: np.ndarray) -> np.ndarray:
+        """The sum of u z z' (r, m, m) over the rows z, for each column u of `weights` (rows, r)."""
+        grams = np.zeros((weights.shape[1], self.shape[2], self.shape[2]))
+        for gram, own in zip(grams, weights.T, strict=True):
+            add_sparse_gram(self.matrix, own, gram)
+            # The upper triangle is copied to the lower a few rows at a time, for the cache.
+            for rows in (slice(start, start + 64) for start in range(0, len(gram), 64)):
+                gram[rows, rows] = np.triu(gram[rows, rows]) + np.triu(gram[rows, rows], 1).T
+                gram[rows.stop :, rows] = gram[rows, rows.stop :].T
+        return grams
 
 
 def _csr(*arguments: Any, **options: Any) -> Sparse:
@@ -147,34 +149,12 @@ def sparse_design(x: Sparse, weights: np.ndarray | None, origin: np.ndarray) -> 
     return with_values(design, np.where(roots > 0, design.data * roots, 0.0))
 
 
-def add_gram(matrix: Sparse, weights: np.ndarray | None, gram: np.ndarray) -> None:
-    """Add matrix' diag(weights) matrix to the upper triangle of `gram`. The rest may change."""
-    (rows, width), counts = matrix.shape, np.diff(matrix.indptr).astype(np.float64)
-    if BLAS_SPEED * (counts @ counts) < rows * width**2:
-        return add_sparse_gram(matrix, np.ones(rows) if weights is None else weights, gram)
-    step = max(DENSE_CELLS // width, width // 2)
-    for some in (slice(start, start + step) for start in range(0, rows, step)):
-        block = matrix[some].toarray()
-        block *= 1.0 if weights is None else np.sqrt(weights[some, None])
-        gram += block.T @ block
-    return None
-
-
 @fusable("sparse", when=_is_large)
 def add_sparse_gram(matrix: Sparse, weights: np.ndarray, gram: np.ndarray) -> None:
+    """Add matrix' diag(weights) matrix to the upper triangle of `gram`. The rest may change."""
     weighted = with_values(matrix, matrix.data * np.repeat(weights, np.diff(matrix.indptr)))
     cells = (matrix.T @ weighted).tocoo()
     gram[cells.row, cells.col] += cells.data
-
-
-def mirror(gram: np.ndarray) -> np.ndarray:
-    """Copy the upper triangle to the lower, in place and a few rows at a time for the cache."""
-    for start in range(0, len(gram), 64):
-        rows = slice(start, start + 64)
-        corner = np.triu(gram[rows, rows], 1)
-        gram[rows, rows] = np.triu(gram[rows, rows]) + corner.T
-        gram[rows.stop :, rows] = gram[rows, rows.stop :].T
-    return gram
 
 
 @fusable("sparse", when=_is_large)
@@ -183,10 +163,3 @@ def quadratic_forms(matrix: Sparse, metric: np.ndarray) -> np.ndarray:
     step = max(DENSE_CELLS // len(metric), 1)
     blocks = (matrix[start : start + step] for start in range(0, matrix.shape[0], step))
     return np.concatenate([block.multiply(block @ metric).sum(axis=1) for block in blocks])
-
-
-def sums_in_groups(matrix: Sparse, weights: np.ndarray, groups: np.ndarray, count: int) -> Sparse:
-    """The weighted sum of the rows in each of `count` groups."""
-    starts = np.arange(len(groups) + 1, dtype=np.int32)
-    members = _csr((weights, groups.astype(np.int32), starts), shape=(len(groups), count))
-    return members.T.tocsr() @ matrix

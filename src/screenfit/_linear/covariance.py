@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar
 
-from .._backend import Array, error_variances, namespace
+from .._backend import FULL_LEVERAGE, Array, any_true, namespace
 from .._data import check_choice, check_count
 
 MIN_MINOR_COUNT = 5  # below this a guarded test gives no p-value
@@ -38,7 +38,12 @@ class Covariance:
         A row of leverage 1 has no residual to go by, so under a power it gets `noise`, the fit's
         residual variance. The arguments broadcast.
         """
-        return error_variances(residuals, leverage, self.power or 0, noise)
+        squares = residuals * residuals
+        if self.power:
+            squares = squares / (1 - leverage) ** self.power
+            if any_true(is_full := leverage > FULL_LEVERAGE):
+                squares = namespace(squares).where(is_full, noise, squares)
+        return squares
 
     def row_correction(self, n_obs: Array, df_resid: Array) -> Array | float:
         """The small-sample factor of a sandwich that is made from `row_weight`."""

@@ -2,28 +2,32 @@
 
 Each column is taken about its mean, so that an offset costs no digits. The design is
 made orthonormal by Cholesky's method, twice if need be, and by Householder's where it is nearly
-dependent. These are the steps, and the rule for aliasing, that `solve.py` uses on rows in pieces.
+dependent. These are the steps, and the rule for aliasing, that `solve.py` uses on blocks of rows.
 """
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from .._backend import (
     Array,
+    Sparse,
     all_true,
     any_true,
+    cluster_sums,
+    cluster_weights,
     column_squares,
     device_of,
     diagonal,
-    dots,
     inverse_cholesky,
     namespace,
     orthonormalize,
     row_dots,
+    sparse,
     special,
     triangularize,
+    whiten,
 )
-from .absorb import FixedEffect
 from .solve import LENGTH_NOISE, SPREAD_NOISE
 
 MILD_INFLATION = 1e3  # of variances, up to which one projection leaves no error that matters
@@ -31,12 +35,47 @@ CHOLESKY_INFLATION = 1e8  # beyond this the normal equations cannot tell which c
 LEAST_SQUARES, MOST_SQUARES = 1e-200, 1e200  # outside these, a column gets units of its own
 
 
+@dataclass(frozen=True)
+class FixedEffect:
+    """A factor whose levels each have their own intercept, but never a dummy.
+
+    What the dummies would leave of a column is that column less its weighted mean in each level.
+    This takes time and memory linear in the rows, however many levels there are.
+    """
+
+    codes: Array  # each row's level as int64, from 0, on the device that does the work
+    count: int
+
+    def totals(self, weights: Array) -> Array:
+        """The sum (stack, count) of the weights (stack, rows) in each level."""
+        codes = namespace(weights).broadcast_to(self.codes, weights.shape)
+        return cluster_weights(weights, codes, self.count)
+
+    def indicator(self, weights: Array) -> Sparse:
+        """The matrix (count, rows) that gives the coordinates of columns in the levels' basis."""
+        device = device_of(weights)
+        xp, totals = device.xp, self.totals(weights[None, :])[0, :]
+        values = weights / xp.sqrt(xp.take(xp.where(totals > 0, totals, 1.0), self.codes))
+        entries = sparse.Entries(self.codes, device.arange(weights.shape[0]), values)
+        return sparse.from_entries(entries, (self.count, weights.shape[0]))
+
+    def means(self, values: Array, weights: Array) -> Array:
+        """For each row of `values` (stack, rows, columns), the weighted mean of its level.
+
+        The values must be finite, even on rows of weight 0. A level without weight has mean 0.
+        """
+        if not values.shape[2]:
+            return values
+        xp, totals = namespace(values), self.totals(weights)
+        sums = cluster_sums(values, weights, xp.broadcast_to(self.codes, weights.shape), self.count)
+        return xp.take(sums / xp.where(totals > 0, totals, 1.0)[:, :, None], self.codes, axis=1)
+
+
 class _Centred(NamedTuple):
     """Columns less their origin and any fixed effect, times the roots of the weights."""
 
     values: Array  # (stack, rows, columns)
-    origin: Array  # (stack, columns), like the rest
-    units: Array  # powers of two, by which the values and the origin were divided
+    units: Array  # powers of two (stack, columns), by which the values were divided
     squares: Array  # of the values, before the fixed effect was swept out
     noise: Array  # the length that rounding alone could leave of each column
 
@@ -72,13 +111,11 @@ class LinearFit:
         columns = self._centred(x)
         constant = xp.sqrt(self._weights)[:, :, None] * float(effect is None)
         design = xp.concat([constant, columns.values], axis=2)
-        self._x = columns._replace(values=None)
         self._noise = xp.concat([xp.zeros_like(constant[:, 0, :]), columns.noise], axis=1)
         del columns
         gram = design.mT @ design
         kept = diagonal(gram) > self._noise**2
-        factor = inverse_cholesky(gram, kept)
-        inflation = dots(row_dots(factor, factor), diagonal(gram))
+        factor, inflation = whiten(gram, kept)
         rounding = self._noise[:, None, :] @ xp.abs(factor)
         if not (all_true(inflation < CHOLESKY_INFLATION) and all_true(rounding < 0.5)):
             upper = triangularize(design, design[:, :, :0])[0]
@@ -111,21 +148,13 @@ class LinearFit:
             leverage = leverage + self._weights / xp.where(totals > 0, totals, 1.0)
         return self._shaped(leverage)
 
-    @property
-    def coefficient_factor(self) -> Array:
-        """The matrix (1 + p, 1 + p) that turns coordinates in the basis into coefficients."""
-        xp, (_, origin, units, *_) = self.device.xp, self._x
-        slopes = self._factor[:, 1:, :]
-        intercept = self._factor[:, :1, :] - origin[:, None, :] @ slopes
-        return self._shaped(xp.concat([intercept, slopes / units[:, :, None]], axis=1))
-
     def unit_residuals(self, values: Array) -> tuple[Array, Array]:
         """The weighted residuals of the columns of `values` (rows, m) at length 1, and the lengths.
 
         A column that the design determines, by the rule for aliasing, is 0 and has length 0.
         """
         xp, basis = self.device.xp, self._basis
-        left, _, units, before, noise = self._centred(values)
+        left, units, before, noise = self._centred(values)
         effects = basis.mT @ left
         left -= basis @ effects
         squares = column_squares(left)
@@ -163,7 +192,7 @@ class LinearFit:
             roots = xp.sqrt(weights)[:, :, None]
             centred -= roots * self.effect.means(centred / xp.where(roots > 0, roots, 1.0), weights)
         noise = LENGTH_NOISE * length + SPREAD_NOISE * xp.sqrt(squares)
-        return _Centred(centred, origin, units, squares, noise)
+        return _Centred(centred, units, squares, noise)
 
     def _about_origin(self, values: Array) -> tuple[Array, Array]:
         """The weighted columns about their means, and those means."""

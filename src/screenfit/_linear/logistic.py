@@ -5,18 +5,29 @@ terms separate the classes, the likelihood has no maximum. Firth's penalty (1993
 determinant of the information, then gives finite estimates.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from .._backend import (
     Array,
     all_true,
+    design_rows,
     device_of,
     diagonal,
     inverse_cholesky,
     namespace,
+    pick,
     row_dots,
+    to_host,
 )
-from .absorb import FixedEffect
+from .._data import ALL, Numbers, Part
+from .covariance import CLASSICAL
+from .estimates import Estimates
+from .fit import fit_problem
+from .linear_fit import FixedEffect
+from .problem import Problem
 
 MAX_STEPS = 100
 CONVERGED = 1e-11
@@ -133,3 +144,57 @@ def _leverage(
         leverage += weights / xp.take(totals, effect.codes, axis=1)
         log_determinant += xp.sum(xp.log(totals), axis=1)
     return leverage, log_determinant
+
+
+class LogitFit(NamedTuple):
+    estimates: Estimates  # of the weighted regression
+    stderr: Array  # (1 + p,), where the first is the intercept's
+    deviance: float  # the least that the model can reach, even if only in the limit
+    log_likelihood: float  # at the estimates
+    separated: bool  # whether the estimates are Firth's
+    log_odds: Array  # of each row, and NaN where it was left out
+
+
+def fit_logit(problem: Problem, linear: Estimates | None = None) -> LogitFit:
+    """One model whose y is 0, 1 or NaN. `linear` is its least-squares fit, if that is at hand.
+
+    At the maximum of the likelihood, the coefficients are those of a weighted regression of the
+    working response, log odds + (y - p) / w, with weights w = p (1 - p). So that regression gives
+    them, along with the aliasing, the robust errors and the predictions of `ols`.
+    """
+    device, model, covariance = problem.device, problem.model, problem.model.options.covariance
+    xp = device.xp
+    assert problem.y is not None
+    if linear is None:
+        plain = replace(model, options=replace(model.options, covariance=CLASSICAL))
+        linear = fit_problem(replace(problem, model=plain, clusters=()))
+    with device.activate():
+        x, y = (one.read(ALL, ALL, ALL, device) for one in (problem.x, problem.y))
+        used = xp.all(x == x, axis=2) & (y == y)[:, :, 0]
+        for clusters in problem.clusters:
+            used &= ~xp.isnan(clusters.codes.read(ALL, ALL, ALL, device)[:, :, 0])
+        origin, factor = (
+            device.put(one[0, ...]) for one in (linear.design.origin, linear.design.factor)
+        )
+        kept = np.flatnonzero(to_host(linear.design.kept))
+        basis = design_rows(x, xp.astype(used, xp.float64), origin) @ pick(factor, ALL, ALL, kept)
+        y = xp.where(used, y[:, :, 0], 0.0)
+        best = fit = fit_logistic(basis, y, used, 0.0)
+        if separated := bool(best.separated[0]):
+            fit = fit_logistic(basis, y, used, 0.0, firth=True, tolerance=1e-16)
+        mean, weights = probabilities(fit.log_odds)
+        residuals = y - mean
+        if separated:
+            rotated = basis @ fit.factor
+            residuals += weights * row_dots(rotated, rotated) * (0.5 - mean)
+        log_odds = xp.where(used, fit.log_odds, xp.nan)
+        y, weights = (Numbers(Part(one.T)) for one in (log_odds + residuals / weights, weights))
+        deviance, log_likelihood = float(best.deviance[0]), -float(fit.deviance[0]) / 2
+    working = replace(problem, model=replace(model, weighted=True), y=y, weights=weights)
+    estimates, home = fit_problem(working, full=True), problem.home
+    with home.activate():
+        outer, robust = estimates.design.outer()[0, 0, ...], estimates.response.stderr[0, 0, :]
+        known = home.xp.where(estimates.design.kept[0, 0, :], home.xp.vecdot(outer, outer), np.nan)
+        stderr = covariance.combine(known, [robust**2]) ** 0.5
+        summary = deviance, log_likelihood, separated
+        return LogitFit(estimates, stderr, *summary, home.put(log_odds[0, :]))

@@ -22,8 +22,8 @@ from .._backend import (
     to_host,
 )
 from .covariance import MIN_MINOR_COUNT
-from .read import RowBlock
 from .rows import HEAD_ROWS, Rows, RowSums
+from .stacks import RowBlock
 
 
 def minor_count(x: Array, clusters: Array | None = None, enough: int = MIN_MINOR_COUNT) -> Array:
@@ -48,13 +48,13 @@ def rare_terms(rows: Rows, may_be_rare: Array) -> Array | None:
     dummies is. Then none of the contrasts with it can be tested, and nor can the intercept or
     the factor's interactions.
     """
-    problem, device = rows.job.problem, rows.device
+    problem, device = rows.problem, rows.device
     layout, covariance = problem.model.layout, problem.model.options.covariance
     if not (covariance.least_minor_count and layout.width):
         return None
     if not len(chosen := np.flatnonzero(to_host(may_be_rare))):
         return None
-    xp, rows = device.xp, rows.some(chosen).sparse()
+    xp, rows = device.xp, rows.some(chosen)
 
     def too_few(columns: Callable[[RowBlock], Array]) -> Array:
         ways = range(len(problem.clusters[:2])) or [None]
@@ -110,7 +110,7 @@ def _minor_counts(
 
     if way is None:
         return rows.sum(count, rows.x_cells + 1)[0][:, :, 0]
-    tables = rows.sum_by_cluster(count, way, mode.shape[2], rows.x_cells + 6)
+    tables = rows.sum_by_cluster(count, way, mode.shape[2])
     return sum(xp.count_nonzero(table, axis=1) for (table,) in tables)
 
 

@@ -23,11 +23,11 @@ from .._data import (
 )
 from .covariance import CLASSICAL, Covariance
 
-ONE_RESPONSE = Layout(1)
-
 
 @dataclass(frozen=True)
 class FitOptions:
+    """The arguments of `ols` that say how to fit, and not what."""
+
     covariance: Covariance = CLASSICAL
     solver: str = "auto"
     device: str | Device | None = None
@@ -84,6 +84,7 @@ class Problem:
     groups: Groups | None = None
     levels: tuple[np.ndarray, ...] = ()  # of the absorbed factors: see `number_levels`
     scope: Mapping[str, Any] | None = None  # what a formula could see
+    has_missing: bool = False  # whether rows are searched for missing values as they are read
 
     @property
     def stored(self) -> Part | None:
@@ -98,6 +99,7 @@ class Problem:
         shape = self.model.rows, self.model.layout.width
         return worth_skipping(self.device, shape, lambda: row_entries(self.x))
 
+    @cached_property
     def scheduler(self) -> Scheduler:
         options = self.model.options
         return Scheduler(self.device, options.n_jobs, options.progress)

@@ -1,6 +1,10 @@
-"""Least squares for a stack of fits, from their moments.
+"""Least squares for a stack of fits, from one pass over their rows.
 
-Both solvers give an upper triangular factor T that makes the design z T orthonormal. Then the
+The pass takes cross-products about one of the fit's own rows. That removes any large offset as the
+mean would, but needs no pass of its own, and it makes a constant column exactly 0. The intercept
+takes up the rest of the centring.
+
+Each solver gives an upper triangular factor T that makes the design z T orthonormal. Then the
 effects are c = T' z'v, the coefficients are T c, and their unscaled covariance is T T'.
 """
 
@@ -14,12 +18,14 @@ from .._backend import (
     Array,
     all_true,
     any_true,
+    column_squares,
     count_true,
+    cross_products,
     design_rows,
-    device_of,
     diagonal,
     dots,
     fused,
+    has_gram_kernel,
     inverse_cholesky,
     matmul,
     namespace,
@@ -27,17 +33,15 @@ from .._backend import (
     pick,
     precise_dots,
     put_cells,
-    residual_products,
     row_dots,
+    rows_of_each_fit,
     shifted,
     to_host,
     triangularize,
-    work_cells,
 )
 from .._data import ALL
-from .moments import Moments, check_underflow
-from .read import RowBlock
-from .rows import Rows, RowSums
+from .rows import HEAD_ROWS, Rows, RowSums
+from .stacks import RowBlock
 
 # What rounding can leave of a dependent column, relative to its length and to its spread.
 LENGTH_NOISE = 1e-14
@@ -45,61 +49,229 @@ SPREAD_NOISE = 1e-11
 MAX_OFFSETS = 1e4
 MENDABLE = 1e10  # the inflation up to which Cholesky's basis is orthonormal to six digits
 RIDGE = 1e-12  # lets Cholesky pass over dependent columns, whose inflation is then 1 / RIDGE
+LEAST_SQUARE = 1e-290
 
 # The sum of the variance inflation factors above which each solver moves a fit to QR.
 QR_LIMITS = {"auto": 1e4, "cholesky": 1e13, "qr": -1.0}
 INFLATION_PER_TERM = 100  # the sum grows with the terms, however independent they are
 SPARSE_QR_LIMIT = 1e7  # QR would fill in the zeros
 MAX_AMPLIFICATION = 1e4  # of rounding errors in y'y minus the explained sum of squares
-MAX_ERROR_GROWTH = 1e9  # inflation x amplification x rows; a pass over few rows is cheap anyway
+MAX_ERROR_GROWTH = 1e5  # of the coefficients: the inflation times that amplification
 MAX_POLISHED_CELLS = 1 << 14
 QUICK_QR_BYTES = 3072  # of work space for each cell: a design that small is not worth sparing QR
 
 
-class Factors(NamedTuple):
-    """The first three fields of a `Solution`, and the effects c (stack, r, 1 + p)."""
+class MissingValues(Exception):
+    """Data are taken to be complete, which saves a look at each value, until a sum is NaN."""
 
-    factor: Array
-    dependence: Array | None
-    kept: Array
-    effects: Array
+
+def out_of_range(how: str) -> ValueError:
+    return ValueError(
+        f"X or y holds values too {how} to square in float64, whose range is 1e-308 to 1e308. "
+        "Change their units: that changes no t value."
+    )
+
+
+class Moments(NamedTuple):
+    """Sums over the rows of z = [1, x - origin] and v = y - y_origin, for a stack of fits."""
+
+    origin: Array  # (stack, p), and 0 without an intercept
+    y_origin: Array  # (stack, r)
+    gram: Array  # z z' (stack, 1 + p, 1 + p)
+    cross: Array  # v z' (stack, r, 1 + p)
+    y_squares: Array  # (stack, r)
+    n_obs: Array  # (stack,), as floats
+    log_weights: Array = None  # their sum (stack,), if the model has weights
+
+
+def measure(rows: Rows) -> Moments:
+    """The first pass over a stack."""
+    problem, xp, (origin, y_origin) = rows.problem, rows.device.xp, origins(rows)
+
+    def sums(block: RowBlock) -> RowSums:
+        found = cross_products(*block[:3], origin, y_origin)
+        if not all_true(_are_finite(diagonal(found[0]), found[2])):
+            raise out_of_range("large") if problem.has_missing else MissingValues
+        if block.weights is None or not problem.model.weighted:
+            return *found, found[0][:, 0, 0]
+        used = block.weights > 0
+        return *found, count_true(used), xp.sum(xp.log(xp.where(used, block.weights, 1.0)), axis=1)
+
+    needs_no_room = has_gram_kernel(rows.device, 1 + origin.shape[1], y_origin.shape[1])
+    return Moments(origin, y_origin, *rows.sum(sums, 0 if needs_no_room else None))
 
 
 @fused(FIRST_AXIS)
-def conditioning(moments: Moments, factor: Array, limit: float) -> RowSums:
-    """The unscaled variances, the inflation, and whether the normal equations will do."""
+def _are_finite(squares: Array, y_squares: Array) -> Array:
+    xp = namespace(squares)
+    return xp.isfinite(xp.concat([squares, y_squares], axis=1))
+
+
+def origins(rows: Rows) -> RowSums:
+    """What x and y are taken about: the `heaviest_row`, or 0 without an intercept."""
+    if rows.problem.model.intercept:
+        return heaviest_row(rows)
+    return tuple(rows.device.xp.zeros_like(one[:, 0, :]) for one in rows.head(1)[:2])
+
+
+def heaviest_row(rows: Rows) -> RowSums:
+    """The x and y of the first row of the largest weight. Columns that are mostly 0 get 0."""
+    head, problem, xp = rows.head(), rows.problem, rows.device.xp
+
+    def heaviest(block: RowBlock) -> RowSums:
+        weights = xp.ones_like(block.y[:, :1, 0]) if block.weights is None else block.weights
+        row = xp.argmax(weights, axis=1, keepdims=True)
+        columns = block.x, block.y, weights[:, :, None]
+        return tuple(rows_of_each_fit(one, row)[:, 0, :] for one in columns)
+
+    def heavier(first: RowSums, second: RowSums) -> RowSums:
+        pairs = zip(first, second, strict=True)
+        return tuple(xp.where(second[2] > first[2], other, one) for one, other in pairs)
+
+    if head.weights is None:
+        # Copies, which are small enough to stay in the cache, and do not change with the input.
+        x, y = xp.asarray(head.x[:, 0, :], copy=True), xp.asarray(head.y[:, 0, :], copy=True)
+    else:
+        found = heaviest(head)
+        if rows.stack.rows > HEAD_ROWS and (problem.model.weighted or not all_true(found[2] > 0)):
+            found = rows.sum(heaviest, 0, heavier)
+        x, y = (xp.where(found[2] > 0, values, 0.0) for values in found[:2])
+    if problem.sparse_entries is not None:
+        used = head.used()[:, :, None]
+        zeros, others = (xp.count_nonzero(one & used, axis=1) for one in (head.x == 0, head.x != 0))
+        x = xp.where(zeros > others, 0.0, x)
+    return x, y
+
+
+def design_and_residuals(block: RowBlock, origin: Array, y_origin: Array, coef: Array) -> RowSums:
+    """A block's weighted design z and residuals e = v - z coef', for coef (stack, r, 1 + p)."""
+    design = design_rows(block.x, block.weights, origin)
+    residuals = shifted(block.y, block.weights, y_origin)
+    residuals -= matmul(design, coef.mT)
+    return design, residuals
+
+
+def residual_sums(rows: Rows, origin: Array, y_origin: Array, coef: Array) -> RowSums:
+    """The sums of e z' (stack, r, 1 + p) and of e^2 (stack, r)."""
+
+    def sums(block: RowBlock) -> RowSums:
+        design, residuals = design_and_residuals(block, origin, y_origin, coef)
+        return (design.mT @ residuals).mT, column_squares(residuals)
+
+    return rows.sum(sums, 3 * (rows.x_cells + 1 + coef.shape[1]))
+
+
+class Factors(NamedTuple):
+    """The first column of z is always the ones. Without an intercept it is not kept."""
+
+    factor: Array  # T (stack, 1 + p, 1 + p), zero in the rows and columns that are not kept
+    kept: Array  # (stack, 1 + p)
+    effects: Array  # c (stack, r, 1 + p)
+    dependence: Array = None  # in each aliased column, the combination of columns that vanishes
+
+
+class Solution(NamedTuple):
+    """What follows from the `Factors`."""
+
+    variance: Array  # the diagonal of T T' (stack, 1 + p)
+    inflation: Array  # the sum of the variance inflation factors (stack,)
+    is_easy: Array  # whether the normal equations will do (stack,)
+    coef: Array  # of v on z (stack, r, 1 + p)
+    ess: Array  # the explained sum of squares, without the intercept's share (stack, r)
+    rss: Array  # (stack, r)
+    cancels: Array  # whether so many digits cancelled that the residuals must be fitted (stack, r)
+
+
+def solve(rows: Rows, moments: Moments, noise: Array | float) -> tuple[Factors, Solution, bool]:
+    """Solve the normal equations, and read the rows again only where that loses digits.
+
+    A column that is no longer than its `noise` is aliased. The last result says whether the
+    solution had to be refined.
+    """
+    model, xp = rows.problem.model, rows.device.xp
+    limit = QR_LIMITS[model.options.solver]
+    if limit > 0:
+        usual = INFLATION_PER_TERM * model.layout.width
+        limit = max(limit, SPARSE_QR_LIMIT if rows.is_sparse else usual)
+    kept, underflows = _candidates(moments, noise, model.intercept)
+    if any_true(underflows):
+        raise out_of_range("small")
+    factor = inverse_cholesky(moments.gram, kept)
+    factors = Factors(factor, kept, matmul(moments.cross, factor))
+    found = _solution(moments, factors, limit)
+    if is_hard := not all_true(found.is_easy):
+        factors = _factor_again(rows, moments, factors, found.is_easy, noise, limit)
+        found = _solution(moments, factors, limit)
+    if not (is_hard or any_true(found.cancels)):
+        return factors, found, False
+    cross, squares = residual_sums(rows, moments.origin, moments.y_origin, found.coef)
+    effects = matmul(cross, factors.factor)
+    coef = found.coef + matmul(effects, factors.factor.mT)
+    rss = xp.maximum(squares - row_dots(effects, effects), 0.0)
+    return factors, found._replace(coef=coef, rss=rss), True
+
+
+def _lengths(moments: Moments) -> Array:
+    """The squared length of each column of [1, x], to within a small factor."""
+    xp, squares = namespace(moments.gram), diagonal(moments.gram)
+    origin = xp.concat([xp.zeros_like(squares[:, :1]), moments.origin], axis=1)
+    return squares + squares[:, :1] * origin * origin
+
+
+def has_enough_rows(moments: Moments, intercept: bool) -> Array:
+    """Columns of zeros do not count, so that they can pad a stack of designs of unequal width."""
+    terms = count_true(_lengths(moments) > 0) - int(not intercept)
+    return (moments.n_obs >= terms) & (moments.n_obs > 0)
+
+
+@fused(FIRST_AXIS)
+def _candidates(moments: Moments, noise: Array | float, intercept: bool) -> RowSums:
+    """The columns to fit, and those of z and v whose squares vanished although they vary."""
+    xp, squares = namespace(moments.gram), diagonal(moments.gram)
+    kept = (squares > LEAST_SQUARE + noise * noise) & has_enough_rows(moments, intercept)[:, None]
+    if not intercept:
+        kept[:, 0] = False
+    sums = xp.concat([moments.gram[:, 0, :], moments.cross[:, :, 0]], axis=1)
+    return kept, (xp.concat([squares, moments.y_squares], axis=1) < LEAST_SQUARE) & (sums != 0)
+
+
+@fused(FIRST_AXIS)
+def _solution(moments: Moments, factors: Factors, limit: float) -> Solution:
+    xp, (factor, _, effects, _) = namespace(moments.gram), factors
     squares, variance = diagonal(moments.gram), row_dots(factor, factor)
     inflation = dots(variance, squares)
     # A column also needs QR if its spread is near the rounding of its values.
     offsets = dots(variance[:, 1:], (1e-11 * moments.origin) ** 2) * squares[:, 0]
-    return variance, inflation, (inflation <= limit) & (offsets <= MAX_OFFSETS)
+    is_easy = (inflation <= limit) & (offsets <= MAX_OFFSETS)
+    coef, ess = matmul(effects, factor.mT), row_dots(effects[:, :, 1:], effects[:, :, 1:])
+    rss = moments.y_squares - effects[:, :, 0] ** 2 - ess
+    reach = matmul(xp.abs(coef), xp.sqrt(squares)[:, :, None])[:, :, 0] ** 2
+    allowed = xp.minimum(MAX_ERROR_GROWTH / inflation, MAX_AMPLIFICATION)[:, None]
+    cancels = (reach + 1e-280 > allowed * rss) | (inflation[:, None] > QR_LIMITS["auto"])
+    return Solution(variance, inflation, is_easy, coef, ess, rss, cancels)
 
 
-def factor_again(
-    rows: Rows, moments: Moments, found: Factors, easy: Array, limit: float
-) -> tuple[Factors, bool]:
-    """The factors with those that are not `easy` replaced, and whether that took QR."""
-    xp, stack = rows.device.xp, rows.stack
-    noise = LENGTH_NOISE * xp.sqrt(lengths(moments)) + SPREAD_NOISE * _spreads(moments.gram)
-    noise = noise if moments.noise is None else noise + moments.noise
-    hard = np.flatnonzero(to_host(~easy))
-    origins = pick(moments.origin, hard), pick(moments.y_origin, hard)
-    factor, kept = pick(found.factor, hard), pick(found.kept, hard)
-    cells = stack.height * stack.rows * kept.shape[1]
+def _factor_again(
+    rows: Rows, moments: Moments, found: Factors, is_easy: Array, noise: Array | float, limit: float
+) -> Factors:
+    """The factors, with those of the fits that are not easy made again from the rows."""
+    xp, stack, gram = rows.device.xp, rows.stack, moments.gram
+    about_mean = diagonal(gram) - gram[:, 0, :] * (gram[:, 0, :] / gram[:, 0, :1])
+    spreads = xp.sqrt(xp.where(about_mean > 0, about_mean, 0.0))
+    noise = noise + LENGTH_NOISE * xp.sqrt(_lengths(moments)) + SPREAD_NOISE * spreads
+    cells = stack.height * stack.rows * gram.shape[1]
     may_skip_qr = limit > 0 and cells * QUICK_QR_BYTES > CPU.work_bytes()
-    if may_skip_qr and all_true(conditioning(moments, found.factor, MENDABLE)[2]):
-        parts = _by_second_cholesky(rows.some(hard), *origins, kept, factor)
-    elif (
-        may_skip_qr
-        and stack.height == 1
-        and (aliased := _without_dependent(rows, moments, kept, noise, limit))
-    ):
-        return aliased, False
-    else:
-        parts = _by_reflections(rows.some(hard), *origins, kept, pick(noise, hard))
-    wholes = found._replace(dependence=xp.zeros_like(found.factor))
-    pairs = zip(wholes, parts, strict=True)
-    return Factors(*(put_cells(whole, (hard,), part) for whole, part in pairs)), True
+    is_mendable = may_skip_qr and all_true(_solution(moments, found, MENDABLE).is_easy)
+    if may_skip_qr and not is_mendable and stack.height == 1:
+        aliased = _without_dependent(rows, moments, found.kept, noise, limit)
+        if aliased is not None:
+            return aliased
+    hard = np.flatnonzero(to_host(~is_easy))
+    arrays = moments.origin, moments.y_origin, found.kept, found.factor if is_mendable else noise
+    method = _by_second_cholesky if is_mendable else _by_reflections
+    parts = method(rows.some(hard).dense(), *(pick(one, hard) for one in arrays))
+    pairs = zip(found._replace(dependence=xp.zeros_like(gram)), parts, strict=True)
+    return Factors(*(put_cells(whole, (hard,), part) for whole, part in pairs))
 
 
 def _by_second_cholesky(
@@ -108,29 +280,12 @@ def _by_second_cholesky(
     """The basis z T is nearly orthonormal, so its own normal equations lose nothing."""
 
     def sums(block: RowBlock) -> RowSums:
-        design = design_rows(block.x, block.weights, origin)
-        basis = design @ factor
+        basis = design_rows(block.x, block.weights, origin) @ factor
         return basis.mT @ basis, shifted(block.y, block.weights, y_origin).mT @ basis
 
-    rows = rows.sparse()
-    gram, cross = rows.sum(sums, 3 * (kept.shape[1] + y_origin.shape[1]))
+    gram, cross = rows.sum(sums)
     mend = inverse_cholesky(gram, kept)
-    nothing = namespace(factor).zeros_like(factor)
-    return Factors(matmul(factor, mend), nothing, kept, matmul(cross, mend))
-
-
-def lengths(moments: Moments) -> Array:
-    """The squared length of each column of [1, x], to within a small factor."""
-    xp, squares = namespace(moments.gram), diagonal(moments.gram)
-    origin = xp.concat([xp.zeros_like(squares[:, :1]), moments.origin], axis=1)
-    return squares + squares[:, :1] * origin * origin
-
-
-def _spreads(gram: Array) -> Array:
-    """The length of each column about its mean."""
-    xp = namespace(gram)
-    about_mean = diagonal(gram) - gram[:, 0, :] * (gram[:, 0, :] / gram[:, 0, :1])
-    return xp.sqrt(xp.where(about_mean > 0, about_mean, 0.0))
+    return Factors(matmul(factor, mend), kept, matmul(cross, mend), rows.device.zeros(gram.shape))
 
 
 def _without_dependent(
@@ -147,7 +302,8 @@ def _without_dependent(
     kept = candidates & (matmul(squares[:, None, :], ridged * ridged)[:, 0, :] < 0.01 / RIDGE)
     suspects = np.flatnonzero(to_host(candidates & ~kept)[0])
     factor = inverse_cholesky(gram, kept)
-    if not (len(suspects) and all_true(conditioning(moments, factor, limit)[2])):
+    found = Factors(factor, kept, matmul(moments.cross, factor))
+    if not (len(suspects) and all_true(_solution(moments, found, limit).is_easy)):
         return None
     places = device.put(suspects)[None, :, None] - device.arange(size)
 
@@ -155,30 +311,27 @@ def _without_dependent(
         return xp.where(places > 0, matmul(cross, factor), 0.0)
 
     def left_over(block: RowBlock) -> RowSums:
-        nothing = device.zeros((1, len(suspects)))
-        y = xp.broadcast_to(nothing[:, None, :], (1, block.x.shape[1], len(suspects)))
-        return residual_products(block.x, y, block.weights, moments.origin, nothing, -weights)
+        design = design_rows(block.x, block.weights, moments.origin)
+        left = design @ weights.mT
+        return (design.mT @ left).mT, column_squares(left)
 
     effects = on_earlier(pick(gram, ALL, suspects))
     weights = xp.astype(places == 0, xp.float64) - matmul(effects, factor.mT)
-    cross, lengths = rows.sparse().sum(
-        left_over, 3 * len(suspects) + 3 * size * (not rows.sparse().is_sparse)
-    )
+    cross, lengths = rows.sum(left_over, 3 * (len(suspects) + rows.x_cells))
     effects = on_earlier(cross)
     weights = weights - matmul(effects, factor.mT)
     allowed = matmul(xp.abs(weights), noise[:, :, None])[:, :, 0]
     if not all_true(lengths - row_dots(effects, effects) <= allowed * allowed):
         return None
     dependence = put_cells(xp.zeros_like(factor), (ALL, ALL, suspects), weights.mT)
-    return Factors(factor, dependence, kept, matmul(moments.cross, factor))
+    return found._replace(dependence=dependence)
 
 
 def _by_reflections(
     rows: Rows, origin: Array, y_origin: Array, candidates: Array, noise: Array
 ) -> Factors:
     """Householder's QR, which never squares z."""
-    device = device_of(origin)
-    xp, first = device.xp, int(not rows.job.problem.model.intercept)
+    xp, first = rows.device.xp, int(not rows.problem.model.intercept)
 
     def factorise(block: RowBlock) -> RowSums:
         design = design_rows(block.x, block.weights, origin)[:, :, first:]
@@ -196,128 +349,34 @@ def _by_reflections(
     # Dropping a column leaves the rest to Gram-Schmidt, whose basis is less than orthogonal.
     mend = inverse_cholesky(matmul(basis.mT, basis), kept)
     dependence = xp.where(kept[:, None, :], 0.0, combinations)
-    return Factors(matmul(factor, mend), dependence, kept, matmul(rotated.mT, matmul(basis, mend)))
+    return Factors(matmul(factor, mend), kept, matmul(rotated.mT, matmul(basis, mend)), dependence)
 
 
-class Solution(NamedTuple):
-    """The first column is always the ones. Without an intercept it is not kept."""
-
-    factor: Array  # T (stack, 1 + p, 1 + p), zero in the rows and columns that are not kept
-    dependence: Array | None  # in each aliased column, the combination of columns that vanishes
-    kept: Array  # (stack, 1 + p)
-    plain: bool  # whether it is certain that all terms are kept, with rows to spare
-    enough: Array | None  # whether there are as many rows as terms (stack,); None if all have
-    variance: Array  # the diagonal of T T' (stack, 1 + p)
-    inflation: Array  # the sum of the variance inflation factors (stack,)
-    coef: Array  # of v on z (stack, r, 1 + p)
-    ess: Array  # the explained sum of squares, without the intercept's share (stack, r)
-    rss: Array  # (stack, r)
-    by_qr: bool  # whether the normal equations were too inexact for some fit
-    refined: bool  # whether rounding was large enough to call for a pass over the residuals
-
-
-def solve(rows: Rows, moments: Moments) -> Solution:
-    """Solve the normal equations, and read the rows again only where that loses digits."""
-    limit = QR_LIMITS[rows.job.problem.model.options.solver]
-    if limit > 0:
-        usual = max(limit, INFLATION_PER_TERM * moments.origin.shape[1])
-        limit = max(limit, SPARSE_QR_LIMIT) if rows.sparse().is_sparse else usual
-    squares = diagonal(moments.gram)
-    kept, enough = _candidates(rows, moments, squares)
-    factor, dependence, by_qr = inverse_cholesky(moments.gram, kept), None, False
-    effects = matmul(moments.cross, factor)
-    variance, inflation, easy = conditioning(moments, factor, limit)
-    if not all_true(easy):
-        found = Factors(factor, None, kept, effects)
-        (factor, dependence, kept, effects), by_qr = factor_again(rows, moments, found, easy, limit)
-        variance, inflation, _ = conditioning(moments, factor, limit)
-
-    coef, ess, rss, cancels = _from_effects(moments, factor, effects, inflation)
-    refined = by_qr or dependence is not None or any_true(cancels)
-    if refined := refined or (
-        limit > QR_LIMITS["auto"] and any_true(inflation > QR_LIMITS["auto"])
-    ):
-        check_underflow(moments)
-        coef, rss = _refine(rows, moments, factor, coef)
-    plain = enough is None and dependence is None
-    return Solution(
-        factor, dependence, kept, plain, enough, variance, inflation, coef, ess, rss, by_qr, refined
-    )
-
-
-@fused(FIRST_AXIS)
-def _from_effects(moments: Moments, factor: Array, effects: Array, inflation: Array) -> RowSums:
-    """The coefficients, the two sums of squares, and whether too many digits have cancelled."""
-    xp, squares = namespace(factor), diagonal(moments.gram)
-    coef, slopes = matmul(effects, factor.mT), effects[:, :, 1:]
-    ess = row_dots(slopes, slopes)
-    rss = moments.y_squares - effects[:, :, 0] ** 2 - ess
-    reach = matmul(xp.abs(coef), xp.sqrt(squares)[:, :, None])[:, :, 0] ** 2
-    allowed = xp.minimum(MAX_ERROR_GROWTH / (inflation * (moments.n_obs + 1000)), MAX_AMPLIFICATION)
-    return coef, ess, rss, reach + 1e-280 > allowed[:, None] * rss
-
-
-def _candidates(rows: Rows, moments: Moments, squares: Array) -> tuple[Array, Array | None]:
-    """The columns to fit, and whether each fit has enough rows: None if there is no doubt."""
-    xp, intercept = rows.device.xp, rows.job.problem.model.intercept
-    kept, enough = squares > 1e-290, None
-    if moments.noise is not None:
-        kept &= squares > moments.noise**2
-    if not (all_true(kept) and all_true(moments.n_obs > squares.shape[1])):
-        check_underflow(moments)
-        # Columns of zeros do not count, so that they can pad a stack of designs of unequal width.
-        terms = count_true(lengths(moments) > 0) - int(not intercept)
-        enough = moments.n_obs >= xp.maximum(terms, 1.0)
-        kept &= enough[:, None]
-    if not intercept:
-        kept[:, 0] = False
-    return kept, enough
-
-
-def _refine(rows: Rows, moments: Moments, factor: Array, coef: Array) -> tuple[Array, Array]:
-    """Fit the residuals themselves, for the digits that cancelled."""
-    xp = namespace(coef)
-    rows = rows.sparse()
-    cross, squares = rows.sum(
-        lambda block: residual_products(*block[:3], moments.origin, moments.y_origin, coef),
-        0 if rows.is_sparse else work_cells(rows.device, coef.shape[2], coef.shape[1]),
-    )
-    effects = matmul(cross, factor)
-    return coef + matmul(effects, factor.mT), xp.maximum(squares - row_dots(effects, effects), 0.0)
-
-
-def polish(rows: Rows, factor: Array, coef: Array, zero: Array) -> Array:
+def polish(rows: Rows, factors: Factors, coef: Array, origin: Array) -> Array:
     """One more refinement of the coefficients of [1, x], with sums in twice the precision.
 
     It is slow, so only small problems get it. They then have the digits that the data determine.
     """
-    if rows.stack.streamed or rows.stack.rows * coef.size > MAX_POLISHED_CELLS:
+    if rows.held is None or rows.stack.rows * coef.size > MAX_POLISHED_CELLS:
         return coef
-    xp, (x, y, weights, *_) = rows.device.xp, rows.head(rows.stack.rows)
+    xp, (x, y, weights, *_) = rows.device.xp, rows.held
     design = xp.concat([xp.ones_like(y[:, :, :1]), x], axis=2)
     if weights is not None:
         design, y = (xp.where(weights[:, :, None] > 0, one, 0.0) for one in (design, y))
     designs = xp.broadcast_to(design[:, None, :, :], (*coef.shape[:2], *design.shape[1:]))
     terms = xp.concat([designs, y.mT[:, :, :, None]], axis=3)
-    signed = xp.concat([-coef, xp.ones_like(coef[:, :, :1])], axis=2)
+    known = xp.where(factors.kept[:, None, :], coef, 0.0)
+    signed = xp.concat([-known, xp.ones_like(coef[:, :, :1])], axis=2)
     residuals = precise_dots(terms, signed[:, :, None, :])
     residuals = residuals if weights is None else residuals * weights[:, None, :]
     cross = precise_dots(designs.mT, residuals[:, :, None, :])
-    cross[:, :, 1:] += cross[:, :, :1] * zero[:, :, 1:]
-    step = matmul(matmul(cross, factor), factor.mT)
-    step[:, :, :1] = matmul(step, zero.mT)
-    return coef + step
-
-
-@fused(FIRST_AXIS)
-def zero_row(origin: Array) -> Array:
-    """z = [1, x - origin] at x = 0, as (stack, 1, 1 + p)."""
-    device = device_of(origin)
-    row = device.full((origin.shape[0], 1, origin.shape[1] + 1), 1.0)
-    row[:, 0, 1:] = -origin
-    return row
+    cross[:, :, 1:] -= cross[:, :, :1] * origin[:, None, :]
+    step = matmul(matmul(cross, factors.factor), factors.factor.mT)
+    return coef + outer_factor(step.mT, origin).mT
 
 
 def outer_factor(factor: Array, origin: Array) -> Array:
     """Columns of coefficients of z, such as those of T, as coefficients of [1, x] itself."""
-    return namespace(factor).concat([matmul(zero_row(origin), factor), factor[:, 1:, :]], axis=1)
+    slopes = factor[..., 1:, :]
+    intercept = factor[..., :1, :] - matmul(origin[..., None, :], slopes)
+    return namespace(factor).concat([intercept, slopes], axis=-2)

@@ -33,10 +33,9 @@ from .._backend import (
     shifted,
     sparse,
 )
-from .moments import heaviest_row, out_of_range
-from .read import RowBlock
 from .rows import Rows, RowSums
-from .solve import LENGTH_NOISE, SPREAD_NOISE
+from .solve import LENGTH_NOISE, SPREAD_NOISE, heaviest_row, out_of_range
+from .stacks import RowBlock
 
 TOLERANCE = 1e-10  # of a column's length: what may be left in the means of the levels
 MAX_ITERATIONS = 10_000
@@ -115,7 +114,7 @@ class Sweep(NamedTuple):
 
 def sweep_effects(rows: Rows) -> Sweep:
     """Find the effects of each column of x and y. Degrees of freedom are counted as in fixest."""
-    model, device = rows.job.problem.model, rows.device
+    model, device = rows.problem.model, rows.device
     xp, count, p = device.xp, model.levels + 1, model.layout.width
     edges = np.cumsum([0, *map(len, model.effects.values())]).tolist()
     weights, levels, clusters = _read_labels(rows, count)
@@ -187,7 +186,7 @@ def _read_labels(rows: Rows, count: int) -> tuple[Array, list[Array], list[Array
 
     rows.each(labels, 0, lambda _, arrays: found.append(arrays))
     weights, *codes = (xp.concat(parts, axis=1) for parts in zip(*found, strict=True))
-    factors = len(rows.job.problem.levels)
+    factors = len(rows.problem.levels)
     return weights, codes[:factors], codes[factors:]
 
 

@@ -13,24 +13,18 @@ import numpy as np
 from .._backend import (
     Array,
     all_true,
-    column_squares,
-    count_true,
     device_of,
     diagonal,
-    dots,
     f_tail,
-    inverse_cholesky,
-    matmul,
     namespace,
     orthonormalize,
     pick,
-    row_dots,
     to_host,
+    whiten,
 )
 from .._data import ALL
-from .estimates import ByDesign, ByResponse, Estimates
-from .sandwich import whiten_meat
-from .solve import outer_factor
+from .covariance import VANISHED
+from .estimates import ByDesign, Estimates
 
 REPEATED = 1e-12  # the most that is left of a constraint that follows from the others
 MAX_INFLATION = 1e6  # up to which Cholesky leaves ten digits
@@ -55,34 +49,29 @@ class WaldTest(NamedTuple):
 
 
 class Excess(NamedTuple):
-    """How far a stack of fits is from meeting each of some sets of constraints."""
+    """How far the fits are from meeting each of some sets of constraints."""
 
-    df: Array  # the number of constraints that count (stack, 1, tests)
-    classical: Array  # the sum of squares (stack, r, tests)
+    df: Array  # the number of constraints that count (fits, responses or 1, tests)
+    classical: Array  # the sum of squares (fits, responses, tests)
     robust: list[Array]  # the same in the metric of each meat
 
 
 def wald(estimates: Estimates, columns: np.ndarray, given: np.ndarray | None = None) -> WaldTest:
     """Tests (fits, responses, tests) that sets of coefficients are 0.
 
-    `columns` (tests, q), or (fits, tests, q) if the fits differ, holds positions among the 1 + p
-    coefficients, where 0 is the intercept and -1 pads a smaller set. Each test compares the fits
-    with and without its columns, and its df is the difference in rank: columns that the remaining
-    ones determine count for nothing. The columns in `given`, of the same form, are left out of
-    both fits. A robust fit must have been made by `fit_problem(problem, full=True)`.
+    `columns` (tests, q) holds positions among the 1 + p coefficients, where 0 is the intercept and
+    -1 pads a smaller set. Each test compares the fits with and without its columns, and its df is
+    the difference in rank: columns that the remaining ones determine count for nothing. The columns
+    in `given`, of the same form, are left out of both fits. A robust fit must have been made by
+    `fit_problem(problem, full=True)`.
     """
-    design, response = estimates.stacked()
-    columns = _for_stack(estimates, design, columns)
     if given is None:
-        excess = _without(estimates, design, response, columns)
+        excess = _without(estimates, columns)
     else:
-        given = _for_stack(estimates, design, given)
-        before = _without(estimates, design, response, given)
-        after = _without(estimates, design, response, np.concatenate([given, columns], axis=2))
+        before, after = _without(estimates, given), _without(estimates, np.c_[given, columns])
         robust = [one - other for one, other in zip(after.robust, before.robust, strict=True)]
         excess = Excess(after.df - before.df, after.classical - before.classical, robust)
-    untestable = None if design.rare is None else _at(design.rare, columns)
-    return _f_test(estimates, design, response, excess, untestable)
+    return _f_test(estimates, excess, _choosing(estimates, columns), estimates.design.rare)
 
 
 def wald_constraints(estimates: Estimates, matrix: np.ndarray, target: np.ndarray) -> WaldTest:
@@ -90,50 +79,37 @@ def wald_constraints(estimates: Estimates, matrix: np.ndarray, target: np.ndarra
 
     It cannot be made if it involves a coefficient that has no p-value of its own.
     """
-    home, (design, response) = estimates.home, estimates.stacked()
-    xp, constraints = home.xp, home.put(matrix)
-    coef = xp.where(design.kept[:, None, :], response.coef, 0.0)
-    directions = constraints @ outer_factor(design.kept_factor(), design.origin)
-    values = (coef @ constraints.T - home.put(target)).mT
-    excess = _excess(estimates, response, directions[:, None, ...], values[:, None, ...], REPEATED)
+    home, design = estimates.home, estimates.design
+    constraints = home.put(matrix)[None, :, :]
+    excess = _excess(estimates, constraints, None, home.put(target), REPEATED)
     marks = (one for one in (~design.kept, design.rare, design.confounded) if one is not None)
-    untestable = reduce(xp.logical_or, marks) & xp.any(constraints != 0, axis=0)
-    return _f_test(estimates, design, response, excess, untestable[:, None, :])
+    return _f_test(estimates, excess, constraints, reduce(home.xp.logical_or, marks))
 
 
-def _for_stack(estimates: Estimates, design: ByDesign, columns: np.ndarray) -> np.ndarray:
-    """Sets of columns as (stack, tests, q). A fit is in the stack once for each of its patterns."""
-    height = design.kept.shape[0]
-    if columns.ndim == 2:
-        return np.broadcast_to(columns, (height, *columns.shape))
-    return np.repeat(columns, height // estimates.model.fits, axis=0)
+def _choosing(estimates: Estimates, columns: np.ndarray) -> Array:
+    """Sets of columns as constraints (tests, q, 1 + p), with a row of zeros for padding."""
+    return estimates.home.put(
+        1.0 * (columns[:, :, None] == np.arange(estimates.design.kept.shape[2]))
+    )
 
 
-def _at(array: Array, columns: np.ndarray) -> Array:
-    """The entries (stack, tests, q, ...) of an array (stack, 1 + p, ...), with 0 for padding."""
-    found = pick(array, np.arange(len(columns))[:, None, None], columns)
-    if columns.min() >= 0:
-        return found
-    device = device_of(array)
-    is_real = device.put((columns >= 0).reshape(columns.shape + (1,) * (array.ndim - 2)))
-    return device.xp.where(is_real, found, device.xp.zeros_like(found))
+def _times(constraints: Array, matrix: Array) -> Array:
+    """Every test's rows (..., tests, q, 1 + p) times one matrix (..., 1 + p, m)."""
+    xp, (*lead, tests, count, size) = namespace(matrix), constraints.shape
+    product = xp.reshape(constraints, (*lead, tests * count, size)) @ matrix
+    return xp.reshape(product, (*product.shape[:-2], tests, count, matrix.shape[-1]))
 
 
-def _without(
-    estimates: Estimates, design: ByDesign, response: ByResponse, columns: np.ndarray
-) -> Excess:
+def _without(estimates: Estimates, columns: np.ndarray) -> Excess:
     """What is lost by leaving out each set of columns."""
-    xp = estimates.home.xp
-    directions = _at(outer_factor(design.kept_factor(), design.origin), columns)
-    values = _at(xp.where(design.kept[:, None, :], response.coef, 0.0).mT, columns)
-    if (contrasts := _identified(design, columns)) is not None:
-        directions, values = contrasts @ directions, contrasts @ values
+    constraints = _choosing(estimates, columns)
+    contrasts = _identified(estimates.design, columns, constraints)
     # Only aliasing makes such constraints repeat, however nearly dependent the columns are.
-    return _excess(estimates, response, directions, values, 1e-3 * REPEATED)
+    return _excess(estimates, constraints, contrasts, 0.0, 1e-3 * REPEATED)
 
 
-def _identified(design: ByDesign, columns: np.ndarray) -> Array | None:
-    """The combinations (stack, tests, q, q) of the tested coefficients that the data determine.
+def _identified(design: ByDesign, columns: np.ndarray, constraints: Array) -> Array | None:
+    """The combinations (..., tests, q, q) of the tested coefficients that the data determine.
 
     An aliased column that stays in the model can stand in for the tested columns that it is made
     of. So only the combinations orthogonal to each such dependence can be tested. None means all.
@@ -141,101 +117,88 @@ def _identified(design: ByDesign, columns: np.ndarray) -> Array | None:
     aliased, dependences = design.dependences()
     if not len(aliased):
         return None
-    device, (height, tests, size) = device_of(dependences), columns.shape
-    xp, stays = device.xp, ~(columns[:, :, :, None] == aliased).any(axis=2, keepdims=True)
-    is_kept = _at(design.kept, columns)[:, :, :, None]
-    binding = xp.where(is_kept & device.put(stays), _at(dependences, columns), 0.0)
-    active = np.flatnonzero(to_host(xp.any(binding != 0, axis=(0, 1, 2))))
+    device = device_of(dependences)
+    xp, stays = device.xp, ~(columns[:, :, None] == aliased).any(axis=1, keepdims=True)
+    # In units of each column's length, what rounding leaves does not depend on the data's units.
+    lengths = _times(constraints, xp.where(design.kept, xp.sqrt(design.squares), 0.0)[..., None])
+    binding = xp.where(device.put(stays), _times(constraints, dependences) * lengths, 0.0)
+    active = np.flatnonzero(to_host(xp.any(binding != 0, axis=(0, 1, 2, 3))))
     if not len(active):
         return None
-    # In units of each column's length, what rounding leaves does not depend on the data's units.
-    lengths = xp.where(is_kept, _at(xp.sqrt(design.squares), columns)[:, :, :, None], 1.0)
-    binding = pick(binding, ALL, ALL, ALL, active) * lengths
-    own = xp.where(is_kept, device.eye(size), 0.0)
-    both = xp.reshape(xp.concat([binding, own], axis=3), (height * tests, size, -1))
-    free = orthonormalize(both, 1e-7 * xp.sqrt(column_squares(both)))[0][:, :, len(active) :]
-    return (xp.reshape(free, (height, tests, size, size)) * lengths).mT
+    own = xp.where(lengths > 0, device.eye(columns.shape[1]), 0.0)
+    both = xp.concat([pick(binding, *[ALL] * 4, active), own], axis=-1)
+    free = orthonormalize(both, 1e-7 * xp.sqrt(xp.vecdot(both, both, axis=-2)))[0]
+    return (free[..., len(active) :] * lengths).mT
 
 
 def _excess(
-    estimates: Estimates, response: ByResponse, directions: Array, values: Array, repeated: float
+    estimates: Estimates,
+    constraints: Array,
+    contrasts: Array | None,
+    target: Array | float,
+    repeated: float,
 ) -> Excess:
-    """From constraints' directions (stack, tests, q, 1 + p) and values (stack, tests, q, r)."""
-    xp, (height, tests, count, size), width = estimates.home.xp, directions.shape, values.shape[3]
-    directions = xp.reshape(directions, (height * tests, count, size)).mT
-    gram = matmul(directions.mT, directions)
-    squares = diagonal(gram)
-    whiten = inverse_cholesky(gram, counted := squares > 0)
-    if all_true(dots(row_dots(whiten, whiten), squares) <= MAX_INFLATION):
-        basis = None if response.meats is None else matmul(directions, whiten)
+    """For `constraints` (tests, q, 1 + p) on the coefficients, or for `contrasts` of those."""
+    xp, design, response = estimates.home.xp, estimates.design, estimates.response
+    coef = xp.where(estimates.by_response(design.kept), response.coef, 0.0)
+    values = _times(constraints, coef[..., None]).mT - target
+    directions = _times(constraints, design.outer())
+    if contrasts is not None:
+        directions, values = contrasts @ directions, values @ estimates.by_response(contrasts).mT
+    gram = directions @ directions.mT
+    counted = diagonal(gram) > 0
+    factor, inflation = whiten(gram, counted)
+    if all_true(inflation <= MAX_INFLATION):
+        basis = directions.mT @ factor
     else:
-        basis, whiten, counted = orthonormalize(directions, repeated * xp.sqrt(squares))
-        whiten = xp.where(counted[:, None, :], whiten, 0.0)
-    effects = matmul(xp.reshape(values, (height * tests, count, width)).mT, whiten)
-    classical = xp.reshape(row_dots(effects, effects), (height, tests, width)).mT
-    df = xp.reshape(count_true(counted), (height, 1, tests))
-    if basis is None or response.meats is None:
-        return Excess(df, classical, [])
-
-    def for_each_test(array: Array, *rest: int) -> Array:
-        """An array that broadcasts against (stack, r, tests, *rest), with those axes joined."""
-        return xp.reshape(xp.broadcast_to(array, (height, width, tests, *rest)), (-1, *rest))
-
-    effects = xp.permute_dims(
-        xp.reshape(effects, (height, tests, width, 1, count)), (0, 2, 1, 3, 4)
+        basis, factor, counted = orthonormalize(directions.mT, repeated * xp.sqrt(diagonal(gram)))
+        factor = xp.where(counted[..., None, :], factor, 0.0)
+    counted, effects, robust = (
+        estimates.by_response(counted),
+        values @ estimates.by_response(factor),
+        [],
     )
-    effects = for_each_test(effects, 1, count)
-    counted = for_each_test(xp.reshape(counted, (height, 1, tests, count)), count)
-    basis = xp.reshape(basis, (height, 1, tests, size, count))
-    noise, floor = _noise(estimates, response)
-    # Where the classical estimate is a candidate too, a robust one may vanish without harm.
-    least = for_each_test(noise[..., None] * float(not estimates.covariance.uses_classical), 1)
-    robust = []
-    for at in range(response.meats.shape[2]):
-        half = xp.reshape(basis.mT, (height, 1, -1, size)) @ response.meats[:, :, at, :, :]
-        meat = xp.reshape(half, (height, width, tests, count, size)) @ basis
-        meat += floor[..., None, None] * estimates.home.eye(count)
-        factor, is_sound = whiten_meat(for_each_test(meat, count, count), counted, least)
-        scores = matmul(effects, factor)
-        found = xp.where(is_sound, row_dots(scores, scores)[:, 0], xp.nan)
-        robust.append(xp.reshape(found, classical.shape))
-    return Excess(df, classical, robust)
+    for at in range(0 if response.meats is None else response.meats.shape[2]):
+        noise, floor = (one[..., None] for one in _noise(estimates))
+        own = estimates.by_response(basis)
+        meat = _times(own.mT, response.meats[:, :, at, :, :]) @ own
+        meat += floor[..., None] * estimates.home.eye(gram.shape[-1])
+        # Where the classical estimate is a candidate too, a robust one may vanish without harm.
+        least = 0.0 if estimates.covariance.uses_classical else noise
+        factor, inflation = whiten(meat, counted, least)
+        found = xp.sum((effects @ factor) ** 2, axis=(-2, -1))
+        robust.append(xp.where(VANISHED * inflation < 1, found, xp.nan))
+    df = xp.sum(xp.astype(counted, xp.float64), axis=-1)
+    return Excess(df, xp.sum(effects**2, axis=(-2, -1)), robust)
 
 
-def _noise(estimates: Estimates, response: ByResponse) -> tuple[Array, Array]:
-    """s^2 (stack, r, 1), and what an exact fit adds to every variance.
+def _noise(estimates: Estimates) -> tuple[Array, Array]:
+    """s^2 (fits, responses, 1), and what an exact fit adds to every variance.
 
     After an exact fit, the coefficients that should be 0 and their errors are both rounding errors.
     """
-    xp, shape = estimates.home.xp, (*response.rss.shape, 1)
-    total = (estimates.response.ess + estimates.response.rss) * EXACT_FIT
-    floor = xp.reshape(total / estimates.by_response(estimates.design.n_obs), shape)
-    noise = xp.reshape(estimates.noise(), shape)
-    return noise, xp.where(noise < floor, floor, 0.0)
+    response, n_obs = estimates.response, estimates.by_response(estimates.design.n_obs)
+    noise, floor = (
+        response.noise[..., None],
+        (EXACT_FIT * (response.ess + response.rss) / n_obs)[..., None],
+    )
+    return noise, estimates.home.xp.where(noise < floor, floor, 0.0)
 
 
 def _f_test(
-    estimates: Estimates,
-    design: ByDesign,
-    response: ByResponse,
-    excess: Excess,
-    untestable: Array | None,
+    estimates: Estimates, excess: Excess, constraints: Array, untestable: Array | None
 ) -> WaldTest:
-    """`untestable` (stack, tests, any) marks the tests that involve a term without a p-value."""
-    xp, df = estimates.home.xp, design.df_test[:, None, None]
+    """A test is NaN if its constraints involve an `untestable` term (fits, patterns, 1 + p)."""
+    xp, df = estimates.home.xp, estimates.by_response(estimates.design.df_test)[..., None]
     valid = (excess.df > 0) & (df > 0)
     if untestable is not None:
-        valid &= ~xp.any(untestable, axis=2)[:, None, :]
-    noise, sum_sq = sum(_noise(estimates, response)), xp.maximum(excess.classical, 0.0)
+        involved = xp.astype(untestable, xp.float64) @ xp.max(xp.abs(constraints), axis=1).T
+        valid &= estimates.by_response(involved) == 0
+    noise, sum_sq = sum(_noise(estimates)), xp.maximum(excess.classical, 0.0)
     # Each robust statistic is the classical one with another variance in place of s^2.
     variances = [xp.where(sum_sq > 0, sum_sq / xp.abs(one), noise) for one in excess.robust]
     mean_square = xp.where(valid, sum_sq / excess.df, xp.nan)
-    found = (
-        mean_square / estimates.covariance.combine(noise, variances),
-        excess.df,
-        df,
-        xp.where(excess.df > 0, sum_sq, xp.nan),
-        mean_square / reduce(xp.maximum, variances or [noise]),
-    )
-    shape = (*estimates.response.rss.shape, -1)
-    return WaldTest(*(xp.reshape(one, shape) for one in xp.broadcast_arrays(*found)))
+    statistic = mean_square / estimates.covariance.combine(noise, variances)
+    robust = mean_square / reduce(xp.maximum, variances or [noise])
+    sum_sq = xp.where(excess.df > 0, sum_sq, xp.nan)
+    return WaldTest(*xp.broadcast_arrays(statistic, excess.df, df, sum_sq, robust))

@@ -4,15 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._backend import Array, to_host
+from .._backend import to_host
 from .._data import INTERCEPT, Layout, Matrix, Numbers, Part, some
-from .._linear import ONE_RESPONSE, Problem, RowBlock, fit_problem
+from .._linear import Problem, fit_problem
 from . import row_values
 from .hypotheses import FTest, classical_test, collect_tests
 from .result import OLSResult
 
 NESTED = 1e-16  # the share of a column's sum of squares that may lie outside the larger model
-MANY_COLUMNS = 16
 
 
 def compare(small: OLSResult, large: OLSResult) -> FTest:
@@ -55,10 +54,8 @@ def compare(small: OLSResult, large: OLSResult) -> FTest:
                 f"compare needs classical fits, but {name} has cov={one.cov!r}. For a robust test "
                 "use large.f_test(terms)."
             )
-    for one in (small, large):
-        row_values.check_input(one._inputs(), one._estimates)
     _check_same_rows(small, large)
-    _check_nested(small, large._inputs())
+    _check_nested(small._inputs(), large._inputs())
     inner, outer = small._estimates, large._estimates
     home, xp = outer.home, outer.home.xp
     with home.activate():
@@ -75,7 +72,7 @@ def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
     def in_both(function: row_values.RowFunction) -> list[np.ndarray]:
         fits = (small, large)
         return [
-            to_host(row_values.for_each_row(one._inputs(), one._estimates, function, checked=True))
+            to_host(row_values.for_each_row(one._inputs(), one._estimates, function))
             for one in fits
         ]
 
@@ -101,44 +98,20 @@ def _check_same_rows(small: OLSResult, large: OLSResult) -> None:
             raise ValueError(f"The fits have different {name}. Fit both to the same data.")
 
 
-def _outside(large: Problem, y: Matrix, layout: Layout, share: float) -> np.ndarray:
-    """Whether over `share` of each column of y is left, once regressed on the large model."""
+def _outside(large: Problem, y: Matrix, layout: Layout) -> np.ndarray:
+    """Whether more than rounding is left of each column of y, regressed on the large model."""
     model = replace(large.model, responses=layout, many=True)
     found = fit_problem(replace(large, model=model, y=y))
     with found.home.activate():
         response, weight = found.response, found.by_response(found.design.squares[:, :, 0])
         rounding = 1e-26 * weight * response.y_origin**2
         total = response.ess if response.total is None else response.total
-        return np.max(to_host(response.rss > share * total + rounding), axis=0)
+        return np.max(to_host(response.rss > NESTED * total + rounding), axis=0)
 
 
-def _spans_a_mixture(small: OLSResult, large: Problem) -> bool:
-    """Whether the large model spans one random mixture of many columns, and so each of them."""
-    problem, estimates = small._inputs(), small._estimates
-    width = problem.model.layout.width
-    if (
-        width < MANY_COLUMNS
-        or estimates.pattern is not None
-        or problem.levels
-        or not large.model.intercept
-    ):
-        return False
-    shares = np.random.default_rng(0).uniform(1, 2, width + 1)
-
-    def mixture(block: RowBlock, fit: row_values.StackFit) -> Array:
-        scaled = fit.xp.where(fit.spreads > 0, problem.device.put(shares) / fit.spreads, 0.0)
-        return fit.times(block.x, scaled[:, :, None])
-
-    values = row_values.for_each_row(problem, estimates, mixture, by_response=False, checked=True)
-    y = Numbers(Part(values[..., None]))
-    return not _outside(large, y, ONE_RESPONSE, NESTED / (4 * width**2)).any()
-
-
-def _check_nested(fit: OLSResult, large: Problem) -> None:
+def _check_nested(small: Problem, large: Problem) -> None:
     """Regress the small model's columns on the large model: nothing may be left of them."""
-    small, targets = fit._inputs(), []
-    if small.model.layout.width and not _spans_a_mixture(fit, large):
-        targets.append((small.x, small.model.layout))
+    targets = [(small.x, small.model.layout)] if small.model.layout.width else []
     columns = {INTERCEPT: np.ones(small.model.rows)} if small.model.intercept else {}
     # A random value for each level stands for all the dummies of an absorbed factor.
     values = np.random.default_rng(0).standard_normal(small.model.levels + 1)
@@ -147,7 +120,7 @@ def _check_nested(fit: OLSResult, large: Problem) -> None:
         others = Numbers(Part(np.column_stack(list(columns.values()))))
         targets.append((others, Layout(len(columns), tuple(columns))))
     for matrix, layout in targets:
-        if (outside := _outside(large, matrix, layout, NESTED)).any():
+        if (outside := _outside(large, matrix, layout)).any():
             raise ValueError(
                 f"The models are not nested: {some(np.array(layout.names, object)[outside])} of "
                 "small cannot be made from the columns of large. Pass the smaller model first; to "

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend import Array, pick
 from .._data import ALL
-from .._linear import Estimates, Model, WaldTest, outer_factor, wald
+from .._linear import Estimates, Model, WaldTest, wald
 from .._report import SHOWN_ROWS, Result, Table, format_pvalues
 from .summary import long_table
 
@@ -74,25 +74,22 @@ def collect_tests(
 def classical_test(estimates: Estimates, sum_sq: Array, df_num: Array) -> WaldTest:
     """The F test of a sum of squares (fits, responses) that `df_num` columns explain."""
     xp, df = estimates.home.xp, estimates.by_response(estimates.design.df_test)
-    statistic = xp.where(df_num > 0, sum_sq / df_num / estimates.noise(), xp.nan)
+    statistic = xp.where(df_num > 0, sum_sq / df_num / estimates.response.noise, xp.nan)
     return WaldTest(*(one[:, :, None] for one in (statistic, df_num, df, sum_sq, statistic)))
 
 
 def covariance(estimates: Estimates) -> Array:
     """The coefficients' covariance (fits, responses, terms, terms), NaN where one is aliased."""
-    home, model = estimates.home, estimates.model
-    xp, (design, response) = home.xp, estimates.stacked()
-    outer = outer_factor(design.kept_factor(), design.origin)[:, None, :, :]
+    home, response, first = estimates.home, estimates.response, int(not estimates.model.intercept)
+    xp, outer = home.xp, estimates.by_response(estimates.design.outer())
     if response.meats is None:
-        matrix = outer @ outer.mT * xp.reshape(estimates.noise(), (*response.rss.shape, 1, 1))
+        matrix = outer @ outer.mT * response.noise[:, :, None, None]
     else:
         matrix = outer @ response.meats[:, :, -1, :, :] @ outer.mT
     # Guarded errors are the largest of several, which only adds to the diagonal.
     variance = response.stderr[:, :, :, None] * response.stderr[:, :, None, :]
     matrix = xp.where((home.eye(outer.shape[2]) > 0) | xp.isnan(variance), variance, matrix)
-    first = int(not model.intercept)
-    shape = (*estimates.response.rss.shape, len(model.names), len(model.names))
-    return xp.reshape(matrix[:, :, first:, first:], shape)
+    return matrix[:, :, first:, first:]
 
 
 def overall_test(estimates: Estimates) -> FTest:

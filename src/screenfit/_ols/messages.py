@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._backend import Array, Device, any_true, row_dots, to_host
+from .._backend import Array, Device, any_true, to_host
 from .._data import check_room, some, warn
 from .._linear import NEARLY_DEPENDENT, Estimates, FitStatus, Model
 from .._report import plural
@@ -85,10 +85,7 @@ def report(estimates: Estimates) -> None:
                 "level is aliased: a reference level is absent, or one term determines another. "
                 "Choose another reference, drop that term, or write a * b in place of a:b."
             )
-        size = design.kept.shape[2]
-        factor = home.xp.reshape(design.kept_factor(), (-1, size, size))
-        inflation = home.xp.reshape(row_dots(factor, factor), design.kept.shape) * design.squares
-        if names := _named(model, inflation > NEARLY_DEPENDENT / size):
+        if names := _named(model, design.inflation() > NEARLY_DEPENDENT / design.kept.shape[2]):
             notes.append(
                 f"Nearly dependent on the other columns, and so poorly determined: {names}. Centre "
                 "before taking powers, use poly(), or drop a column."

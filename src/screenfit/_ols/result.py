@@ -143,7 +143,7 @@ class OLSResult(Result):
     @on_demand
     def sigma(self) -> Array:
         """The residual standard deviation. Its square is unbiased."""
-        return self._estimates.public(self._estimates.noise() ** 0.5)
+        return self._estimates.public(self._estimates.response.noise**0.5)
 
     @on_demand
     def _total(self) -> Array:
@@ -170,7 +170,7 @@ class OLSResult(Result):
         df = estimates.by_response(estimates.design.n_obs) - int(
             model.intercept or bool(model.effects)
         )
-        return estimates.public(1 - estimates.noise() * df / self._total)
+        return estimates.public(1 - estimates.response.noise * df / self._total)
 
     @on_demand
     def vif(self) -> Array:
@@ -326,7 +326,8 @@ class OLSResult(Result):
         estimates = self._estimates
         if not estimates.covariance.is_robust or estimates.response.meats is not None:
             return estimates
-        row_values.check_input(self._inputs(), estimates)
+        # Any pass over the rows checks that they are unchanged.
+        row_values.for_each_row(self._inputs(), estimates, row_values.weight_used, False)
         return fit_problem(self._inputs(), full=True)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,242 +1,141 @@
-"""The sums of `_backend/gram.py` in one read of the rows, and factors of many small matrices.
-
-For a high stack, one loop is faster than a LAPACK call for each matrix.
-"""
+"""The sums of `_backend/gram.py` in one read of the rows, and factors of many small matrices."""
 
 from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
 
 from ..devices import CPU, Array
-from ..gram import FULL_LEVERAGE, HIGH_LEVERAGE, has_kernel
+from ..gram import has_gram_kernel
 from ..sparse_rows import SparseRows
-from .simd import HEIGHT, LANES, add_block, add_run, row_dot, set_run
-from .tiles import (
-    Data,
-    add_product,
-    add_squares,
-    add_upper_product,
-    any_layout,
-    clear,
-    load,
-    new_buffer,
-    padded,
-    part,
-    residual,
-    scratch,
-    subtract_fit,
-    take,
-    take_symmetric,
-    times_upper,
-    transpose,
-)
+from . import summing_kernel
+from .simd import HEIGHT, LANES, add_block, add_run, prefetch, row_dot, set_run, subtract_run
+from .tiles import any_layout, padded, scratch
+
+# A part of a kernel. With no wrapper for Python and no reference counts, it compiles sooner.
+part = register_jitable(_nrt=False, error_model="numpy", fastmath={"reassoc", "contract"})
 
 NO_WEIGHTS = np.zeros((0, 0))
-
-MAX_ORDER = 128
-
-
-def _pack(x: Array, y: Array, weights: Array, *origins: Array) -> Data:
-    x_origin, y_origin = map(np.ascontiguousarray, origins)
-    return x, y, NO_WEIGHTS if weights is None else weights, x_origin, y_origin
+TILE_CELLS = 4096
+AHEAD_CELLS = 1024  # how far ahead of its reads a kernel asks for memory
+MAX_ORDER = 128  # beyond this, a LAPACK call for each matrix of a stack is as fast as one loop
 
 
-def _residual_space(coef: Array) -> tuple[Array, Array]:
-    """The buffer, and room for -coef'."""
-    _, width, size = coef.shape
-    return new_buffer(size, width), scratch(size, padded(width))
-
-
-def cross_products(*inputs: Array) -> Any:
-    (height, width), size = inputs[4].shape, inputs[0].shape[2] + 1
-    if not has_kernel(CPU, size, width):
+def design_rows(x: Array, weights: Array | None, origin: Array) -> Any:
+    if isinstance(x, SparseRows):
         return NotImplemented
+    design = np.empty((*x.shape[:2], x.shape[2] + 1))
+    _design_rows(x, NO_WEIGHTS if weights is None else weights, origin, design)
+    return design
+
+
+@any_layout(3)
+def _design_rows(x: Array, weights: Array, origin: Array, design: Array) -> None:
+    for fit in range(len(x)):
+        for row in range(x.shape[1]):
+            root = design[fit, row, 0] = np.sqrt(weights[fit, row]) if len(weights) else 1.0
+            for column in range(x.shape[2]):
+                value = root * (x[fit, row, column] - origin[fit, column])
+                design[fit, row, np.uint64(1 + column)] = value if root > 0 else 0.0
+
+
+def cross_products(x: Array, y: Array, weights: Array | None, *origins: Array) -> Any:
+    height, size, width = len(y), x.shape[2] + 1, y.shape[2]
+    if isinstance(x, SparseRows) or not has_gram_kernel(CPU, size, width):
+        return NotImplemented
+    columns = padded(size + padded(width))
+    columns += LANES * (columns % 32 == 0)  # rows a power of two apart would share cache sets
+    tile = scratch(padded(min(128, max(32, size // 2, TILE_CELLS // columns))), columns)
+    data = x, y, NO_WEIGHTS if weights is None else weights, *map(np.ascontiguousarray, origins)
     out = np.empty((height, size, size)), np.empty((height, width, size)), np.zeros((height, width))
-    buffer = new_buffer(size, width)
-    _cross(_pack(*inputs), buffer, scratch(padded(size), buffer.shape[1]), *out)
+    _cross_products(data, tile, scratch(padded(size), columns), *out)
     return out
 
 
 @any_layout(1)
-def _cross(
-    data: Data, buffer: Array, sums: Array, gram: Array, cross: Array, squares: Array
+def _cross_products(
+    data: tuple[Array, ...], tile: Array, sums: Array, gram: Array, cross: Array, squares: Array
 ) -> None:
+    """`tile` is room for a few rows [z, v], and `sums` for z' [z, v] on and above the diagonal."""
     height, width, size = cross.shape
     has_room = size + width <= len(sums)  # then the responses' squares come with the rest
     for fit in range(height):
-        clear(sums)
-        for start in range(0, data[0].shape[1], len(buffer)):
-            count = load(data, fit, start, buffer)
-            add_upper_product(buffer, buffer, sums, (count, len(sums), size + width))
-            if not has_room:
-                add_squares(buffer, count, size, squares, fit)
-        take_symmetric(sums, gram, fit)
-        take(sums, size, cross, fit)
-        for response in range(width if has_room else 0):
-            squares[fit, response] = sums[size + response, size + response]
-
-
-def residual_products(*inputs: Array) -> Any:
-    if isinstance(inputs[0], SparseRows):
-        return NotImplemented
-    coef = inputs[5]
-    height, width, size = coef.shape
-    out = np.empty(coef.shape), np.zeros((height, width))
-    sums = scratch(padded(size), padded(width))
-    _residual(_pack(*inputs[:5]), coef, *_residual_space(coef), sums, *out)
-    return out
-
-
-@any_layout(2)
-def _residual(
-    data: Data, coef: Array, buffer: Array, minus: Array, sums: Array, cross: Array, squares: Array
-) -> None:
-    height, width, size = coef.shape
-    for fit in range(height):
-        clear(sums)
-        transpose(coef, fit, minus, -1.0)
-        for start in range(0, data[0].shape[1], len(buffer)):
-            count = load(data, fit, start, buffer)
-            subtract_fit(buffer, minus, count, width)
-            add_product(buffer, buffer, sums, (count, size, width), size, 0)
-            add_squares(buffer, count, size, squares, fit)
-        take(sums, 0, cross, fit)
-
-
-def sandwich_products(*inputs: Any) -> Any:
-    data, (coef, factor, power, noise) = _pack(*inputs[:5]), inputs[5:]
-    (height, width, size), room = coef.shape, padded(coef.shape[2])
-    if not has_kernel(CPU, size, width):
-        return NotImplemented
-    buffer, high = new_buffer(size, width), np.zeros(height)
-    space = scratch(size, room), *scratch(2, len(buffer), room), np.ones(len(buffer))
-    total, sums = np.empty((height * width, size, size)), scratch(width, room, room)
-    fitted = coef.mT, factor.mT, noise
-    _meats(data, fitted, power, buffer, scratch(width, room), space, sums, total, high)
-    return total.reshape(*coef.shape, size), high
+        _clear(sums)
+        for start in range(0, data[0].shape[1], len(tile)):
+            count = _load(data, fit, start, tile)
+            for row in range(0, len(sums), HEIGHT):
+                for column in range(row - row % LANES, size + width, LANES):
+                    add_block(tile, tile, sums, (0, count), (row, column), (row, column))
+            for row in range(0 if has_room else count):
+                for response in range(width):
+                    squares[fit, response] += tile[row, np.uint64(size + response)] ** 2
+        for term in range(size):
+            for other in range(term + 1):
+                gram[fit, term, other] = gram[fit, other, term] = sums[other, term]
+        for response in range(width):
+            for term in range(size):
+                cross[fit, response, term] = sums[term, np.uint64(size + response)]
+            if has_room:
+                squares[fit, response] = sums[size + response, size + response]
 
 
 @part
-def _leverages(buffer: Array, count: int, power: int, space: Any) -> int:
-    """Find q and u / e^2 (or 0 where h is 1), and count the rows with a high h."""
-    (upper, basis, _, scales), high = space, 0
-    times_upper(buffer, upper, basis, count, len(upper))
-    for row in range(count):
-        scales[row] = row_dot(basis, basis, (row, row))
-    for row in range(count):
-        leverage = scales[row]
-        high += leverage > HIGH_LEVERAGE
-        rest = 1 - leverage if power else 1.0
-        scale = 1 / (rest * rest if power == 2 else rest)
-        scales[row] = 0.0 if (power > 0) & (leverage > FULL_LEVERAGE) else scale
-    return high
-
-
-@any_layout(2)
-def _meats(
-    data: Data,
-    fitted: Any,
-    power: int,
-    buffer: Array,
-    minus: Array,
-    space: Any,
-    sums: Array,
-    meats: Array,
-    high: Array,
-) -> None:
-    (coef, factor, noise), (upper, basis, scaled, scales) = fitted, space
-    height, size, width = coef.shape
-    for fit in range(height):
-        transpose(coef, fit, minus, -1.0)
-        transpose(factor, fit, upper, 1.0)
-        for start in range(0, data[0].shape[1], len(buffer)):
-            count = load(data, fit, start, buffer)
-            high[fit] += _leverages(buffer, count, power, space)
-            for response in range(width):
-                for row in range(count):
-                    error = residual(buffer, minus, size, row, response)
-                    weight = error * error * scales[row] if scales[row] else noise[fit, response]
-                    for column in range(0, size, LANES):
-                        set_run(weight, basis, scaled, (row, column), (row, column))
-                add_upper_product(scaled, basis, sums[response], (count, size, size))
-        for response in range(width):
-            take_symmetric(sums[response], meats, fit * width + response)
-            clear(sums[response])
-
-
-def cluster_products(*inputs: Any) -> Any:
-    data, (coef, clusters, count) = _pack(*inputs[:5]), inputs[5:]
-    (height, width, size), totals = coef.shape, np.zeros((len(coef), count))
-    if width < LANES:
-        table = scratch(height * count * width, padded(size))
-        space = new_buffer(size, width), scratch(width, padded(size))
-        _clusters(data, coef.mT, clusters, *space, table, totals)
-        return table.reshape(height, count, width, -1)[..., :size], totals
-    table = scratch(height * count * padded(size), padded(width))
-    order = np.argsort(clusters, axis=1, kind="stable")
-    _sorted_clusters(data, coef, clusters, order, *_residual_space(coef), table, totals)
-    return table.reshape(height, count, padded(size), -1)[:, :, :size, :width].mT, totals
-
-
-@any_layout(3)
-def _clusters(
-    data: Data,
-    coef: Array,
-    clusters: Array,
-    buffer: Array,
-    minus: Array,
-    table: Array,
-    totals: Array,
-) -> None:
-    """A row of the table holds the terms of one cluster and response."""
-    (height, size, width), groups = coef.shape, totals.shape[1]
-    for fit in range(height):
-        transpose(coef, fit, minus, -1.0)
-        for start in range(0, data[0].shape[1], len(buffer)):
-            for row in range(load(data, fit, start, buffer)):
-                cluster = clusters[fit, np.uint64(start + row)]
-                totals[fit, np.uint64(cluster)] += buffer[row, 0] * buffer[row, 0]
-                for response in range(width):
-                    error = residual(buffer, minus, size, row, response)
-                    line = (fit * groups + cluster) * width + response
-                    for column in range(0, size, LANES):
-                        add_run(error, buffer, table, (row, column), (line, column))
-
-
-@any_layout(4)
-def _sorted_clusters(
-    data: Data,
-    coef: Array,
-    clusters: Array,
-    order: Array,
-    buffer: Array,
-    minus: Array,
-    table: Array,
-    totals: Array,
-) -> None:
-    """For many responses. With its rows together, a cluster's sums stay in registers."""
-    (height, width, size), (rows, groups) = coef.shape, (order.shape[1], totals.shape[1])
-    room = len(table) // totals.size
-    for fit in range(height):
-        transpose(coef, fit, minus, -1.0)
-        for start in range(0, rows, len(buffer)):
-            count, first = rows - start if rows - start < len(buffer) else len(buffer), 0
+def _load(data: tuple[Array, ...], fit: int, start: int, tile: Array) -> int:
+    """Fill the tile with a fit's rows [z, v] from `start` on, and say how many it took."""
+    x, y, weights, x_origin, y_origin = data
+    count, size = x.shape[1] - start, x.shape[2] + 1
+    count = count if count < len(tile) else len(tile)
+    for side in range(2):  # y comes second, since x may write past its end
+        values, origin, first = (y, y_origin, size) if side else (x, x_origin, 1)
+        width = values.shape[2]
+        if width >= LANES and values.strides[2] == 8:
+            ahead = 1 + AHEAD_CELLS // width
             for row in range(count):
-                this, later = order[fit, start + row], order[fit, (start + row + 1) % rows]
-                load(data, fit, this, buffer[row : row + 1], later - this)
-            subtract_fit(buffer, minus, count, width)
-            for row in range(count):
-                cluster = clusters[fit, order[fit, start + row]]
-                totals[fit, cluster] += buffer[row, 0] * buffer[row, 0]
-                if row + 1 == count or cluster != clusters[fit, order[fit, start + row + 1]]:
-                    for term in range(0, size, HEIGHT):
-                        line = (fit * groups + cluster) * room + term
-                        for column in range(0, width, LANES):
-                            source = term, size + column
-                            add_block(
-                                buffer, buffer, table, (first, row + 1), source, (line, column)
-                            )
-                    first = row + 1
+                for column in range(0, width, LANES):
+                    source, target = (fit, start + row, column), (row, first + column)
+                    subtract_run(values, origin, tile, source, target)
+                    prefetch(values, (fit, start + row + ahead, column))
+        else:
+            for column in range(width):
+                centre, at = origin[fit, column], np.uint64(first + column)
+                for row in range(0, count if values.strides[1] == 8 else 0, LANES):
+                    prefetch(values, (fit, start + count + row, column))
+                for row in range(count):  # unsigned indices need no test for wrapping
+                    tile[row, at] = values[fit, np.uint64(start + row), column] - centre
+    for row in range(count):
+        tile[row, 0] = 1.0
+        prefetch(x, (fit, start + count + row, 0))
+    for row in range(count if weights.shape[0] else 0):
+        weight = weights[fit, np.uint64(start + row)]
+        if weight != 1:
+            for column in range(0, size + y.shape[2], LANES):
+                set_run(np.sqrt(weight), tile, tile, (row, column), (row, column))
+    return count
+
+
+@part
+def _clear(matrix: Array) -> None:
+    for row in range(len(matrix)):
+        for column in range(0, matrix.shape[1], LANES):
+            set_run(0.0, matrix, matrix, (row, column), (row, column))
+
+
+def add_cluster_products(table: Array, left: Array, right: Array, clusters: Array) -> Any:
+    if isinstance(right, SparseRows):
+        return NotImplemented
+    contiguous = (np.require(one, None, ["C", "W"]) for one in (left, right, clusters))
+    return _add_products(table, *contiguous)
+
+
+@summing_kernel
+def _add_products(table: Array, left: Array, right: Array, clusters: Array) -> None:
+    for fit in range(len(table)):
+        for row in range(left.shape[1]):
+            cluster = np.uint64(clusters[fit, row])
+            for first in range(left.shape[2]):
+                factor = left[fit, row, first]
+                for second in range(right.shape[2]):
+                    table[fit, cluster, first, second] += factor * right[fit, row, second]
 
 
 def inverse_cholesky(gram: np.ndarray, kept: np.ndarray) -> Any:
@@ -254,11 +153,11 @@ def _inverse_cholesky(
     """`upper` is room for one factor, and `link` for a column of the Cholesky factor."""
     size = gram.shape[1]
     for at in range(len(gram)):
-        clear(upper)
+        _clear(upper)
         for column in range(size):
             if not kept[at, column]:
                 continue
-            clear(link)
+            _clear(link)
             for first in range(0, column, LANES):
                 for step in range(column if column < first + LANES else first + LANES):
                     if kept[at, step]:

@@ -141,18 +141,17 @@ def row_dot(_: Any, left: Any, right: Any, rows: Any) -> Any:
     return numba.float64(left, right, _PAIR), _code(write)
 
 
-def _block_product(adds: bool) -> Any:
-    """Writes or adds left[rows, i:][:, :HEIGHT].T @ right[rows, j:][:, :LANES] to `out`.
+@intrinsic
+def add_block(_: Any, left: Any, right: Any, out: Any, rows: Any, source: Any, target: Any) -> Any:
+    """Adds left[rows, i:][:, :HEIGHT].T @ right[rows, j:][:, :LANES] to `out` from `target` on.
 
-    The arguments are left, right, out, then the pairs rows (start, stop), (i, j) and (row, column).
-    Only `left` may have any strides.
+    `rows` is (start, stop), and `source` is (i, j). Only `left` may have any strides.
     """
 
     def write(call: _Call, builder: Any) -> None:
         (start, stop), (i, j), (row, column) = map(call.indices, (3, 4, 5))
         targets = [call.run(2, builder.add(row, row.type(step)), column) for step in range(HEIGHT)]
-        initial = (builder.load(one, align=8) if adds else _RUN(None) for one in targets)
-        sums = [cgutils.alloca_once_value(builder, one) for one in initial]
+        sums = [cgutils.alloca_once_value(builder, builder.load(one, align=8)) for one in targets]
         with cgutils.for_range_slice(builder, start, stop, row.type(1)) as (at, _):
             across = call.load(1, at, j)
             for step, total in enumerate(sums):
@@ -163,14 +162,10 @@ def _block_product(adds: bool) -> Any:
         for one, total in zip(targets, sums, strict=True):
             builder.store(builder.load(total), one, align=8)
 
-    def define(_: Any, left: Any, right: Any, out: Any, rows: Any, source: Any, target: Any) -> Any:
-        return numba.void(left, right, out, _PAIR, _PAIR, _PAIR), _code(write)
-
-    return intrinsic(define)
+    return numba.void(left, right, out, _PAIR, _PAIR, _PAIR), _code(write)
 
 
 add_run, set_run = _scaled_run(True), _scaled_run(False)
-add_block, set_block = _block_product(True), _block_product(False)
 
 
 @intrinsic

@@ -17,7 +17,7 @@ from ..._data import (
     matrix_design,
     parse_terms,
 )
-from ..absorb import FixedEffect
+from ..linear_fit import FixedEffect
 
 # A factor is swept out, in place of getting dummies, if it has more than this many levels,
 MOST_DUMMIES = 30

@@ -9,8 +9,7 @@ import numpy as np
 
 from ..._backend import Array, Device
 from ..._data import Weighting
-from ..absorb import FixedEffect
-from ..linear_fit import LinearFit
+from ..linear_fit import FixedEffect, LinearFit
 from .covariates import Covariates
 from .noise import Noise
 
