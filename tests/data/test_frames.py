@@ -12,9 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import screenfit as sf
 from screenfit._backend.devices import Device
-from screenfit._data import cells
-from screenfit._data.containers import read_vector
-from screenfit._data.variables import read_predictors
+from screenfit._data import cells, read_predictors, read_vector
 from tests.reference import assert_same_screen, crosstab, mixed_columns
 
 pytestmark = pytest.mark.filterwarnings("error::screenfit.ScreenfitWarning")
@@ -222,6 +220,17 @@ def test_each_column_may_have_its_own_categories(backend):
     assert len(read_predictors(frame).parts) < 8
     assert_same_screen(sf.screen(frame, Y, device=backend.device), sf.screen(codes, Y), False)
     assert sf.count_tables(frame, Y).levels(77).tolist() == cut[77].categories.tolist()
+
+
+def test_predictions_match_labels_that_other_columns_share():
+    shifted = (np.roll(np.arange(50), at)[:3] for at in range(40))
+    frame = pd.DataFrame(
+        {at: pd.Categorical.from_codes(WHOLE, one) for at, one in enumerate(shifted)}
+    )
+    for at in range(1, 40):
+        frame[at] = frame[at].sample(frac=1, random_state=at).array
+    found = sf.screen_and_fit(frame, 9 * (WHOLE == 1) + NOISE[:, 0], keep=1)
+    assert_allclose(found.predict(frame), 9 * (WHOLE == 1), atol=1)
 
 
 def test_arrow_string_views():

@@ -243,6 +243,37 @@ def test_each_column_has_its_own_notation():
     assert_allclose(sf.scan(pd.DataFrame(text), AMOUNT).coef, sf.scan(clean, AMOUNT).coef)
 
 
+@pytest.mark.parametrize(
+    ("text", "clean"),
+    [
+        ([*written(continental, AGE[:-3] * 30.5), "1.500", "2.250", "1.750"], [1500, 2250, 1750]),
+        ([*written("{:,.1f}", AGE[:-3] * 30.5), "1,500", "2,250", "1,750"], [1500, 2250, 1750]),
+        ([*written("{},5", AGE[:-3]), "41,500", "62,250", "51,750"], [41.5, 62.25, 51.75]),
+        (
+            [*written("{:%d/%m/%Y}", DATES[:-3]), "01/02/2021", "03/04/2021", "05/06/2021"],
+            pd.to_datetime(["2021-02-01", "2021-04-03", "2021-06-05"]),
+        ),
+        (
+            [*written("{:%m/%d/%Y}", DATES[:-3]), "01/02/2021", "03/04/2021", "05/06/2021"],
+            pd.to_datetime(["2021-01-02", "2021-03-04", "2021-05-06"]),
+        ),
+    ],
+)
+def test_new_rows_are_read_in_the_notation_of_the_fit(text, clean):
+    y = sf.ols(text, AGE).fitted + 0.1 * NOISE[:, 0]
+    table, new, expected = frame(text), frame(text)[-3:], frame(text)[-3:].assign(x=clean)
+    for fit in (
+        sf.ols(table, y),
+        sf.ols("y ~ word + x", table.assign(y=y)),
+        sf.logit(table, Y),
+        sf.screen_and_fit(table, y),
+    ):
+        assert_allclose(fit.predict(new), fit.predict(expected))
+    fit = sf.screen_and_fit(NOISE, y, covariates=table)
+    found, expected = (fit.predict(NOISE[-3:], covariates=one) for one in (new, expected))
+    assert_allclose(found, expected)
+
+
 @pytest.mark.parametrize("reader", ["pandas", "pandas text", "polars", "polars text"])
 def test_a_csv_file_reads_as_the_table_that_was_saved(reader):
     table = pd.DataFrame({"amount": gappy(AMOUNT), "seen": gappy(DATES), "few": gappy(CODE % 3)})
@@ -261,5 +292,5 @@ def test_a_csv_file_reads_as_the_table_that_was_saved(reader):
 )
 def test_any_notation_gives_the_number_back(values, marks):
     strings = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in values]
-    found = read_spelled(np.array(strings, object))
+    found, _ = read_spelled(np.array(strings, object))
     assert_array_equal(found, [float(f"{value:.2f}") for value in values])

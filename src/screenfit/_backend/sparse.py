@@ -1,6 +1,7 @@
 """SciPy and CuPy sparse matrices, which the array API does not cover."""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
@@ -106,16 +107,22 @@ def column_entries(matrix: Sparse, columns: slice) -> Entries:
     return Entries(block.row, block.col, block.data)
 
 
-def take_columns(matrix: Sparse, positions: np.ndarray) -> Sparse:
-    if matrix.format not in ("csr", "csc"):
-        matrix = canonical(matrix)
-    device, rows = device_of(matrix), matrix.shape[0]
+def take(matrix: Sparse, rows: slice | np.ndarray, columns: slice | np.ndarray) -> Sparse:
+    """Some rows crossed with some columns, of a matrix in any format."""
+    matrix = matrix if matrix.format in ("csr", "csc") else canonical(matrix)
+    device = device_of(matrix)
     with device.activate():
-        index, needed = device.put(positions), INDEXING_BYTES * matrix.nnz
+        if not isinstance(rows, slice):
+            matrix, rows = matrix[device.put(rows)], slice(None)
+        if isinstance(columns, slice):
+            return matrix[rows, columns]
+        index, needed = device.put(columns), INDEXING_BYTES * matrix.nnz
         if device is CPU or matrix.format == "csc" or needed <= device.work_bytes():
-            return matrix[:, index]
-        step = max(rows * device.work_bytes() // needed, 1)
-        return concatenate([matrix[at : at + step][:, index] for at in range(0, rows, step)], 0)
+            return matrix[:, index] if rows == slice(None) else matrix[rows, index]
+        height = matrix.shape[0]
+        step = max(height * device.work_bytes() // needed, 1)
+        taken = [matrix[at : at + step][:, index] for at in range(0, height, step)]
+        return concatenate(taken, 0)[rows]
 
 
 def concatenate(matrices: list[Sparse], axis: int) -> Sparse:
@@ -129,6 +136,12 @@ def from_entries(entries: Entries, shape: tuple[int, int]) -> Sparse:
     on_gpu = device.kernels == "cuda"
     rows, columns, values = entries if on_gpu else entries.on(CPU)
     return import_module(_MODULES[on_gpu]).csr_array((values, (rows, columns)), shape=shape)
+
+
+def from_columns(rows: Sequence[np.ndarray], values: Sequence[np.ndarray], height: int) -> Sparse:
+    """A CSC matrix on the host, given the rising rows and the values of each column's entries."""
+    stored = np.concatenate(values), np.concatenate(rows), np.cumsum([0, *map(len, rows)])
+    return canonical(import_module(_MODULES[0]).csc_array(stored, shape=(height, len(rows))))
 
 
 def from_rows(columns: Array, values: Array, width: int) -> Sparse:

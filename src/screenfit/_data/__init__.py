@@ -13,15 +13,15 @@ from .checks import (
     warn,
 )
 from .containers import (
-    Vector,
+    count_axes,
     is_annotated,
     is_bed,
     is_pydata_sparse,
     is_sliced,
-    label_values,
-    one_column,
+    match_columns,
     read_features,
-    read_vector,
+    settle,
+    take_columns,
 )
 from .datatable import DataTable
 from .design import (
@@ -30,12 +30,10 @@ from .design import (
     Layout,
     MatrixRecipe,
     as_numbers,
-    in_days,
     matrix_design,
     plain_term,
     side_by_side,
 )
-from .excerpt import excerpt
 from .frames import frame_of_fields, has_fields, is_frame, is_pandas
 from .groups import (
     Clusters,
@@ -65,20 +63,16 @@ from .levels import (
 from .loci import NO_LOCI, Loci
 from .outcomes import Outcomes, read_outcomes
 from .response import Classes, Labelings, Response, are_many_labels, interval_labels, read_response
-from .source import MISSING_CODE, Part, Source, as_floats
+from .source import MISSING_CODE, Part, Source, Vector, as_floats, in_days, one_column
 from .stacks import (
-    ALL,
     Matrix,
     Numbers,
     StoredStack,
     any_stack,
-    count_axes,
     is_plain,
     positions,
     read_stack,
     row_entries,
-    settle,
 )
-from .stores import DaskStore, Key, as_matrix
-from .subset import match_columns, take_columns
-from .variables import levels_as_numbers, parse_terms, read_numbers, read_predictors
+from .stores import ALL, DaskStore, Key, as_matrix
+from .variables import levels_as_numbers, parse_terms, read_numbers, read_predictors, read_vector

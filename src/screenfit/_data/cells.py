@@ -1,22 +1,24 @@
-"""Turns NumPy arrays of anything (numbers, text, dates, objects) into numeric parts."""
+"""Turns NumPy arrays of anything (numbers, text, dates, objects) into parts that hold numbers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count, pairwise, repeat
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
 from .._backend import Array, is_kind
-from .source import EXACT_FLOATS, MISSING_CODE, Part, dates_part, with_missing
-from .text import MARKS
+from .notation import MARKS
+from .source import MISSING_CODE, Part
+from .stores import joined
 
 Describe = Callable[[int], str]  # names an input column in a message
-Coded = tuple[np.ndarray, np.ndarray]  # positions (or MISSING_CODE) in distinct labels, and those
+Coded = tuple[np.ndarray, Any]  # positions (or MISSING_CODE) in distinct labels, and those labels
 
-
+EXACT_FLOATS = 2**53  # float64 holds every whole number up to here
 BLOCK_CELLS = 1 << 18  # text is coded a block at a time, as its first codes take 8 bytes each
 
 # What pandas infers for a column of objects, and how it is then read.
@@ -37,171 +39,137 @@ def check_real(array: Array, argument: str) -> None:
         )
 
 
-def array_parts(array: np.ndarray, columns: np.ndarray | None, describe: Describe) -> list[Part]:
+def array_parts(array: np.ndarray, columns: np.ndarray, describe: Describe) -> list[Part]:
     """The parts of a 2-D array, whose columns are at `columns` in the input."""
     kind = array.dtype.kind
     if kind in "OUSTMm" and isinstance(array, np.ma.MaskedArray):
         missing: Any = None if kind in "OUST" else np.array("NaT", array.dtype)
-        array = np.where(np.ma.getmaskarray(array), missing, array.data)
-        kind = array.dtype.kind
-    if kind in "Mm":
-        return [dates_part(array, columns)]
+        return array_parts(np.where(array.mask, missing, array.data), columns, describe)
     if kind in "UST":
-        return [_text_array(array, columns)]
+        return _unbox(array, "text", columns)
     if kind == "O":
-        return _object_parts(array, columns, describe)
-    check_real(array, describe(0 if columns is None else columns[0]))
-    return [Part(array, columns)]
+        if alike := _object_kind(array.ravel("K")):
+            return _unbox(array, alike, columns)
+        each = zip(array.T, columns[:, None], strict=True)
+        return join_parts(_object_column(*pair, describe) for pair in each)
+    if kind not in "Mm":
+        check_real(array, describe(columns[0]))
+    return [values_part(array, columns)]
 
 
-def code_type(labels: Any) -> np.dtype:
-    return np.min_scalar_type(-len(labels) - 1)
+def values_part(values: np.ndarray, columns: np.ndarray | None) -> Part:
+    """Numbers as they are. Dates are whole ticks, so that stamps a nanosecond apart stay apart."""
+    if values.dtype.kind not in "Mm":
+        return Part(values, columns)
+    times = values.astype(values.dtype.newbyteorder("="), copy=False)
+    not_a_time = float(np.iinfo(np.int64).min) if np.isnat(times).any() else None
+    return Part(times.view(np.int64), columns, missing_value=not_a_time, dates=times.dtype)
 
 
-def coded_part(
-    codes: np.ndarray, labels: np.ndarray, columns: np.ndarray | None, ordered: bool = False
-) -> Part:
-    narrow = codes.astype(code_type(labels), copy=False)
-    return Part(narrow, columns, labels, MISSING_CODE, is_ordered=ordered)
+def coded_part(codes: np.ndarray, labels: np.ndarray, columns: np.ndarray, **kind: Any) -> Part:
+    """Columns that share their labels, given the codes of one column after another."""
+    codes = codes.astype(np.min_scalar_type(-len(labels) - 1), copy=False)
+    shared = np.fromiter(repeat(labels), object, len(columns))
+    return Part(codes.reshape(len(columns), -1).T, columns, shared, MISSING_CODE, **kind)
 
 
-def text_part(blocks: Iterable[Coded], shape: tuple[int, int], columns: np.ndarray | None) -> Part:
-    """Join blocks of whole columns, each coded by itself, under one list of sorted labels.
+def join_parts(parts: Iterable[Part]) -> list[Part]:
+    """Copy the dense parts that are stored alike into one, so that blocks can be wide."""
+    groups = defaultdict(list)
+    for one in parts:
+        kind = one.data.dtype, one.missing_value, one.dates, one.is_text, one.is_ordered
+        groups[kind].append(one)
+    return [alike[0] if len(alike) == 1 else _joined(alike) for alike in groups.values()]
 
-    Strings lose the spaces around them and take one Unicode form.
+
+def _joined(parts: list[Any]) -> Part:
+    columns = np.concatenate([part.columns for part in parts])
+    order, labels = np.argsort(columns), parts[0].labels
+    if labels is not None:
+        labels = np.concatenate([part.labels for part in parts])[order]
+    cells = joined([part.data.T for part in parts], 0)[order].T
+    return replace(parts[0], data=cells, columns=columns[order], labels=labels)
+
+
+def sharing_labels(part: Part) -> Iterator[tuple[np.ndarray, slice]]:
+    """The labels of a part, each with the adjacent columns that share that very array."""
+    assert part.labels is not None
+    changes = np.flatnonzero(np.diff([*map(id, part.labels)])) + 1
+    for start, stop in pairwise([0, *changes.tolist(), part.width]):
+        yield part.labels[start], slice(start, stop)
+
+
+def text_parts(code: Callable[[slice], Coded], rows: int, columns: np.ndarray) -> list[Part]:
+    """Columns of text, given a function that codes some of them, one column after another.
+
+    The labels are sorted, after strings lose the spaces around them and take one Unicode form.
     """
-    import pandas as pd
-
-    coded = [(codes.astype(code_type(labels), copy=False), labels) for codes, labels in blocks]
-    found = np.concatenate([np.asarray(labels, object) for _, labels in coded]).tolist()
-    if is_text := all(isinstance(label, str | bytes) for label in found[:1]):
-        found = [normalize("NFC", _decoded(label).strip()) for label in found]
-    merged, distinct = pd.factorize(np.fromiter(found, object, len(found)))
-    listed = distinct.tolist()
-    order = np.array(sorted(range(len(listed)), key=listed.__getitem__), np.intp)  # beats argsort
-    rank = np.full(len(order) + 1, MISSING_CODE, code_type(order))
-    rank[order] = np.arange(len(order))
-
-    cells, start, seen = np.empty(shape[::-1], rank.dtype), 0, 0
-    for codes, labels in coded:
-        recode = rank[np.append(merged[seen : seen + len(labels)], MISSING_CODE)]
-        recode.take(codes, out=cells.reshape(-1)[start : start + len(codes)], mode="wrap")
-        start, seen = start + len(codes), seen + len(labels)
-    return replace(coded_part(cells.T, distinct[order], columns), is_text=is_text)
-
-
-def column_blocks(shape: tuple[int, ...]) -> list[slice]:
-    """The columns of text that are coded together."""
-    step = max(BLOCK_CELLS // shape[0], 1)
-    return [slice(start, start + step) for start in range(0, shape[1], step)]
+    parts, step = [], max(BLOCK_CELLS // rows, 1)
+    for block in (slice(start, start + step) for start in range(0, len(columns), step)):
+        codes, found = code(block)
+        found = found.tolist()
+        if is_text := all(isinstance(label, str | bytes) for label in found[:1]):
+            found = [normalize("NFC", _decoded(label).strip()) for label in found]
+        ranks = dict(zip(sorted(dict.fromkeys(found)), count()))
+        recode = np.array(
+            [*map(ranks.get, found), MISSING_CODE], np.min_scalar_type(-len(ranks) - 1)
+        )
+        labels = np.fromiter(ranks, object, len(ranks))
+        parts.append(coded_part(recode.take(codes), labels, columns[block], is_text=is_text))
+    return join_parts(parts)
 
 
 def _decoded(label: str | bytes) -> str:
     return label.decode(errors="backslashreplace") if isinstance(label, bytes) else label
 
 
-def _text_array(array: np.ndarray, columns: np.ndarray | None) -> Part:
+def _code_text(flat: np.ndarray) -> Coded:
     import pandas as pd
 
-    by_row = array.shape[1] == 1 or not array.flags.f_contiguous
-    lines = array if by_row else array.T
-
-    def code(block: slice) -> Coded:
-        flat = lines[block].ravel()
-        if flat.dtype.kind in "US" and flat.itemsize:
-            return _code_fixed_width(flat)
-        return pd.factorize(flat.astype(object, copy=False))
-
-    part = text_part(map(code, column_blocks(lines.T.shape)), lines.T.shape, columns)
-    return replace(part, data=part.data.T) if by_row else part
-
-
-def _code_fixed_width(flat: np.ndarray) -> Coded:
-    """Text of a fixed width hashes far faster as integers, 8 bytes at a time."""
-    import pandas as pd
-
-    if flat.itemsize in (1, 2, 4, 8):
+    if flat.dtype.kind in "US" and flat.itemsize in (1, 2, 4, 8):  # integers hash far faster
         codes, found = pd.factorize(flat.view(f"u{flat.itemsize}"))
         return codes, found.view(flat.dtype)
-    letters = flat.view("u4" if flat.dtype.kind == "U" else "u1")
-    letters = letters.astype(np.min_scalar_type(letters.max())).view("u1").reshape(len(flat), -1)
-    size = letters.shape[1]
-    words = letters.view(f"S{size}").astype(f"S{-(-size // 8) * 8}").view("u8")
-    codes, found = pd.factorize(words[:, 0])
-    for word in words.T[1:]:
-        if word.any():
-            inner, kinds = pd.factorize(word)
-            codes, found = pd.factorize(codes * len(kinds) + inner)
-    examples = np.empty(len(found), np.intp)
-    examples[codes] = np.arange(len(codes))
-    return codes, flat[examples]
+    return pd.factorize(flat.astype(object, copy=False))
 
 
-def _object_parts(array: np.ndarray, columns: np.ndarray | None, describe: Describe) -> list[Part]:
+def _object_kind(values: np.ndarray) -> str | None:
     import pandas as pd
 
-    positions = np.arange(array.shape[1]) if columns is None else columns
-    if kind := _OBJECT_KINDS.get(pd.api.types.infer_dtype(array.ravel("K"))):
-        return _unbox(array, kind, columns, describe)
-    groups = defaultdict(list)
-    for at, column in enumerate(array.T):
-        groups[_object_kind(column, describe, positions[at])].append(at)
-    if len(groups) == 1:
-        return _unbox(array, next(iter(groups)), columns, describe)
-    return [
-        part
-        for kind, members in groups.items()
-        for part in _unbox(array[:, members], kind, positions[members], describe)
-    ]
+    return _OBJECT_KINDS.get(pd.api.types.infer_dtype(values))
 
 
-def _object_kind(column: np.ndarray, describe: Describe, position: int) -> str:
+def _object_column(column: np.ndarray, position: np.ndarray, describe: Describe) -> Part:
     import pandas as pd
 
-    inferred = pd.api.types.infer_dtype(column)
-    if inferred not in _OBJECT_KINDS:  # NaN or NaT among text or booleans reads as a mix
-        column = column[~pd.isna(column)]
-        inferred = pd.api.types.infer_dtype(column)
-    if inferred in _OBJECT_KINDS:
-        return _OBJECT_KINDS[inferred]
-    # A spreadsheet gives numbers beside "?", and read_csv turns only some of a long column to text.
-    values = [one for one in column if not _is_mark(one)]
-    if (kind := _OBJECT_KINDS.get(pd.api.types.infer_dtype(values), "text")) != "text":
-        return f"marked {kind}"
-    with suppress(ValueError, TypeError):
-        np.fromiter(map(float, values), float)
-        return "marked number"
-    examples = {type(one).__name__: one for one in values[::-1]}
-    held = " and ".join(f"{name} ({one!r:.40})" for name, one in examples.items())
-    raise TypeError(
-        f"{describe(position)} holds {held}, which is neither all numbers nor all text. Convert it "
-        "to one of the two, with None or NaN for missing values."
-    )
+    if not (kind := _object_kind(column[~pd.isna(column)])):
+        # A spreadsheet gives numbers beside "?", and read_csv leaves some of a long column as text.
+        marks = [isinstance(one, str) and one.strip() in MARKS for one in column]
+        column = np.where(marks, np.array(None), column)
+        if (kind := _object_kind(values := column[~pd.isna(column)])) in (None, "text"):
+            try:
+                kind, _ = "number", np.fromiter(map(float, values), float)
+            except (ValueError, TypeError):
+                examples = {type(one).__name__: one for one in values[::-1]}
+                held = " and ".join(f"{name} ({one!r:.40})" for name, one in examples.items())
+                raise TypeError(
+                    f"{describe(position[0])} holds {held}, which is neither all numbers nor all "
+                    "text. Convert it to one of the two, with None or NaN for missing values."
+                ) from None
+    return _unbox(column[:, None], kind, position)[0]
 
 
-def _is_mark(value: Any) -> bool:
-    return isinstance(value, str) and value.strip() in MARKS
-
-
-def _unbox(
-    cells: np.ndarray, kind: str, columns: np.ndarray | None, describe: Describe
-) -> list[Part]:
+def _unbox(cells: np.ndarray, kind: str | None, columns: np.ndarray) -> list[Part]:
+    """The parts of text or objects that are all of one of the `_OBJECT_KINDS`."""
     import pandas as pd
 
     if kind == "text":
-        return [_text_array(cells, columns)]
-    flat = cells.ravel()
-    if kind.startswith("marked "):
-        flat = np.fromiter((None if _is_mark(one) else one for one in flat), object)
-        kind = kind.removeprefix("marked ")
-    missing = pd.isna(flat)
+        return text_parts(lambda some: _code_text(cells[:, some].ravel("F")), len(cells), columns)
+    missing = pd.isna(flat := cells.flatten())
     if kind in ("time", "period"):  # a time of day is a duration, and a period is its first moment
-        flat = flat.copy()
         flat[~missing] = [
             one.start_time if kind == "period" else str(one.replace(tzinfo=None))
             for one in flat[~missing]
         ]
-
     if kind in ("date", "period"):
         values = pd.to_datetime(flat, utc=True).tz_localize(None).to_numpy()
     elif kind in ("duration", "time"):
@@ -214,4 +182,23 @@ def _unbox(
             exact = np.int64 if size < 2**63 or np.nanmin(values) < 0 else np.uint64
             with suppress(OverflowError):
                 values = with_missing(np.where(missing, 0, flat).astype(exact), missing)
-    return array_parts(values.reshape(cells.shape), columns, describe)
+    return [values_part(values.reshape(cells.shape), columns)]
+
+
+def with_missing(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """Values of which some may be missing: NaN or NaT, or masked where floats would lose them."""
+    if not missing.any():
+        return values
+    if values.dtype.kind in "Mm":
+        return np.where(missing, np.array("NaT", values.dtype), values)
+    if values.dtype.kind == "b" or (values.dtype.kind != "f" and is_past_floats(values)):
+        return np.ma.MaskedArray(values, missing)
+    return np.where(missing, np.result_type(values.dtype, np.float32).type(np.nan), values)
+
+
+def is_past_floats(values: np.ndarray) -> bool:
+    """Whether float64 may round some of these whole numbers, or did."""
+    if values.itemsize < 8:
+        return False
+    low, high = (extreme.reduce(values, axis=None) for extreme in (np.fmin, np.fmax))
+    return bool(high >= EXACT_FLOATS or low <= -EXACT_FLOATS)

@@ -1,24 +1,22 @@
-"""Reads any supported container as a `Source` of features or as one vector."""
+"""The containers that X can come in: how each is read, and how columns are taken out of it."""
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Array, device_of, host_scalar, is_kind, item_bytes, sparse, to_host
-from .cells import array_parts, check_real
-from .checks import check_room
-from .frames import as_frame, frame_features, frame_of_fields, has_fields, is_frame, is_pandas
+from .._backend import CPU, Array, device_of, host_scalar, is_kind, item_bytes, pick, sparse
+from .cells import array_parts, check_real, sharing_labels
+from .checks import check_room, some
+from .frames import as_frame, column_names, has_fields, is_frame, is_pandas, read_frame, row_labels
 from .loci import Loci
-from .source import MISSING_CODE, Part, Source, computable
-from .stores import MISSING_CALL, BedStore, DaskStore, Store, dense
-from .text import Role, parse_text
-
-DECLARE = "make the column a categorical"  # the way to keep every string as a level
+from .source import MISSING_CODE, Part, Source, positions_by_name
+from .stores import ALL, MISSING_CALL, BedStore, DaskStore, Store, dense
 
 
 def is_bed(data: Any) -> bool:
@@ -163,6 +161,19 @@ def as_array(data: Any, argument: str) -> Array:
     return array
 
 
+def settle(data: Any, argument: str) -> Any:
+    """Frames, sparse matrices, stores and arrays as they are, and anything else as one of those."""
+    if hasattr(data, "shape") and not has_fields(data):
+        return data
+    frame = as_frame(data, argument)  # a lazy frame is collected once
+    return as_array(data, argument) if frame is None else frame
+
+
+def count_axes(data: Any) -> int:
+    """The number of axes of what `settle` returns."""
+    return len(data.shape)
+
+
 def _read(data: Any, argument: str, lazily: bool) -> Source:
     if is_pandas(data) and data.ndim == 1 and isinstance(data.dtype, np.dtype):
         names = np.fromiter([0 if data.name is None else data.name], object)
@@ -171,18 +182,13 @@ def _read(data: Any, argument: str, lazily: bool) -> Source:
         return with_names(_read(data.X, f"{argument}.X", lazily), data.var_names.tolist())
     if is_pydata_sparse(data) and data.ndim == 2 and data.fill_value == 0:
         data = data.asformat("coo").to_scipy_sparse()
-    home = device_of(data)
     if sparse.is_sparse(data):
         matrix = sparse.canonical(data.reshape(-1, 1) if data.ndim == 1 else data)
         check_real(matrix.data, argument)
-        return Source((Part(matrix),), matrix.shape, home)
-    if has_fields(data):
-        frame = frame_of_fields(data, argument)
-        indexed = isinstance(data, Mapping) and any(map(is_pandas, data.values()))
-        return frame_features(frame, argument, frame.index if indexed else None, lazily)
+        return Source((Part(matrix),), matrix.shape, device_of(matrix))
     # To look for a frame takes a slow import.
-    if home is CPU and not is_bed(data) and (frame := as_frame(data)) is not None:
-        return frame_features(frame, argument, data.index if is_pandas(data) else None, lazily)
+    if not is_bed(data) and (frame := as_frame(data, argument)) is not None:
+        return read_frame(frame, argument, row_labels(data), lazily)
     if (stored := stored_features(data, argument)) is not None:
         return stored
 
@@ -196,16 +202,13 @@ def _read(data: Any, argument: str, lazily: bool) -> Source:
         )
     if array.ndim == 1:
         array = array[:, None]
-    if home is not CPU:
+    source = Source((Part(array),), array.shape, home)
+    if home is not CPU or array.dtype.kind not in "OUSTMm":
         check_real(array, argument)
-    if home is not CPU or not array.size:
-        return Source((Part(array),), array.shape, home)
-
-    def describe(position: int) -> str:
-        whole = array.shape[1] == 1 or array.dtype != object
-        return argument if whole else f"Column {position} of {argument}"
-
-    return Source(tuple(array_parts(array, None, describe)), array.shape, CPU)
+    elif array.size:
+        describe = partial(source.describe, argument=argument)
+        return source.with_parts(array_parts(array, np.arange(array.shape[1]), describe))
+    return source
 
 
 def _mark(part: Part, missing_value: Any) -> Part:
@@ -214,10 +217,15 @@ def _mark(part: Part, missing_value: Any) -> Part:
         forms = {missing_value, str(missing_value).strip()}
         if not isinstance(missing_value, str):  # text may spell the number
             forms |= {f"{float(missing_value)}", f"{float(missing_value)}".removesuffix(".0")}
-        marked = np.array([*map(forms.__contains__, part.labels.tolist()), True])
-        if not marked[:-1].any():
-            return part
-        return replace(part, data=np.where(marked[part.data], MISSING_CODE, part.data))
+        cells = part.data
+        for labels, columns in sharing_labels(part):
+            marked = np.array([*map(forms.__contains__, labels.tolist()), False])
+            if marked.any():
+                cells = cells.copy("K") if cells is part.data else cells
+                cells[:, columns] = np.where(
+                    marked[cells[:, columns]], MISSING_CODE, cells[:, columns]
+                )
+        return replace(part, data=cells)
     if isinstance(missing_value, str) or part.dates or part.is_boolean or np.isnan(missing_value):
         return part
     if part.missing_value not in (None, missing_value):
@@ -232,83 +240,6 @@ def _mark(part: Part, missing_value: Any) -> Part:
     return replace(part, missing_value=float(missing_value))
 
 
-@dataclass(frozen=True)
-class Vector:
-    """One value for each row, such as y, weights or groups."""
-
-    part: Part
-    index: Any = None  # a pandas series' row labels
-
-    @property
-    def shape(self) -> tuple[int]:
-        return (self.part.data.shape[0],)
-
-    def floats(self) -> Array:
-        """Float64 values (codes, for text) where the input lives, with NaN for missing."""
-        return self.part.read_floats(slice(None), device_of(self.part.data))[:, 0]
-
-    def groups(self) -> tuple[np.ndarray, np.ndarray]:
-        """On the host: each row's group (-1 if missing), and the sorted labels that occur."""
-        part = self.part
-        if isinstance(part.data, np.ma.MaskedArray):  # floats would merge large whole numbers
-            values = computable(part.data.data[:, 0])
-            present = ~np.ma.getmaskarray(part.data[:, 0]) & (values == values)
-        else:
-            values = to_host(part.read(slice(None), CPU))[:, 0]
-            present = values == values
-            if part.missing_value is not None:
-                present &= values != part.missing_value
-        if present.all():
-            distinct, codes = _distinct(values)
-        else:
-            codes = np.full(len(values), MISSING_CODE)
-            distinct, codes[present] = _distinct(values[present])
-        return codes, label_values(part, distinct)
-
-
-def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique` with its inverse. Whole numbers that lie close together need no sort."""
-    if values.dtype.kind not in "iu" or not len(values):
-        return np.unique(values, return_inverse=True)
-    least, most = int(values.min()), int(values.max())
-    if most > min(least + max(1 << 12, 4 * len(values)), 1 << 62):
-        return np.unique(values, return_inverse=True)
-    steps = np.subtract(values, least, dtype=np.int64, casting="unsafe")
-    occurs = np.zeros(most - least + 1, bool)
-    occurs[steps] = True
-    distinct = (np.flatnonzero(occurs) + least).astype(values.dtype)
-    return distinct, steps if occurs.all() else (np.cumsum(occurs) - 1)[steps]
-
-
-def label_values(part: Part, values: np.ndarray) -> np.ndarray:
-    """The user's own labels for values read from a part."""
-    if part.labels is not None:
-        labels = part.labels if len(part.labels) else np.array([None])  # all is missing
-        return labels[values.astype(np.int64)]
-    if part.dates is not None:
-        return values.astype(np.int64).astype(part.dates)
-    return values.astype(bool) if part.is_boolean else values
-
-
-def read_vector(data: Any, argument: str) -> Vector:
-    """Read a list, array, series or single column. Text stays labels, as for strata."""
-    return as_labels(read_features(data, argument), argument)
-
-
-def as_labels(features: Source, argument: str) -> Vector:
-    one_column(features, argument)
-    return one_column(parse_text(features, argument, Role.LABELS, DECLARE), argument)
-
-
-def one_column(features: Source, argument: str) -> Vector:
-    if features.shape[1] != 1:
-        raise ValueError(
-            f"{argument} must hold one value for each row; got shape {features.shape}. "
-            "Pass a single column."
-        )
-    return Vector(features.parts[0], features.index)
-
-
 def with_names(features: Source, names: Any) -> Source:
     if names is None:
         return features
@@ -321,3 +252,64 @@ def with_names(features: Source, names: Any) -> Source:
         )
     listed = names.tolist() if isinstance(names, np.ndarray) else names
     return replace(features, names=np.fromiter(listed, object, count))
+
+
+def match_columns(
+    X: Any, positions: np.ndarray, width: int, names: np.ndarray | None
+) -> np.ndarray:
+    """Where X has the columns that were at `positions` among `width` columns called `names`."""
+    own = _own_names(X)
+    if own is not None and names is not None and own != names.tolist():
+        found = positions_by_name(own, wanted := names[positions].tolist())
+        if unclear := [name for name in wanted if len(found.get(name, ())) != 1]:
+            raise ValueError(
+                f"X must have exactly one column for each selected feature, but not so for "
+                f"{some(unclear)}. Pass a frame with those columns, or an array in the old order."
+            )
+        return np.array([found[name][0] for name in wanted], np.int64)
+    if own is not None and len(own) == width:
+        return positions
+    shape = settle(X, "X").shape
+    if tuple(shape[1:]) != (width,) and (len(shape), width) != (1, 1):
+        raise ValueError(
+            f"X has shape {tuple(shape)}, but the screen was of {width:,} columns. Pass rows of "
+            "the same features; for a single row use X[None, :]."
+        )
+    return positions
+
+
+def _own_names(X: Any) -> list[Any] | None:
+    if is_bed(X) or is_annotated(X):
+        names = X.sid if is_bed(X) else X.var_names
+        return None if names is None else names.tolist()
+    frame = as_frame(X, "X", lazy=True)
+    return None if frame is None else column_names(frame)
+
+
+def take_columns(X: Any, positions: np.ndarray) -> Any:
+    """Some columns of X, in the same kind of container unless that is a file."""
+    if is_bed(X):
+        return X.read((ALL, positions), num_threads=1)
+    if is_annotated(X) or is_pydata_sparse(X) or is_dask(X):
+        return (X[:, None] if is_dask(X) and X.ndim == 1 else X)[:, positions]
+    if sparse.is_sparse(X):
+        return sparse.take(X, ALL, positions)
+    if (stored := stored_features(X)) is not None:
+        return stored.parts[0].take(positions).data
+    if (frame := as_frame(X, "X")) is None:
+        array = as_array(X, "X")
+        return pick(array if array.ndim == 2 else array[:, None], ALL, positions)
+    if not has_fields(X):
+        return (
+            frame.iloc[:, positions]
+            if is_pandas(frame)
+            else frame[:, positions.tolist()].to_native()
+        )
+    names = frame.columns[positions].tolist()
+    if isinstance(X, np.ndarray):
+        from numpy.lib.recfunctions import repack_fields
+
+        return repack_fields(X[names]).copy()
+    if isinstance(X, list):
+        return [{name: record.get(name) for name in names} for record in X]
+    return {name: X[name] for name in names}

@@ -1,8 +1,8 @@
 """A design matrix that is built block by block, so that dummies and products are never whole."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -10,10 +10,9 @@ import numpy as np
 
 from .._backend import CPU, Array, Device, Sparse, namespace, pick, sparse_rows
 from .checks import some
-from .containers import Vector
-from .source import MISSING_CODE, Part, Source
-from .stacks import ALL, Matrix, Numbers, row_entries
-from .stores import Key
+from .source import MISSING_CODE, Part, Source, Vector
+from .stacks import Matrix, Numbers, row_entries
+from .stores import ALL, Key
 
 INTERCEPT = "Intercept"
 
@@ -164,13 +163,8 @@ def as_numbers(part: Part, columns: slice = ALL) -> Numbers:
     if part.is_sparse:
         part = replace(part, data=part.data.tocsr())  # it is read by rows
     if columns != ALL and columns != slice(0, part.width):
-        part = replace(part, data=part.data[:, columns], columns=None)
+        part = part.take(columns)
     return Numbers(part.in_days())
-
-
-def in_days(features: Source) -> Source:
-    """Dates and durations count in days, as they do in `ols`."""
-    return features.with_parts(part.in_days() for part in features.parts)
 
 
 def code_levels(
@@ -181,7 +175,7 @@ def code_levels(
 ) -> tuple[np.ndarray, tuple[Any, ...]]:
     """Each row's position in `levels`, which by default are those that the `used` rows have."""
     part = vector.part
-    codes, labels = vector.groups() if part.labels is None else (part.data[:, 0], part.labels)
+    codes, labels = vector.groups() if part.labels is None else (part.data[:, 0], part.labels[0])
     occurs = np.zeros(len(labels) + 1, bool)  # the last entry takes MISSING_CODE
     occurs[codes if used is None else codes[used]] = True
     found = np.flatnonzero(occurs[:-1])
@@ -207,6 +201,7 @@ class MatrixRecipe:
     names: tuple[Any, ...] | None
     levels: dict[int, tuple[Any, ...]]  # of the columns that hold text
     intercept: bool
+    notations: Mapping[int, str] = field(default_factory=dict)  # see `parse_terms`
 
 
 def matrix_design(
@@ -218,20 +213,16 @@ def matrix_design(
     """Numbers as they are, and text as dummies. `known` repeats an earlier design."""
     rows, width = features.shape
     given = None if features.names is None else tuple(features.names.tolist())
-    if (
-        len(features.parts) == 1
-        and features.parts[0].labels is None
-        and not (known and known.levels)
-    ):
-        labels = None if given is None else tuple(map(str, given))
-        recipe = MatrixRecipe(width, given, {}, intercept)
-        return as_numbers(features.parts[0]), Layout(width, labels, None, recipe)
+    recipe = MatrixRecipe(width, given, {}, intercept, features.notations)
+    plain = Layout(width, None if given is None else tuple(map(str, given)), None, recipe)
+    first_part, *other_parts = features.parts
+    if not other_parts and first_part.labels is None and not (known and known.levels):
+        return as_numbers(first_part), plain
 
-    names = [f"x{at}" for at in range(width)] if given is None else [str(one) for one in given]
+    names, found = plain.names, recipe.levels
     products: list[tuple[Matrix, ...]] = []
     columns: list[str] = []
     terms: list[Term] = []
-    found: dict[int, tuple[Any, ...]] = {}
     for start, part, adjacent in sorted(_adjacent_columns(features, known), key=lambda one: one[0]):
         stop = start + adjacent.stop - adjacent.start
         levels = None if known is None else known.levels.get(start)
@@ -247,18 +238,14 @@ def matrix_design(
             ]
             columns += names[start:stop]
             continue
-        name, column = names[start], replace(part, data=part.data[:, adjacent], columns=None)
-        codes, levels = code_levels(Vector(column), name, levels, used)
+        codes, levels = code_levels(Vector(part.take(adjacent)), name := names[start], levels, used)
         # Without an intercept the first factor takes its place. A lone level stays, to be aliased.
         first = int((intercept or bool(found)) and len(levels) > 1)
         found[start] = levels
         products.append((Dummies(codes, len(levels), first),))
         terms.append(plain_term(name, len(columns), len(levels) - first))
         columns += [f"{name}[{'T.' * first}{level}]" for level in levels[first:]]
-    layout = Layout(
-        len(columns), tuple(columns), tuple(terms), MatrixRecipe(width, given, found, intercept)
-    )
-    return side_by_side(products, rows), layout
+    return side_by_side(products, rows), Layout(len(columns), tuple(columns), tuple(terms), recipe)
 
 
 def _adjacent_columns(

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from .._backend import sort_rows_by, to_host
-from .containers import Vector, as_array, read_vector
-from .source import MISSING_CODE, Part
+from .containers import as_array
+from .source import MISSING_CODE, Part, Vector
 from .stacks import Numbers
+from .variables import read_vector
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one reading of y: each response holds numbers, two classes or several classes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -8,10 +8,9 @@ import numpy as np
 
 from .._backend import Array, namespace, to_host
 from .checks import check_flag, some
-from .containers import Vector, one_column, read_features
-from .design import in_days
-from .source import MISSING_CODE, Source
-from .stacks import ALL, count_axes, settle
+from .containers import count_axes, read_features, settle
+from .source import MISSING_CODE, Source, Vector, in_days, one_column
+from .stores import ALL
 from .text import Role, parse_text
 from .variables import warn_of_codes
 
@@ -45,9 +44,7 @@ class Outcomes:
 
     def groups(self, column: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """Each row's class (MISSING_CODE if it has none) and the classes' labels, on the host."""
-        part = next(one for one in self.source.parts if one.locate(np.array([column]))[0][0])
-        at = int(part.locate(np.array([column]))[1][0])
-        return Vector(replace(part, data=part.data[:, at : at + 1], columns=None)).groups()
+        return self.source.column(column).groups()
 
     @cached_property
     def n_classes(self) -> np.ndarray:

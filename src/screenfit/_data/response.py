@@ -9,9 +9,8 @@ import numpy as np
 
 from .._backend import Array, Device, device_of, in_c_order, namespace, sum_by, to_host
 from .checks import as_text, some, warn
-from .containers import Vector
 from .levels import MAX_WHOLE_LEVELS, OrderedColumns, dense_codes, read_levels
-from .source import MISSING_CODE
+from .source import MISSING_CODE, Vector
 
 LABEL_FILL = 0.9  # the share of the numbers up to the largest label that must be in use
 MOST_PLAIN_LABELS = 25  # more labels of about equal counts could as well be an even score

@@ -1,7 +1,7 @@
 """A matrix of features, held as groups of columns that are stored alike."""
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import compress, count
 from typing import Any
 
@@ -17,27 +17,27 @@ from .._backend import (
     namespace,
     pick,
     sparse,
+    take_rows,
     to_host,
 )
 from .checks import some
 from .loci import NO_LOCI, Loci
-from .stores import BedStore, Store, dense
+from .stores import ALL, BedStore, Key, Store, dense
 
 MISSING_CODE = -1
-EXACT_FLOATS = 2**53  # float64 holds every whole number up to here
 
 
 @dataclass(frozen=True)
 class Part:
     """Columns of real numbers with one dtype, dense, sparse (canonical CSR or CSC) or in a store.
 
-    Text and categorical columns are held as positions in `labels`. The columns share that array,
-    so one column need not use all of it. NaN is always missing, and so is `missing_value`.
+    Text and categorical columns hold codes, which are positions in the column's labels. A column
+    need not use all of its labels. NaN is always missing, and so is `missing_value`.
     """
 
     data: Any
     columns: np.ndarray | None = None  # positions in the input, rising; None if they are all here
-    labels: np.ndarray | None = None
+    labels: np.ndarray | None = None  # an array of labels for each column
     missing_value: float | None = None
     dates: np.dtype | None = None  # the dtype of dates or durations, which `data` counts in ticks
     is_text: bool = False  # whether the labels are plain strings, not declared as categories
@@ -83,24 +83,41 @@ class Part:
         held = self.columns[within] == positions
         return held, within[held]
 
-    def read(self, columns: slice | np.ndarray, device: Device, rows: slice = slice(None)) -> Array:
-        """A dense block on `device`, in its own dtype if possible. Do not write to it."""
-        if not self.is_sparse:
-            is_sliced = isinstance(columns, slice) or self.is_stored
-            block = self.data[rows, columns] if is_sliced else pick(self.data, rows, columns)
-            return device.put(computable(block))
-        with device_of(self.data).activate():
-            if isinstance(columns, slice) or rows != slice(None):
-                block = self.data[rows, columns]
-            else:
-                block = sparse.take_columns(self.data, columns)
-            return device.put(computable(block.toarray()))
+    def take(self, columns: Key) -> "Part":
+        """Some of the columns, as a part that stands alone."""
+        labels = None if self.labels is None else self.labels[columns]
+        data = self._cells(ALL, columns)
+        data = sparse.canonical(data) if self.is_sparse else data
+        return replace(self, data=data, columns=None, labels=labels)
 
-    def read_floats(
-        self, columns: slice | np.ndarray, device: Device, rows: slice = slice(None)
-    ) -> Array:
+    def _cells(self, rows: Key, columns: Key) -> Any:
+        """Some rows crossed with some columns, stored as the part's own cells are."""
+        if self.is_sparse:
+            return sparse.take(self.data, rows, columns)
+        if self.is_stored or (isinstance(rows, slice) and isinstance(columns, slice)):
+            return self.data[rows, columns]
+        if isinstance(columns, slice):
+            return take_rows(self.data[:, columns], rows)
+        return pick(self.data, rows if isinstance(rows, slice) else rows[:, None], columns)
+
+    def read(self, columns: Key, device: Device, rows: Key = ALL) -> Array:
+        """A dense block on `device`, in its own dtype if possible. Do not write to it."""
+        cells = self._cells(rows, columns)
+        with device_of(cells).activate():
+            return device.put(computable(cells.toarray() if self.is_sparse else cells))
+
+    def read_floats(self, columns: Key, device: Device, rows: Key = ALL) -> Array:
         """A dense float64 block on `device`, NaN where missing. Do not write to it."""
         return as_floats(self.read(columns, device, rows), self.missing_value)
+
+    def label_values(self, values: np.ndarray, column: int = 0) -> np.ndarray:
+        """What the user wrote for some values that were read from a column."""
+        if self.labels is not None:
+            labels = self.labels[column] if len(self.labels[column]) else np.array([None])
+            return labels.take(values.astype(np.int64), mode="clip")
+        if self.dates is not None:
+            return values.astype(np.int64).astype(self.dates)
+        return values.astype(bool) if self.is_boolean else values
 
     def in_days(self) -> "Part":
         """Dates as days since 1970 and durations as days, to the same digits in any unit."""
@@ -126,32 +143,6 @@ class Part:
         if device_of(self.data) == device and _is_computable(self.data):
             return 0
         return max(item_bytes(self.data), 1 if _is_computable(self.data) else 8)
-
-
-def dates_part(times: np.ndarray, columns: np.ndarray | None) -> Part:
-    """Dates or durations as their whole ticks, so that stamps a nanosecond apart stay apart."""
-    times = times.astype(times.dtype.newbyteorder("="), copy=False)
-    not_a_time = float(np.iinfo(np.int64).min) if np.isnat(times).any() else None
-    return Part(times.view(np.int64), columns, missing_value=not_a_time, dates=times.dtype)
-
-
-def with_missing(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
-    """Values of which some may be missing: NaN or NaT, or masked where floats would lose them."""
-    if not missing.any():
-        return values
-    if values.dtype.kind in "Mm":
-        return np.where(missing, np.array("NaT", values.dtype), values)
-    if values.dtype.kind == "b" or (values.dtype.kind != "f" and is_past_floats(values)):
-        return np.ma.MaskedArray(values, missing)
-    return np.where(missing, np.result_type(values.dtype, np.float32).type(np.nan), values)
-
-
-def is_past_floats(values: np.ndarray) -> bool:
-    """Whether float64 may round some of these whole numbers, or did."""
-    if values.itemsize < 8:
-        return False
-    low, high = (extreme.reduce(values, axis=None) for extreme in (np.fmin, np.fmax))
-    return bool(high >= EXACT_FLOATS or low <= -EXACT_FLOATS)
 
 
 def as_floats(block: Array, missing_value: float | None) -> Array:
@@ -180,6 +171,52 @@ def computable(block: Array) -> Array:
 
 
 @dataclass(frozen=True)
+class Vector:
+    """One value for each row, such as y, weights or groups."""
+
+    part: Part
+    index: Any = None  # a pandas series' row labels
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.part.data.shape[0],)
+
+    def floats(self) -> Array:
+        """Float64 values (codes, for text) where the input lives, with NaN for missing."""
+        return self.part.read_floats(ALL, device_of(self.part.data))[:, 0]
+
+    def groups(self) -> tuple[np.ndarray, np.ndarray]:
+        """On the host: each row's group (-1 if missing), and the sorted labels that occur."""
+        part, mask = self.part, np.ma.getmask(self.part.data)
+        if mask is not np.ma.nomask:  # reading it as floats would merge large whole numbers
+            part = replace(part, data=part.data.data)
+        values = part.read(ALL, CPU)[:, 0]
+        present = (values == values) & ~np.ravel(mask)
+        if part.missing_value is not None:
+            present &= values != part.missing_value
+        if present.all():
+            distinct, codes = _distinct(values)
+        else:
+            codes = np.full(len(values), MISSING_CODE)
+            distinct, codes[present] = _distinct(values[present])
+        return codes, part.label_values(distinct)
+
+
+def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with its inverse. Whole numbers that lie close together need no sort."""
+    if values.dtype.kind not in "iu" or not len(values):
+        return np.unique(values, return_inverse=True)
+    least, most = int(values.min()), int(values.max())
+    if most > min(least + max(1 << 12, 4 * len(values)), 1 << 62):
+        return np.unique(values, return_inverse=True)
+    steps = np.subtract(values, least, dtype=np.int64, casting="unsafe")
+    occurs = np.zeros(most - least + 1, bool)
+    occurs[steps] = True
+    distinct = (np.flatnonzero(occurs) + least).astype(values.dtype)
+    return distinct, steps if occurs.all() else (np.cumsum(occurs) - 1)[steps]
+
+
+@dataclass(frozen=True)
 class Source:
     """An input matrix, checked but not copied where that can be avoided."""
 
@@ -189,11 +226,37 @@ class Source:
     names: np.ndarray | None = None  # a frame's column names
     index: Any = None  # a pandas frame's row labels
     loci: Loci = NO_LOCI
+    # How each column of text was read, by its position, so that new rows can be read alike.
+    notations: Mapping[int, str] = field(default_factory=dict)
 
     def with_parts(self, parts: Iterable[Part]) -> "Source":
         """The same input, with its columns held in other parts."""
         parts = tuple(parts)
         return replace(self, parts=(replace(parts[0], columns=None),) if len(parts) == 1 else parts)
+
+    def part_of(self, position: int) -> tuple[Part, int]:
+        """The part that holds a column, and the column's place in it."""
+        found = ((part, part.locate(np.array([position]))[1]) for part in self.parts)
+        return next((part, int(within[0])) for part, within in found if len(within))
+
+    def column(self, position: int) -> Vector:
+        part, at = self.part_of(position)
+        return Vector(part.take(slice(at, at + 1)), self.index)
+
+    def labels_of(self, position: int) -> np.ndarray | None:
+        """What the codes of a column stand for, or None if it holds numbers."""
+        part, at = self.part_of(position)
+        return None if part.labels is None else part.labels[at]
+
+    def take(self, positions: np.ndarray) -> "Source":
+        """A copy of the columns at some rising positions, each in its own dtype and layout."""
+        names = None if self.names is None else self.names[positions]
+        found = ((part, *part.locate(positions)) for part in self.parts)
+        return Source((), (self.shape[0], len(positions)), self.home, names).with_parts(
+            replace(part.take(within), columns=np.flatnonzero(held))
+            for part, held, within in found
+            if len(within)
+        )
 
     def name_of(self, column: int) -> Any:
         return int(column) if self.names is None else self.names[column]
@@ -202,9 +265,7 @@ class Source:
         """A column, as the subject of a message."""
         return argument if self.shape[1] == 1 else f"Column {self.name_of(column)!r} of {argument}"
 
-    def read_floats(
-        self, positions: np.ndarray, device: Device, rows: slice = slice(None)
-    ) -> Array:
+    def read_floats(self, positions: np.ndarray, device: Device, rows: slice = ALL) -> Array:
         """Some columns, in the order given, as dense float64 with NaN where missing."""
         if len(self.parts) == 1:
             return self.parts[0].read_floats(positions, device, rows)
@@ -254,6 +315,20 @@ class Source:
                 f"or positions below {width}."
             )
         return np.array(found, dtype=np.int64)
+
+
+def one_column(features: Source, argument: str) -> Vector:
+    if features.shape[1] != 1:
+        raise ValueError(
+            f"{argument} must hold one value for each row; got shape {features.shape}. "
+            "Pass a single column."
+        )
+    return Vector(features.parts[0], features.index)
+
+
+def in_days(features: Source) -> Source:
+    """Dates and durations count in days, as they do in `ols`."""
+    return features.with_parts(part.in_days() for part in features.parts)
 
 
 def positions_by_name(names: list[Any], wanted: list[Any]) -> dict[Any, list[int]]:

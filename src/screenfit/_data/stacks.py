@@ -1,7 +1,6 @@
 """Numbers that are read in blocks: a matrix, or a stack of matrices with any batch axes."""
 
 import math
-import threading
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -13,19 +12,16 @@ from .._backend import (
     Array,
     Device,
     Sparse,
+    as_slice,
     device_of,
     is_kind,
     length,
     pick,
     sparse_rows,
-    take_rows,
 )
 from .containers import as_array, check_shape_known, is_dask, is_sliced
-from .frames import as_frame, frame_of_fields, has_fields
 from .source import Part, as_floats, computable
-from .stores import Key, Store
-
-ALL = slice(None)
+from .stores import ALL, Key, Store
 
 HELD_SECTIONS = 2
 
@@ -61,27 +57,13 @@ class Numbers:
         return tuple(self.part.data.shape)
 
     def read(self, fits: Key, rows: Key, columns: Key, device: Device) -> Array:
-        part, xp = self.part, device.xp
+        part = self.part
         if part.data.ndim > 2:
             return as_floats(device.put(computable(self._cut(fits, rows, columns))), None)
-        if isinstance(rows, slice) and isinstance(columns, slice):
-            if device is CPU and is_plain(part.data) and part.missing_value is None:
-                return part.data[None, rows, columns]
-            return part.read_floats(columns, device, rows)[None, :, :]
-        flat = rows if isinstance(rows, slice) else rows.reshape(-1)
-        if part.is_sparse:
-            cells = part.data[flat if isinstance(flat, slice) else _beside(part, flat)]
-            cells = cells[:, columns if isinstance(columns, slice) else _beside(part, columns)]
-        elif part.is_stored:
-            cells = part.data[flat, columns]
-        elif isinstance(columns, slice):
-            cells = take_rows(part.data[:, columns], flat)
-        else:
-            cells = pick(part.data, flat if isinstance(flat, slice) else flat[:, None], columns)
-        block = replace(part, data=cells).read_floats(ALL, device)
         if isinstance(rows, slice):
-            return block[None, :, :]
-        return xp.reshape(block, (*rows.shape, block.shape[1]))
+            return part.read_floats(columns, device, rows)[None, :, :]
+        block = part.read_floats(columns, device, rows.reshape(-1))
+        return device.xp.reshape(block, (*rows.shape, block.shape[1]))
 
     @cached_property
     def entries(self) -> float:
@@ -142,29 +124,8 @@ def _in_steps(rows: Key, step: int) -> list[Key]:
     return [rows[at : at + step] for at in range(0, len(rows), step)]
 
 
-def _beside(part: Part, index: np.ndarray) -> Array:
-    return device_of(part.data).put(index)
-
-
 def positions(key: Key, size: int) -> np.ndarray:
     return np.arange(*key.indices(size)) if isinstance(key, slice) else key
-
-
-def settle(data: Any, argument: str) -> Any:
-    """Frames, sparse matrices, stores and arrays as they are, and anything else as an array."""
-    if type(data) is np.ndarray and data.dtype.names is None:
-        return data
-    if has_fields(data):
-        return frame_of_fields(data, argument)
-    if hasattr(data, "shape"):
-        return data
-    frame = as_frame(data)  # a lazy frame is collected once
-    return as_array(data, argument) if frame is None else frame
-
-
-def count_axes(data: Any) -> int:
-    """The number of axes of what `settle` returns."""
-    return len(data.shape)
 
 
 def read_stack(data: Any, argument: str, add_axis: bool = False) -> Numbers:
@@ -185,56 +146,45 @@ def read_stack(data: Any, argument: str, add_axis: bool = False) -> Numbers:
     return Numbers(Part(array[..., None] if add_axis else array))
 
 
-class _Flat:
-    """The store as a matrix, with a row for each place on its first axis."""
+class FlatStore(Store):
+    """A stored stack as a matrix, with a row for each place on its first axis.
+
+    It is read in sections of whole chunks along that axis, and the last few are held.
+    """
 
     def __init__(self, source: Any) -> None:
-        self.source, self.inner = source, math.prod(source.shape[2:])
-        self.shape = source.shape[0], source.shape[1] * self.inner
+        self.inner, chunks = math.prod(source.shape[2:]), getattr(source, "chunks", None) or (1, 1)
+        chunks = chunks[0], np.multiply(chunks[1], self.inner).tolist()
+        rows, width = source.shape[0], source.shape[1] * self.inner
+        super().__init__(source, source.dtype, chunks, (rows, width))
+        self.ranges = list(self.chunk_groups(0, width))
+        # Chunks that hold too many fits are decoded once, into a temporary file.
+        longest = max(map(length, self.ranges))
+        self.spills = longest > 1 and not self.is_small((longest, width))
+        self.ranges = self.cut(0, slice(0, rows)) if self.spills else self.ranges
+        self._sections: dict[int, np.ndarray] = {}
 
-    def __getitem__(self, key: tuple[slice, slice]) -> Any:
-        rows, cells = key
-        across = slice(cells.start // self.inner, cells.stop // self.inner)
+    def _slice(self, rows: slice, columns: Any) -> Any:
+        across = slice(columns.start // self.inner, columns.stop // self.inner)
         block = self.source[(rows, across, *[ALL] * (len(self.source.shape) - 2))]
         block = block.compute() if is_dask(block) else np.asanyarray(block)
         return block.reshape(len(block), -1)
 
-
-class _Sections:
-    """Sections of whole chunks along the first axis. The last few that were read are held."""
-
-    def __init__(self, source: Any) -> None:
-        flat, chunks = _Flat(source), getattr(source, "chunks", None) or (1, 1)
-        self.store = Store(
-            flat, source.dtype, (chunks[0], np.multiply(chunks[1], flat.inner).tolist())
-        )
-        ranges = list(self.store.chunk_groups(0, flat.shape[1]))
-        # Chunks that hold too many fits are decoded once, into a temporary file.
-        longest = max(map(length, ranges))
-        self.spills = longest > 1 and not self.store.is_small((longest, flat.shape[1]))
-        ranges = self.store.cut(0, slice(0, flat.shape[0])) if self.spills else ranges
-        self.edges = np.array([0, *(some.stop for some in ranges)])
-        self._held: dict[int, Any] = {}
-        self._lock = threading.Lock()
-
-    def __getitem__(self, at: int) -> Any:
+    def section(self, at: int) -> np.ndarray:
         with self._lock:
-            if at not in self._held:
-                if len(self._held) == HELD_SECTIONS:
-                    del self._held[next(iter(self._held))]
-                some, across = (
-                    slice(*self.edges[at : at + 2].tolist()),
-                    slice(0, self.store.shape[1]),
-                )
-                self._held[at] = (
-                    self.store[np.r_[some], ALL] if self.spills else self.store.read(some, across)
-                )
-            return self._held[at]
+            if at not in self._sections:
+                if len(self._sections) == HELD_SECTIONS:
+                    del self._sections[next(iter(self._sections))]
+                rows = self.ranges[at]
+                self._sections[at] = self[np.r_[rows] if self.spills else rows, ALL]
+            return self._sections[at]
 
 
 @dataclass(frozen=True)
 class StoredStack:
-    sections: _Sections
+    """A stack that stays in its store."""
+
+    store: FlatStore
     own: tuple[int, ...]  # the shape in the store, where `shape` may be broadcast
     shape: tuple[int, ...]
 
@@ -245,18 +195,14 @@ class StoredStack:
         batch, own = self.shape[:-2], self.own[:-2]
         places = np.unravel_index(positions(fits, math.prod(batch)), batch)[-len(own) :]
         fits = np.ravel_multi_index(places, own, mode="clip")  # an axis of 1 broadcasts
-        starts = self.sections.edges * math.prod(own[1:])
-        section = np.searchsorted(starts, fits, "right") - 1
-        blocks = []
+        starts = np.array([some.start for some in self.store.ranges]) * math.prod(own[1:])
+        section, blocks = np.searchsorted(starts, fits, "right") - 1, []
         for members in np.split(np.arange(len(fits)), np.flatnonzero(np.diff(section)) + 1):
             at = int(section[members[0]])
-            cells, within = (
-                self.sections[at].reshape(-1, *self.own[-2:]),
-                fits[members] - starts[at],
-            )
-            is_adjacent = (np.diff(within) == 1).all()
-            key = slice(int(within[0]), int(within[-1]) + 1) if is_adjacent else within
-            blocks.append(Numbers(Part(cells)).read(key, rows, columns, device))
+            stack = Numbers(Part(self.store.section(at).reshape(-1, *self.own[-2:])))
+            within = fits[members] - starts[at]
+            key = as_slice(within) if (np.diff(within) == 1).all() else within
+            blocks.append(stack.read(key, rows, columns, device))
         return blocks[0] if len(blocks) == 1 else device.xp.concat(blocks)
 
 
@@ -266,7 +212,7 @@ def any_stack(data: Any, argument: str, add_axis: bool = False) -> tuple[Any, De
         check_shape_known(data, argument)
         shape = (*map(int, data.shape), *[1] * add_axis)
         on_host = not is_dask(data) or device_of(data._meta) is CPU
-        if on_host and all(shape) and len((sections := _Sections(data)).edges) > 2:
-            return StoredStack(sections, shape, shape), CPU
+        if on_host and all(shape) and len((store := FlatStore(data)).ranges) > 1:
+            return StoredStack(store, shape, shape), CPU
     stack = read_stack(data, argument, add_axis)
     return stack, device_of(stack.part.data)

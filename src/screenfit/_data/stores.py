@@ -29,6 +29,8 @@ MAX_SPILLED_SECTIONS = 1024  # the index of a spill grows as the square of this
 MISSING_CALL = -127  # bed-reader's mark in int8
 BED_BY_SNPS = b"\x6c\x1b\x01"  # how a .bed file starts if it holds one SNP after another
 
+ALL = slice(None)
+
 Key = slice | np.ndarray
 Sections = Generator[tuple[slice, Any], None, None]
 
@@ -37,11 +39,13 @@ class Store:
     """`source` has two axes and can be sliced. Only one thread at a time reads it."""
 
     ndim = 2
+    picks_columns = False  # whether `_slice` also takes an array of columns
 
-    def __init__(self, source: Any, dtype: Any, chunks: Any) -> None:
+    def __init__(self, source: Any, dtype: Any, chunks: Any, shape: Any = None) -> None:
         """`chunks` has for each axis one size or a size for each chunk. None is no chunks."""
         self.source, self.dtype, self.home = source, np.dtype(dtype), CPU
-        self.shape = (int(source.shape[0]), int(source.shape[1]))
+        rows, width = shape or source.shape
+        self.shape = int(rows), int(width)
         chunks = chunks or (1, 1)
         self.edges: list[Sequence[int]] = [
             [0, *accumulate(sizes)] if np.ndim(sizes) else range(0, count + sizes, sizes)
@@ -55,10 +59,9 @@ class Store:
         # Block functions refer to the store, and must not take it along to another process.
         return {"shape": self.shape, "dtype": self.dtype}
 
-    def __getitem__(self, key: tuple[Any, ...]) -> np.ndarray:
+    def __getitem__(self, key: tuple[Key, Key]) -> np.ndarray:
         """Dense cells on the host. Either index may be an array, and two arrays are crossed."""
-        rows, columns = key[:2]
-        rows = rows if isinstance(rows, slice) else rows.reshape(-1)
+        rows, columns = key
         if not isinstance(columns, slice):
             self.hold(columns)
             picked = [self._held[at][rows] for at in columns.tolist()]
@@ -130,13 +133,13 @@ class Store:
     def bytes_of(self, cells: int) -> int:
         return cells * self.dtype.itemsize
 
-    def is_small(self, shape: tuple[int, int]) -> bool:
+    def is_small(self, shape: Sequence[int]) -> bool:
         return self.bytes_of(math.prod(shape)) <= SECTION_SHARE * CPU.work_bytes()
 
     def _lines_in_section(self, line: int) -> int:
         return max(1, int(SECTION_SHARE * CPU.work_bytes()) // self.bytes_of(line))
 
-    def _slice(self, rows: slice, columns: slice) -> Any:
+    def _slice(self, rows: slice, columns: Key) -> Any:
         return self.source[rows, columns]
 
     def _spilled(self, axis: int, sections: list[slice]) -> Sections:
@@ -161,6 +164,10 @@ class Store:
 
     def _pick(self, columns: np.ndarray) -> Iterator[np.ndarray]:
         """Dense columns, which are given in rising order, a few at a time."""
+        if self.picks_columns:
+            for within in self.cut(1, slice(0, len(columns))):
+                yield dense(self._slice(ALL, columns[within]))
+            return
         for group in self.chunk_groups(1, self.shape[0]):
             some = columns[slice(*np.searchsorted(columns, [group.start, group.stop]))]
             for within in self.cut(1, slice(0, len(some))):
@@ -170,14 +177,14 @@ class Store:
                     [dense(chunks[:, some[within] - where.start]) for chunks in chunks]
                 )
 
-    def _stack(self, matrices: Iterable[np.ndarray], shape: tuple[int, int]) -> np.ndarray:
+    def _stack(self, matrices: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
         """The matrices one under another: in memory if they are small, and otherwise on disk."""
         if self.is_small(shape):
             return np.concatenate(list(matrices))
         with tempfile.TemporaryFile() as file:
-            dtype: Any = None
+            dtype = np.dtype(np.float32) if self.dtype.kind == "b" else self.dtype  # to hold NaN
             for matrix in matrices:
-                dtype = matrix.dtype if dtype is None else dtype
+                dtype = dtype if file.tell() else np.result_type(dtype, matrix)
                 file.write(matrix.astype(dtype, "C", "safe", copy=False).data)
             file.flush()
             return np.asarray(np.memmap(file, dtype, "r", shape=shape))
@@ -188,6 +195,8 @@ class BedStore(Store):
 
     A pass over the columns then takes its blocks from `packed`, and needs no sections.
     """
+
+    picks_columns = True
 
     def __init__(self, source: Any) -> None:
         super().__init__(source, np.int8, (max(source.shape[0], 1), 1))
@@ -209,13 +218,11 @@ class BedStore(Store):
         # bed-reader would start a thread for each core, whatever `n_jobs` is.
         return self.source.read((rows, columns), dtype="int8", num_threads=1)
 
-    def _pick(self, columns: np.ndarray) -> Iterator[np.ndarray]:
-        for within in self.cut(1, slice(0, len(columns))):
-            yield self._slice(slice(None), columns[within])
-
 
 class DaskStore(Store):
     """A Dask array, whose chunks may be dense or sparse, and on the host or on a GPU."""
+
+    picks_columns = True
 
     def __init__(self, source: Any) -> None:
         self._is_sparse = sparse.is_sparse(source._meta)
@@ -247,7 +254,7 @@ class DaskStore(Store):
 
     def delayed_sections(self, axis: int, sections: list[slice]) -> list[Any]:
         """Adjacent sections, as Dask's delayed objects."""
-        some = self.source[oriented(axis, slice(sections[0].start, sections[-1].stop), slice(None))]
+        some = self.source[oriented(axis, slice(sections[0].start, sections[-1].stop), ALL)]
         chunks = {axis: tuple(map(length, sections)), 1 - axis: -1}
         return some.rechunk(chunks, method="tasks").to_delayed().ravel().tolist()
 
@@ -277,10 +284,6 @@ class DaskStore(Store):
         grid = self.compute(self.source[rows, columns].to_delayed().tolist(), self.home)
         return joined([joined([*map(as_matrix, row)], 1) for row in grid], 0)
 
-    def _pick(self, columns: np.ndarray) -> Iterator[np.ndarray]:
-        for within in self.cut(1, slice(0, len(columns))):
-            yield dense(self._slice(slice(None), columns[within]))
-
 
 def oriented(axis: int, along: slice, across: slice) -> tuple[slice, slice]:
     return (across, along) if axis else (along, across)
@@ -288,7 +291,7 @@ def oriented(axis: int, along: slice, across: slice) -> tuple[slice, slice]:
 
 def portion(cells: Any, axis: int, where: slice, origin: int) -> Any:
     """Some rows or columns of a matrix whose first row or column is number `origin`."""
-    return cells[oriented(axis, slice(where.start - origin, where.stop - origin), slice(None))]
+    return cells[oriented(axis, slice(where.start - origin, where.stop - origin), ALL)]
 
 
 def as_matrix(cells: Any) -> Any:

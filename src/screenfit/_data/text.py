@@ -10,7 +10,7 @@ Marks such as "NA" are missing values throughout. A categorical column is never 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -18,20 +18,11 @@ from unicodedata import normalize
 
 import numpy as np
 
+from .cells import coded_part, join_parts, sharing_labels, values_part, with_missing
 from .checks import some, warn
 from .levels import MAX_WHOLE_LEVELS
-from .notation import UnclearText, matches, read_spelled
-from .source import MISSING_CODE, Part, Source, dates_part, with_missing
-from .stores import joined
-
-MARKS_AMONG_WORDS = frozenset(
-    {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?", "."}
-)
-# These could be levels among words: sodium, a strand, or the mildest of symptoms.
-MARKS = MARKS_AMONG_WORDS | {
-    *("na", "Na", "n.a.", "N.A.", "NAN", "NaT", "Null", "None", "NONE", "missing", "Missing"),
-    *("MISSING", "-", "--", "..", "\N{EN DASH}", "\N{EM DASH}", "#DIV/0!", "#VALUE!", "#NUM!"),
-}
+from .notation import MARKS, MARKS_AMONG_WORDS, UnclearText, matches, read_spelled
+from .source import MISSING_CODE, Part, Source
 
 MOST_WARNINGS = 5  # for one argument
 
@@ -59,45 +50,63 @@ class _Verdict(NamedTuple):
     missing: np.ndarray  # which of them mark a missing value
     values: np.ndarray | None = None  # of the others, unless they stay levels
     note: str | None = None  # a warning's text, which follows the column's name
+    notation: str = ""
 
 
-def parse_text(source: Source, argument: str, roles: Role | np.ndarray, remedy: str) -> Source:
-    """Apply the rule to each column of text. `remedy` says how a user keeps every string."""
+def parse_text(
+    source: Source,
+    argument: str,
+    roles: Role | np.ndarray,
+    remedy: str,
+    known: Mapping[int, str] | None = None,
+) -> Source:
+    """Apply the rule to each column of text. `remedy` says how a user keeps every string.
+
+    `known` holds the `notations` of an earlier reading of the same columns.
+    """
     if not any(part.is_text for part in source.parts):
         return source
-    roles, parts = np.broadcast_to(roles, source.shape[1]), list[Part]()
-    noted = defaultdict(list)
-    for part in source.parts:
-        if part.labels is None or not part.is_text or _are_plain_words(part.labels):
-            parts.append(part)
-            continue
-        verdicts = []
-        for members, used in _columns_alike(part, roles[part.positions()]):
-            columns, strings = part.positions()[members], part.labels[used[used != MISSING_CODE]]
-            role = Role(roles[columns[0]])
-            try:
-                verdict = _judge(strings, role, source.shape[0])
-            except UnclearText as cause:
-                raise ValueError(
-                    f"{source.describe(columns[0], argument)} holds numbers or dates stored as "
-                    f"text, but {cause}."
-                    + f" If each string is a level of its own, {remedy}."
-                    * (role != Role.NUMBERS)
-                ) from None
-            verdicts.append((members, used, verdict))
-            if verdict.note:
-                noted[verdict.note].extend(columns.tolist())
-        parts.extend(_converted(part, verdicts))
+    roles, notations, noted = np.broadcast_to(roles, source.shape[1]), {}, defaultdict(list)
+
+    def parsed(part: Part) -> Iterator[Part]:
+        every_position = part.positions()
+        for labels, columns in sharing_labels(part):
+            shared = replace(part.take(columns), columns=every_position[columns])
+            if _are_plain_words(labels):
+                yield shared
+                continue
+            for (role, notation, used), members in _columns_alike(shared, roles, known or {}):
+                positions, strings = shared.positions()[members], labels[used]
+                try:
+                    verdict = _judge(strings, role, source.shape[0], notation)
+                except UnclearText as cause:
+                    raise ValueError(
+                        f"{source.describe(positions[0], argument)} holds numbers or dates stored "
+                        f"as text, but {cause}."
+                        + f" If each string is a level of its own, {remedy}."
+                        * (role != Role.NUMBERS)
+                    ) from None
+                if verdict.note:
+                    noted[verdict.note].extend(positions.tolist())
+                if verdict.values is not None:
+                    notations.update(dict.fromkeys(positions.tolist(), verdict.notation))
+                yield _converted(shared.data[:, members], used, labels, verdict, positions)
+
+    parts = [
+        one
+        for part in source.parts
+        for one in (join_parts(parsed(part)) if part.is_text else [part])
+    ]
     for note, columns in list(noted.items())[:MOST_WARNINGS]:
         others = some([source.name_of(at) for at in sorted(columns)[1:]])
         warn(
             f"{source.describe(min(columns), argument)} {note} To keep each string as a level, "
             f"{remedy}." + f" The same goes for {others}." * bool(others)
         )
-    return source.with_parts(parts)
+    return replace(source.with_parts(parts), notations=notations)
 
 
-def _judge(strings: np.ndarray, role: Role, rows: int) -> _Verdict:
+def _judge(strings: np.ndarray, role: Role, rows: int, known: str) -> _Verdict:
     """The rule, for the distinct strings of one column."""
     if role == Role.DECLARED:
         return _Verdict(strings == "")
@@ -110,7 +119,7 @@ def _judge(strings: np.ndarray, role: Role, rows: int) -> _Verdict:
     is_few = len(rest) <= MAX_WHOLE_LEVELS
     try:
         # A few strings such as "1:20" and "7 days" are more often the names of conditions.
-        values = read_spelled(rest, durations=role == Role.NUMBERS or not is_few)
+        spelled = read_spelled(rest, role == Role.NUMBERS or not is_few, known)
     except UnclearText as cause:
         # Whole numbers may stand beside names, as chromosomes 1 to 22 do beside X and Y.
         are_names = (matches(_WHOLE, rest) | matches(_NAME, rest)).all()
@@ -120,13 +129,13 @@ def _judge(strings: np.ndarray, role: Role, rows: int) -> _Verdict:
         if len(rest) > 2 and (role == Role.NUMBERS or not can_be_levels):
             raise
         return _Verdict(missing, None, f"was read as levels, because {cause}.")
-    if values is None:
+    if spelled is None:
         return _judge_words(strings)
     if role == Role.LABELS:
         return _Verdict(missing)
-    if role == Role.NUMBERS or values.dtype.kind != "f":
-        return _Verdict(missing, values)
-    return _judge_numbers(rest, _Verdict(missing, values), role, rows)
+    verdict = _Verdict(missing, spelled[0], None, spelled[1])
+    is_settled = role == Role.NUMBERS or spelled[0].dtype.kind != "f"
+    return verdict if is_settled else _judge_numbers(rest, verdict, role, rows)
 
 
 def _judge_numbers(strings: np.ndarray, numbers: _Verdict, role: Role, rows: int) -> _Verdict:
@@ -181,47 +190,34 @@ def _are_plain_words(labels: np.ndarray) -> bool:
     return not any(label.lower() in ("true", "false") for label in labels)
 
 
-def _columns_alike(part: Part, roles: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The columns of a part that have the same role and the same codes, and those codes."""
-    assert part.labels is not None
-    groups, can_count = defaultdict(list), len(part.labels) <= part.data.shape[0]
-    for at, (role, codes) in enumerate(zip(roles.tolist(), part.data.T, strict=True)):
-        used = np.bincount(codes + 1).nonzero()[0] - 1 if can_count else np.unique(codes)
-        groups[role, used.astype(np.intp).tobytes()].append(at)
-    for (_, used_bytes), members in groups.items():
-        yield np.array(members), np.frombuffer(used_bytes, np.intp)
+def _columns_alike(
+    part: Part, roles: np.ndarray, known: Mapping[int, str]
+) -> Iterator[tuple[tuple[Role, str, np.ndarray], list[int]]]:
+    """Each role, known notation and rising set of codes that occurs, with the part's columns."""
+    import pandas as pd
+
+    groups = defaultdict(list)
+    for at, position in enumerate(part.positions().tolist()):
+        used = np.sort(pd.unique(part.data[:, at])).tobytes()
+        groups[roles[position], known.get(position, ""), used].append(at)
+    for (role, notation, used), members in groups.items():
+        codes = np.frombuffer(used, part.data.dtype)
+        yield (Role(role), notation, codes[codes != MISSING_CODE]), members
 
 
 def _converted(
-    part: Part, verdicts: list[tuple[np.ndarray, np.ndarray, _Verdict]]
-) -> Iterator[Part]:
-    """The parts that a part of text becomes, given the columns, codes and verdict of each group."""
-    assert part.labels is not None
-    if not any(one.values is not None or one.missing.any() for _, _, one in verdicts):
-        yield part
-        return
-    place, found = np.zeros(len(part.labels) + 1, np.int32), defaultdict(list)
-    for members, used, (is_mark, values, _) in verdicts:
-        missing = np.append(np.ones(len(used) - len(is_mark), bool), is_mark)  # with MISSING_CODE
-        if values is None:
-            table = np.where(missing, MISSING_CODE, used).astype(part.data.dtype)
-        else:
-            table = np.zeros(len(used), _narrowest(values))
-            table[~missing] = values
-            table = with_missing(table, missing)
-        place[used] = np.arange(len(used))
-        found[values is None, table.dtype].append((members, table[place[part.data[:, members]]]))
-    for (is_text, dtype), groups in found.items():
-        members = np.concatenate([members for members, _ in groups])
-        cells, order = joined([cells for _, cells in groups], 1), np.argsort(members)
-        cells, columns = cells[:, order], part.positions()[members[order]]
-        if is_text:
-            yield replace(part, data=cells, columns=columns)
-        else:
-            yield dates_part(cells, columns) if dtype.kind in "Mm" else Part(cells, columns)
-
-
-def _narrowest(values: np.ndarray) -> np.dtype:
-    """Genotypes and other small whole numbers take one byte each."""
-    is_small = values.dtype.kind == "f" and (np.abs(values) < 100).all() and not (values % 1).any()
-    return np.dtype(np.int8) if is_small else values.dtype
+    codes: np.ndarray, used: np.ndarray, labels: np.ndarray, verdict: _Verdict, columns: np.ndarray
+) -> Part:
+    """What some columns become, given the verdict on the codes that they use."""
+    missing, values = verdict.missing, verdict.values
+    if values is None:
+        if missing.any():
+            codes = np.where(np.isin(codes, used[missing]), MISSING_CODE, codes)
+        return coded_part(codes.T, labels, columns, is_text=True)
+    # Genotypes and other small whole numbers take one byte each.
+    if values.dtype.kind == "f" and (np.abs(values) < 100).all() and not (values % 1).any():
+        values = values.astype(np.int8)
+    place = np.zeros(len(labels) + 1, np.int32)  # the last entry takes MISSING_CODE
+    place[used[~missing]] = np.arange(1, len(values) + 1)
+    places = place[codes]
+    return values_part(with_missing(np.insert(values, 0, 0)[places], places == 0), columns)

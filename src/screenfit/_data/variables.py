@@ -1,16 +1,22 @@
 """Reads X, a model's terms and plain numbers, and points out what may be a mistake in them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from .._backend import to_host
+from .cells import is_past_floats
 from .checks import some, warn
-from .containers import DECLARE, mark_missing, read_features, with_names
-from .source import MISSING_CODE, Part, Source, is_past_floats
+from .containers import mark_missing, read_features, with_names
+from .source import MISSING_CODE, Part, Source, Vector, one_column
 from .stores import dense
 from .text import Role, parse_text
+
+DECLARE = "make the column a categorical"  # the way to keep every string as a level
+LEVELS = "levels"  # among the notations of a model's terms, a column that did not hold numbers
 
 # What pandas, Polars and Arrow call the column of row numbers that pandas writes to a file.
 INDEX_NAMES = ("Unnamed: 0", "", "__index_level_0__")
@@ -26,10 +32,12 @@ def read_predictors(
     names: Any = None,
     categorical: Any = None,
     numeric: bool = False,
+    notations: Mapping[int, str] | None = None,
 ) -> Source:
     """The X of a screen or scan. With `numeric` all columns are numbers, or else it is refused.
 
     Two levels then count as 0 and 1, and more ordered categories as 0, 1, 2 and so on.
+    `notations` lists the columns whose text was read as numbers in a fit, which new rows repeat.
     """
     features = with_names(read_features(X, "X", missing_value, lazily=True), names)
     _check_exact(features)
@@ -40,8 +48,9 @@ def read_predictors(
             roles[:] = Role.DECLARED if categorical else Role.NUMBERS
         elif categorical is not None:
             roles[features.find("categorical", categorical)] = Role.DECLARED
+        roles[list(notations or ())] = Role.NUMBERS
         remedy = DECLARE if numeric else "list the column in categorical="
-        features = mark_missing(parse_text(features, "X", roles, remedy), missing_value)
+        features = mark_missing(parse_text(features, "X", roles, remedy, notations), missing_value)
     if missing_value is None:
         warn_of_codes(features, "X", "pass missing_value={}")
     return levels_as_numbers(features) if numeric else features
@@ -52,16 +61,27 @@ def levels_as_numbers(features: Source) -> Source:
     return features.with_parts(_levels_as_numbers(part, features) for part in features.parts)
 
 
-def parse_terms(features: Source, argument: str, numbers: np.ndarray | None = None) -> Source:
+def parse_terms(features: Source, argument: str, known: Mapping[int, str] | None = None) -> Source:
     """Covariates or a design, in which the text that is left will become dummies.
 
-    To repeat an earlier design, `numbers` marks the columns that were numbers in it.
+    To repeat an earlier design, `known` holds its `notations`.
     """
-    roles = Role.TERM if numbers is None else np.where(numbers, Role.NUMBERS, Role.LABELS)
-    features = parse_text(features, argument, roles, DECLARE)
-    if numbers is None:
-        warn_of_codes(features, argument)
-    return features
+    if known is not None:
+        roles = np.full(features.shape[1], Role.NUMBERS)
+        roles[[at for at, notation in known.items() if notation == LEVELS]] = Role.LABELS
+        return parse_text(features, argument, roles, DECLARE, known)
+    features = parse_text(features, argument, Role.TERM, DECLARE)
+    warn_of_codes(features, argument)
+    coded = (part.positions().tolist() for part in features.parts if part.labels is not None)
+    return replace(
+        features, notations=dict.fromkeys(chain(*coded), LEVELS) | {**features.notations}
+    )
+
+
+def read_vector(data: Any, argument: str) -> Vector:
+    """Read a list, array, series or single column. Text stays labels, as for strata."""
+    one_column(features := read_features(data, argument), argument)
+    return parse_text(features, argument, Role.LABELS, DECLARE).column(0)
 
 
 def read_numbers(data: Any, argument: str) -> Source:
@@ -69,8 +89,7 @@ def read_numbers(data: Any, argument: str) -> Source:
     features = parse_text(read_features(data, argument), argument, Role.NUMBERS, DECLARE)
     for part in features.parts:
         if part.labels is not None:
-            codes = np.unique(part.data[:, 0])
-            levels = part.labels[codes[codes != MISSING_CODE]]
+            _, levels = features.column(part.positions()[0]).groups()
             raise TypeError(
                 f"{features.describe(part.positions()[0], argument)} must hold numbers or "
                 f"booleans, but it holds text or categories such as {some(levels)}. Convert it, "

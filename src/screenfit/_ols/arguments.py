@@ -238,8 +238,7 @@ def read_design(
         stack, home = any_stack(X, argument)
         return Side(stack, Layout(stack.shape[-1]), home)
     features = read_features(X, argument, missing_value)
-    numbers = known and ~np.isin(np.arange(features.shape[1]), list(known.levels))
-    features = parse_terms(features, argument, numbers)
+    features = parse_terms(features, argument, known and known.notations)
     return Side(*matrix_design(features, intercept, known, used), features.home, features.index)
 
 

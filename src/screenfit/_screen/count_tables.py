@@ -16,7 +16,6 @@ from .._data import (
     check_room,
     check_rows,
     interval_labels,
-    label_values,
     read_outcomes,
     read_predictors,
     read_response,
@@ -227,10 +226,12 @@ def _occurring_cells(group: CountedColumns) -> _Cells:
 def _level_labels(group: CountedColumns) -> np.ndarray:
     """(columns, levels) objects, or one row for all columns."""
     low, high = (to_host(edge).T for edge in (group.levels.lowest, group.levels.highest))
+    if (part := group.part).labels is not None:  # each column has its own
+        within = part.locate(group.positions)[1]
+        codes = np.broadcast_to(low, (len(within), low.shape[1]))
+        return np.stack([*map(part.label_values, np.nan_to_num(codes), within)])
     counts = 1 + np.count_nonzero(high[:, 1:] > high[:, :-1], axis=1)
-    lowest, highest = (
-        label_values(group.part, np.where(one == one, one, 0)) for one in (low, high)
-    )
+    lowest, highest = (part.label_values(np.where(one == one, one, 0)) for one in (low, high))
     labels = as_objects(lowest)
     for column in np.flatnonzero(to_host(group.levels.binned)):
         used = column, slice(counts[column])

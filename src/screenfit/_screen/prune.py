@@ -6,7 +6,6 @@ X2 / n / (the larger number of levels - 1), which is 1 only if each determines t
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -119,8 +118,7 @@ class Associations:
         return squared.round(DIGITS)
 
     def _read_sparse(self, places: np.ndarray) -> Batch:
-        part, width = self.source.parts[0], len(places)
-        part = replace(part, data=sparse.take_columns(part.data, self.columns[places]))
+        part, width = self.source.parts[0].take(self.columns[places]), len(places)
         entries = part.read_entries(slice(0, width), CPU)
         row, column, values = (field[self.used[entries.rows]] for field in entries)
         values = as_floats(values, part.missing_value)

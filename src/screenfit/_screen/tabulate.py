@@ -228,7 +228,7 @@ class Tabulator:
             table_bytes = self._table_bytes(max(2, len(self._common_values(whole))))
             return Cost(table_bytes, passes=passes, block_bytes=SPARSE_BLOCK_BYTES)
         slots = FEW_LEVELS if self.job.reading.as_levels.any() else MAX_WHOLE_LEVELS
-        slots = slots if part.labels is None else min(len(part.labels), FEW_LEVELS)
+        slots = slots if part.labels is None else min(max(map(len, part.labels)), FEW_LEVELS)
         table_bytes = self._table_bytes(slots + 1)
         room = min(max(DENSE_BLOCK_BYTES, LEAST_COLUMNS * table_bytes), 3 * DENSE_BLOCK_BYTES)
         return Cost(table_bytes, passes=passes, block_bytes=room)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._backend import CPU
-from .._data import ALL, Source, excerpt
+from .._data import ALL, Source
 
 
 class ColumnReader:
@@ -13,7 +13,7 @@ class ColumnReader:
         self._source, self._held = source, None
         source.hold(expected := np.unique(expected).astype(np.int64))
         if len(expected) and any(part.is_sparse for part in source.parts):
-            self._source, self._held = excerpt(source, expected), expected
+            self._source, self._held = source.take(expected), expected
 
     def read(self, positions: np.ndarray, rows: slice = ALL) -> np.ndarray:
         """A new float64 array (rows, columns), with NaN for missing. Text gives its codes."""

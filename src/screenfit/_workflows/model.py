@@ -14,7 +14,6 @@ from .._data import (
     Part,
     Source,
     in_days,
-    label_values,
     match_columns,
     plain_term,
     read_predictors,
@@ -50,6 +49,7 @@ class SplitModel:
     width: int  # of X
     names: np.ndarray | None
     missing_value: Any
+    notations: dict[int, str]  # of each feature that was read from text
 
     def predict(self, X: Any, covariates: Any) -> Array:
         if (covariates is None) != (self.covariate_layout.width == 0):
@@ -62,12 +62,11 @@ class SplitModel:
         wanted = np.append(self.features, 0)[: max(len(self.features), 1)]  # to count the rows
         chosen = take_columns(X, match_columns(X, wanted, self.width, self.names))
         is_coded = [labels is not None for labels in self.labels] or None
-        source = in_days(read_predictors(chosen, self.missing_value, categorical=is_coded))
+        options: dict[str, Any] = {"categorical": is_coded, "notations": self.notations}
+        source = in_days(read_predictors(chosen, self.missing_value, **options))
         cells = source.read_floats(np.arange(len(self.features)), CPU)
         for at, known in enumerate(self.labels):
-            cells[:, at] = _recoded(
-                cells[:, at], _part_of(source, at).labels, known, source.name_of(at)
-            )
+            cells[:, at] = _recoded(cells[:, at], source.labels_of(at), known, source.name_of(at))
         given = np.zeros((len(cells), 0))
         if covariates is not None:
             model = replace(self.fit._estimates.model, layout=self.covariate_layout)
@@ -109,13 +108,11 @@ def fit_model(
     else:
         fit = OLSResult(fit_problem(problem, full=True), problem, scheduler.device.name)
     features = np.array(selection.features, np.int64)
-    labels = [_part_of(source, position).labels for position in features]
-    known = study.covariate_layout, source.shape[1], source.names, missing_value
+    labels = [source.labels_of(position) for position in features]
+    read = source.notations
+    notations = {at: read[one] for at, one in enumerate(selection.features) if one in read}
+    known = study.covariate_layout, source.shape[1], source.names, missing_value, notations
     return SplitModel(fit, features, selection.terms, labels, filling, *known)
-
-
-def _part_of(source: Source, position: int) -> Part:
-    return next(part for part in source.parts if part.locate(np.array([position]))[0][0])
 
 
 def _recoded(
@@ -153,17 +150,17 @@ def _layout(source: Source, selection: Selection) -> Layout:
         grouped = [plain_term(name, at, 1) for at, name in enumerate(names)]
     for at, position in enumerate(selection.features):
         name = str(names_at(source.names, np.array([position]))[0])
-        own, part = terms.take(terms.feature == at), _part_of(source, position)
+        own, column = terms.take(terms.feature == at), source.part_of(position)
         grouped.append(plain_term(name, len(names), len(own.low)))
         if np.isnan(own.low[0]):
             names.append(name)
             continue
-        for low, high in zip(_labels(part, own.low), _labels(part, own.high), strict=True):
+        for low, high in zip(_labels(own.low, *column), _labels(own.high, *column), strict=True):
             names.append(f"{name}[T.{low}]" if low == high else f"{name}[T.{low} to {high}]")
     recipe = MatrixRecipe(len(names), tuple(names), {}, True)  # `predict` then matches by name
     return Layout(len(names), tuple(names), tuple(grouped), recipe)
 
 
-def _labels(part: Part, values: np.ndarray) -> list[object]:
-    labels = label_values(part, values).tolist()
+def _labels(values: np.ndarray, part: Part, at: int) -> list[object]:
+    labels = part.label_values(values, at).tolist()
     return [int(one) if isinstance(one, float) and one.is_integer() else one for one in labels]

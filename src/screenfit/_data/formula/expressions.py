@@ -17,7 +17,8 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
-from ..containers import Vector, read_vector
+from ..source import Vector
+from ..variables import read_vector
 from .parse import STRING
 
 # These make a value of a missing one, as comparisons do. The others say what to do with it.

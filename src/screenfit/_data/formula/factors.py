@@ -13,13 +13,13 @@ import pandas as pd
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts
 
 from ..._backend import CPU
-from ..cells import array_parts
 from ..checks import some
-from ..containers import Vector, read_vector
 from ..datatable import DataTable
 from ..design import Dummies, as_numbers, code_levels
-from ..source import MISSING_CODE, Part
-from ..stacks import ALL, Matrix
+from ..source import MISSING_CODE, Part, Vector
+from ..stacks import Matrix
+from ..stores import ALL
+from ..variables import read_vector
 from .expressions import Categorical, Evaluation, functions
 from .parse import FormulaRecipe, quote_dotted
 
@@ -153,9 +153,10 @@ class Evaluator:
         return name in self.recipe.columns
 
     def _vector(self, name: str, needs_numbers: bool = False) -> Vector:
-        vector = self.table.term(name, needs_numbers or self.recipe.columns[name])
-        self.recipe.columns[name] = vector.part.labels is None
-        return vector
+        known = self.recipe.columns[name]
+        column = self.table.term(name, {} if needs_numbers and known is None else known)
+        self.recipe.columns[name] = column.notations if known is None else known
+        return Vector(column.parts[0], column.index)
 
     def _evaluate(self, code: str) -> tuple[Any, np.ndarray]:
         self._inputs = {}
@@ -217,7 +218,7 @@ class Evaluator:
             column = np.full(self.table.rows, value) if np.ndim(value) == 0 else value
             return self._read(code, self._own(column, code))
         self.table.check_index(value, code)
-        (part,) = array_parts(np.asarray(value, np.float64), None, lambda _: code)
+        part = Part(np.asarray(value, np.float64))
         fields = range(part.width) if fields is None else fields
         factor = self._numbers(code, part, tuple(f"{code}[{one}]" for one in fields))
         return replace(factor, spans_intercept=bool(metadata and metadata.spans_intercept))

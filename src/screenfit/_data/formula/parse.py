@@ -40,7 +40,7 @@ class FormulaRecipe:
     state: dict[str, Any] = field(default_factory=dict)  # knots, means and the like
     levels: dict[str, tuple[Any, ...] | None] = field(default_factory=dict)  # None for numbers
     cells: dict[tuple[str, ...], Any] = field(default_factory=dict)  # combinations that occurred
-    columns: dict[str, bool | None] = field(default_factory=dict)  # whether each held numbers
+    columns: dict[str, Any] = field(default_factory=dict)  # with their notations, once read
     constants: dict[str, Any] = field(default_factory=dict)  # the caller's, as they were then
     others: set[str] = field(default_factory=set)  # the caller's functions and arrays
     replaced: dict[tuple[str, bool], bool] = field(default_factory=dict)  # see `Evaluator.look_up`

@@ -13,7 +13,6 @@ from ..._data import (
     Dummies,
     Source,
     Vector,
-    excerpt,
     matrix_design,
     parse_terms,
 )
@@ -66,8 +65,8 @@ def read_covariates(
     if given is not None:
         given = parse_terms(given, "covariates")
         for part in (part for part in given.parts if part.labels is not None):
-            for at, column in enumerate(part.positions().tolist()):
-                factors[column] = Vector(replace(part, data=part.data[:, at : at + 1])).groups()
+            for column in part.positions().tolist():
+                factors[column] = given.column(column).groups()
 
     effect, complete = None, np.ones(rows, bool)
     if factors:
@@ -77,7 +76,7 @@ def read_covariates(
             effect = FixedEffect(device.put(np.maximum(codes, 0).astype(np.int64)), len(labels))
             complete, _ = codes != MISSING_CODE, factors.pop(widest)
             if widest is not None and given is not None:
-                given = excerpt(given, np.delete(np.arange(given.shape[1]), widest))
+                given = given.take(np.delete(np.arange(given.shape[1]), widest))
 
     matrices, names = [], tuple[str, ...]()
     if given is not None and given.shape[1]:

@@ -15,7 +15,6 @@ from ..._data import (
     check_fraction,
     check_room,
     check_rows,
-    excerpt,
     read_outcomes,
     read_predictors,
     read_response,
@@ -122,7 +121,7 @@ def screen_pairs(
     with scheduler.device.activate():
         if features is not None:
             with source.home.activate():
-                source = excerpt(source, columns)
+                source = source.take(columns)
             reading = replace(reading, as_levels=reading.as_levels[columns])
             tabulator = Tabulator(ScreenJob(source, reading, scheduler), classes)
         levels = count_levels(tabulator)
