@@ -483,7 +483,7 @@ def test_hits_are_the_best_of_the_scan(backend, limit_work_space, wanted):
     table = table[: wanted.get("top")].reset_index(drop=True)
     limit_work_space(8_000)
     hits = sf.scan_hits(backend(X), backend(Y), covariates=backend(Z), **wanted)
-    pd.testing.assert_frame_equal(hits.to_frame(), table.iloc[:, :-2], rtol=1e-9)
+    pd.testing.assert_frame_equal(hits.to_frame(), table.iloc[:, :-1], rtol=1e-9)
     np.testing.assert_allclose(backend.host(hits.adjusted("bonferroni")), table.bonferroni)
     assert (backend.host(hits.adjusted("bh")) >= table.bh * (1 - 1e-9)).all()
     assert f"{len(table)} hits from 39 tests" in repr(hits)

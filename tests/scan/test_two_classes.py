@@ -75,6 +75,16 @@ def test_a_feature_that_separates_gets_firths_estimate(backend):
     assert (backend.host(result.pvalue) > 0).all() and backend.host(result.pvalue).max() < 1e-6
 
 
+def test_a_rare_hit_that_separates_needs_no_refit_for_firths_estimate(monkeypatch):
+    _, y, Z = study(40_000)
+    x = np.isin(np.arange(40_000), np.flatnonzero(y * (Z[:, 0] < 0))[:4])
+    monkeypatch.delattr("screenfit._scan.logistic.fit_logistic")
+    result = sf.scan(x, y, covariates=Z)
+    expected = firth(sm.add_constant(np.c_[Z, x]), y)[-1]
+    assert result.pvalue[0] < 1e-3 and abs(result.coef[0] - expected) < 2e-3 * result.stderr[0]
+    assert_allclose(result.odds_ratio, np.exp(result.coef))
+
+
 @pytest.mark.parametrize("batches", [4, 50])
 def test_a_batch_without_cases_says_nothing(backend, batches):
     X, y, _ = study()

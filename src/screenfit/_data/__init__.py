@@ -48,7 +48,7 @@ from .groups import (
 from .layouts import block_of
 from .layouts.block import Block, Codes, Products, Sortable, SortedRows, Weighting, tiles
 from .layouts.dense import DenseCodes, count_values
-from .layouts.products import VOTED_ROWS, centred_tiles
+from .layouts.products import VOTED_ROWS
 from .layouts.sparse import SparseCodes
 from .levels import (
     FEW_LEVELS,

@@ -8,6 +8,7 @@ from .logistic import LogitFit, fit_logistic, fit_logit, probabilities
 from .minor_count import minor_count
 from .null import (
     Covariates,
+    Noise,
     NullModel,
     check_finite,
     fit_classes,

@@ -1,7 +1,6 @@
 """One regression for each column of X."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +23,9 @@ from .._data import (
 )
 from .._linear import COVARIANCES, check_finite, null_device, read_covariates
 from .._report import plural
-from .hits import HitList
 from .pvalues import TestOptions, Tests
 from .result import ScanHits, ScanResult, ScanSetting, inflation_factor
-from .run import ScanFindings, ScanJob, all_tests
+from .run import ScanFindings, ScanJob, all_tests, best_tests
 
 
 def scan(
@@ -89,18 +87,17 @@ def scan(
     >>> round(float(result.coef[7]), 1)  # the log odds ratio
     0.5
     """
-    inputs = _read(X, y, covariates, cov, missing_value, names, device, n_jobs, progress)
-    home, width, count = inputs.job.features.home, inputs.job.features.shape[1], inputs.y.shape[1]
+    job, responses = _read(X, y, covariates, cov, missing_value, names, device, n_jobs, progress)
+    home, width, count = job.features.home, job.features.shape[1], responses.shape[1]
     check_room(
         f"The results for {width:,} features and {plural(count, 'response')}",
         8 * len(Tests._fields) * width * count,
         home,
         "Use scan_hits(X, y, top=...) or scan_hits(X, y, max_pvalue=...) to keep only the hits.",
     )
-    tests, findings = all_tests(inputs.job, home)
-    if inputs.y.is_vector:
-        tests = Tests(*(one[:, 0] for one in tests))
-    return ScanResult(**tests._asdict(), **inputs.describe(findings))
+    tests, findings = all_tests(job, home)
+    arrays = (one[:, 0] if responses.is_vector else one for one in tests)
+    return ScanResult(*arrays, **_describe(job, responses, findings))
 
 
 def scan_hits(
@@ -152,48 +149,37 @@ def scan_hits(
         )
     most = None if top is None else check_count("top", top, 1)
     limit = 1.0 if max_pvalue is None else check_fraction("max_pvalue", max_pvalue, 5e-8)
-    inputs = _read(X, y, covariates, cov, missing_value, names, device, n_jobs, progress)
-    features = inputs.job.features
-    hits = HitList(most, math.log(limit), (features.shape[1], inputs.y.shape[1]), features.home)
-    described = inputs.describe(inputs.job.run(hits.sift, hits.add, hits.log_limit))
-    inflation = inflation_factor(np.concatenate(hits.sample))
-    return ScanHits(**hits.finish(), n_tests=hits.n_tests, inflation=inflation, **described)
+    job, responses = _read(X, y, covariates, cov, missing_value, names, device, n_jobs, progress)
+    hits, n_tests, sample, findings = best_tests(job, most, limit)
+    with job.features.home.activate():
+        feature, response, *arrays = map(job.features.home.put, hits)
+    found = _describe(job, responses, findings) | {"feature": feature, "response": response}
+    found |= {"n_tests": n_tests, "inflation": inflation_factor(sample)}
+    return ScanHits(*arrays, **found)
 
 
-class _Inputs(NamedTuple):
-    job: ScanJob
-    y: Outcomes
-
-    def describe(self, findings: ScanFindings) -> dict[str, Any]:
-        """Warn of what the scan found amiss, and give the fields that both results have."""
-        job, y = self
-        if findings.aliased.any():
-            aliased = [job.covariates.names[at] for at in np.flatnonzero(findings.aliased)]
-            warn(
-                "Left out of the covariates, being constant or a combination of earlier ones on "
-                f"the rows in use: {some(aliased)}. The results equal those without."
-            )
-        if findings.unfit:
-            unfit = [y.source.name_of(at) for at in sorted(findings.unfit)]
-            warn(
-                "These columns of y are constant, missing or determined by the covariates, so "
-                f"their results are NaN: {some(unfit)}."
-            )
-        findings.warn_of_outliers(y.source)
-        covariance, labels = job.options.covariance, None
-        if y.shape[1] == 1 and job.two_classes[0]:
-            labels = (
-                y.groups()[1] if covariance is None or y.vector().part.labels is not None else None
-            )
-        features, terms = job.features, job.covariates.terms
-        return {
-            "responses": None if y.is_vector else y.source.names,
-            "cov": "classical" if covariance is None else covariance.name,
-            "device": job.scheduler.device.name,
-            "_setting": ScanSetting(
-                features.shape, features.names, features.loci, terms, labels, findings
-            ),
-        }
+def _describe(job: ScanJob, y: Outcomes, findings: ScanFindings) -> dict[str, Any]:
+    """Warn of what the scan found amiss, and give the fields that both results have."""
+    if aliased := [job.covariates.names[at] for at in np.flatnonzero(findings.aliased)]:
+        warn(
+            "Left out of the covariates, being constant or a combination of earlier ones on the "
+            f"rows in use: {some(aliased)}. The results equal those without."
+        )
+    if unfit := [y.source.name_of(at) for at in sorted(findings.unfit)]:
+        warn(
+            "These columns of y are constant, missing or determined by the covariates, so their "
+            f"results are NaN: {some(unfit)}."
+        )
+    findings.warn_of_outliers(y.source)
+    X, covariance, labels = job.features, job.options.covariance, None
+    if y.shape[1] == 1 and job.two_classes[0]:
+        labels = y.groups()[1] if covariance is None or y.vector().part.labels is not None else None
+    return {
+        "responses": None if y.is_vector else y.source.names,
+        "cov": "classical" if covariance is None else covariance.name,
+        "device": job.scheduler.device.name,
+        "_setting": ScanSetting(X.shape, X.names, X.loci, job.covariates.terms, labels, findings),
+    }
 
 
 def _read(
@@ -206,7 +192,7 @@ def _read(
     device: str | None,
     n_jobs: int | None,
     progress: bool,
-) -> _Inputs:
+) -> tuple[ScanJob, Outcomes]:
     check_choice("cov", cov, [None, "classical", "HC0", "HC1", "HC2", "HC3", "guarded"])
     features = in_days(read_predictors(X, missing_value, names, numeric=True))
     responses = read_outcomes(y, numeric=True)
@@ -224,4 +210,4 @@ def _read(
         design = read_covariates(given, features.shape[0], fitting)
     options = TestOptions(None if cov is None else COVARIANCES[cov])
     job = ScanJob(features, responses.values, responses.n_classes == 2, design, scheduler, options)
-    return _Inputs(job, responses)
+    return job, responses

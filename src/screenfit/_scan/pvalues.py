@@ -1,21 +1,29 @@
 """All the tests of one block of features against one null model."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, put_cells, sort_rows, t_tail, to_host
+from .._backend import Array, pick, put_cells, sort_rows, t_tail, to_host
 from .._blocks import Scheduler
 from .._data import Block, Products, tiles
-from .._linear import COVARIANCES, Covariance, NullModel, fit_numbers, minor_count
-from .classes import logistic_tests
-from .numbers import allow_for_noise
-from .residuals import FeatureRows
-from .slopes import fit_slopes
+from .._linear import CLASSICAL, COVARIANCES, Covariance, Noise, NullModel, fit_numbers, minor_count
+from .._stats import (
+    COEFFICIENT_BINS,
+    Bins,
+    ResampledSums,
+    bin_rows,
+    normal_log_tail,
+    two_sided_log_tail,
+)
+from .logistic import log_odds_ratios, score_tests
+from .slopes import FeatureFits, fit_slopes
 
 LEAST_SCORE_ROWS = 20  # on fewer, the score test of two classes has almost no power
 FEW_VALUES = 3
+LOG_SMALL = math.log(0.05)  # a larger p-value of least squares needs no allowance for the noise
 
 
 class Tests(NamedTuple):
@@ -45,36 +53,95 @@ def test_block(
     block: Block, model: NullModel, sums: Products, options: TestOptions, log_limit: float = 0.0
 ) -> Tests:
     """Tests whose log p-value is above `log_limit` are of no interest, and may be left rough."""
-    xp, covariance = block.device.xp, options.covariance or COVARIANCES["classical"]
-    slopes = fit_slopes(block, model, sums, covariance)
-    rows, testable = FeatureRows(block, model, sums, slopes), slopes.df > 0
+    xp, covariance = block.device.xp, options.covariance or CLASSICAL
+    fits = fit_slopes(block, model, sums, covariance)
+    slopes = fits.slopes
+    coef, stderr, testable = slopes.coef, slopes.stderr, slopes.df > 0
     if (least := max(options.min_count, covariance.least_minor_count)) > 1:
-        testable &= ~_is_rare(block, model, sums, least)
+        testable &= ~_is_rare(fits, least)
     if model.classes is None:
-        coef, stderr = slopes.coef, slopes.stderr
         tvalue = coef / stderr
         pvalue, log_pvalue = t_tail(tvalue, xp.where(testable, slopes.df, xp.nan)[:, None])
         if model.noise is not None:
-            log_pvalue = allow_for_noise(rows, log_pvalue, log_limit)
+            log_pvalue = _allow_for_noise(fits, model.noise, log_pvalue, log_limit)
             pvalue = xp.exp(log_pvalue)
     else:
-        limit = 0.0 if model.count < LEAST_SCORE_ROWS else log_limit
-        coef, stderr, log_pvalue = logistic_tests(rows, options.least_z, options.estimates, limit)
+        log_pvalue, stderr = score_tests(fits, options.least_z), 1 / slopes.length[:, None]
+        if options.estimates:
+            limit = 0.0 if model.count < LEAST_SCORE_ROWS else log_limit
+            coef, stderr = (one[:, None] for one in log_odds_ratios(fits, log_pvalue, limit))
         if model.count < LEAST_SCORE_ROWS:
             log_pvalue = _on_few_rows(block, model, log_pvalue)
-        coef, stderr = coef[:, None], stderr[:, None]
         tvalue, log_pvalue = coef / stderr, xp.where(testable, log_pvalue, xp.nan)[:, None]
         pvalue = xp.exp(log_pvalue)
-    counts = (
-        xp.astype(one, xp.int64)[:, None] for one in (xp.maximum(slopes.df, 0.0), slopes.n_obs)
-    )
-    return Tests(coef, stderr, tvalue, pvalue, log_pvalue, slopes.correlation, *counts)
+    counts = xp.maximum(slopes.df, 0.0), model.count - sums.missing
+    df, n_obs = (xp.astype(one, xp.int64)[:, None] for one in counts)
+    return Tests(coef, stderr, tvalue, pvalue, log_pvalue, slopes.correlation, df, n_obs)
+
+
+def _allow_for_noise(fits: FeatureFits, noise: Noise, log_pvalue: Array, log_limit: float) -> Array:
+    """The classical log p-values, for responses whose noise is not normal or not constant.
+
+    The score of a feature is the sum over rows of x_i times noise_i. Where the classical p-value is
+    small, the saddlepoint tail of that sum replaces it if it is larger.
+    """
+    model, slopes, device = fits.model, fits.slopes, fits.block.device
+    small = (log_pvalue <= min(LOG_SMALL, log_limit)) & device.put(noise.table_of >= 0)
+    xp, (feature, response) = device.xp, map(to_host, device.xp.nonzero(small))
+    if not len(feature):
+        return log_pvalue
+
+    # Responses of constant spread share a feature's binned coefficients.
+    keys = feature * noise.scales.shape[0] + noise.scale_of[response]
+    keys, key_of = np.unique(keys, return_inverse=True)
+    bins, spread, place = _binned(fits, noise.scales, *np.divmod(keys, noise.scales.shape[0]))
+    sigma = pick(model.lengths, response) / math.sqrt(model.df) * pick(spread, place[key_of])
+    z = xp.abs(pick(slopes.coef, feature, response)) * pick(slopes.length, feature) / sigma
+    varies, found = device.put(noise.scale_of[response] > 0), []
+    normal = xp.where(varies, normal_log_tail(z), -xp.inf)
+    # A score is divided by the residuals' own spread, which counts as for normal noise at most.
+    thinning = xp.minimum(pick(noise.tables.kurtosis, noise.table_of[response]) + 2, 2.0)
+    thinning = xp.where(varies, 0.0, thinning / (8 * model.df))
+    for some in tiles(len(feature), bins.counts.shape[1], device, 16):
+        chosen = place[key_of[some]], noise.table_of[response[some]]
+        sums = ResampledSums(bins, noise.tables, *map(device.put, chosen))
+        found.append(two_sided_log_tail(sums, z[some], normal[some], thinning[some]))
+    larger = xp.maximum(xp.concat(found), pick(log_pvalue, feature, response))
+    return put_cells(log_pvalue, (feature, response), larger)
+
+
+def _binned(
+    fits: FeatureFits, scales: Array, features: np.ndarray, scale_of: np.ndarray
+) -> tuple[Bins, Array, np.ndarray]:
+    """The coefficients of the scores of features (in rising order), each under one of the scales.
+
+    Also each score's standard deviation relative to a constant spread, and its row in the two.
+    """
+    device, found, order = fits.block.device, [], []
+    xp = device.xp
+    for listed in fits.listed(np.unique(features)):
+        order.append(own := np.flatnonzero(np.isin(features, listed.features)))
+        within = np.searchsorted(listed.features, features[own])
+        for some in tiles(len(own), listed.unit.shape[1], device, 4):
+            terms, at = listed.unit, scale_of[own[some]]
+            spread = device.full(len(at), 1.0, xp.float64)
+            if scale_of[own].any() or len(at) < len(own):
+                terms = pick(terms, within[some])
+                squares = xp.vecdot(terms, terms)
+                if listed.rows is None:
+                    terms *= pick(scales, at)
+                else:
+                    terms *= pick(scales, at[:, None], to_host(listed.rows)[within[some]])
+                spread = xp.sqrt(xp.vecdot(terms, terms) / squares)
+            counts, means = bin_rows(terms, COEFFICIENT_BINS)
+            found.append((counts, means / spread[:, None], spread))
+    counts, means, spread = map(xp.concat, zip(*found, strict=True))
+    return Bins(counts, means), spread, np.argsort(np.concatenate(order))
 
 
 def _on_few_rows(block: Block, model: NullModel, log_pvalue: Array) -> Array:
     """The guarded linear test, in place of the score test, for features of many values."""
-    assert model.classes is not None
-    xp, y = block.device.xp, model.classes.y[:, None]
+    xp, y = block.device.xp, model.bernoulli.y[:, None]
     (linear,) = fit_numbers(y, model.covariates, model.used, Scheduler(block.device, 1), True)
     options = TestOptions(COVARIANCES["guarded"])
     guarded = test_block(block, linear, block.products([linear.weighting])[0], options).log_pvalue
@@ -85,8 +152,9 @@ def _on_few_rows(block: Block, model: NullModel, log_pvalue: Array) -> Array:
     return xp.where(xp.concat(many) & ~xp.isnan(guarded[:, 0]), guarded[:, 0], log_pvalue)
 
 
-def _is_rare(block: Block, model: NullModel, sums: Products, least: int) -> Array:
+def _is_rare(fits: FeatureFits, least: int) -> Array:
     """Which features have a minor count under `least`."""
+    block, model, sums, _ = fits
     xp, rare = block.device.xp, sums.moved < least
     # With `least` rows at the origin and as many off it, no value can hold nearly all of them.
     unsure = np.flatnonzero(to_host(~rare & (model.count - sums.missing - sums.moved < least)))

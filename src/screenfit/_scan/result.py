@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, device_of, special, stable_argsort, t_quantile, to_host
+from .._backend import Array, device_of, pick, special, t_quantile, to_host
 from .._data import Loci, check_choice, check_fraction
 from .._report import (
     SHOWN_ROWS,
@@ -21,12 +21,11 @@ from .._report import (
     plural,
 )
 from .._stats import CORRECTIONS, adjust
+from .pvalues import Tests
 from .run import SCORE, ScanFindings
 
 if TYPE_CHECKING:
     import pandas as pd
-
-COLUMNS = ("coef", "stderr", "tvalue", "pvalue", "log_pvalue", "correlation", "df_resid", "n_obs")
 
 
 class ScanSetting(NamedTuple):
@@ -79,9 +78,6 @@ class _Tests(Result):
         """A host mask that broadcasts against `coef`."""
         return self._setting.findings.tail == SCORE
 
-    def _names_at(self, features: np.ndarray) -> np.ndarray:
-        return names_at(self._setting.names, features)
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "names"}
 
@@ -96,52 +92,54 @@ class _Tests(Result):
             reach = xp.where(xp.isnan(self.pvalue), xp.nan, reach)
             return xp.stack([self.coef - reach, self.coef + reach], axis=-1)
 
+    @property
+    def odds_ratio(self) -> Array:
+        """exp(coef) where the model is logistic, and NaN where it is linear."""
+        with (device := device_of(self.coef)).activate():
+            xp = device.xp
+            return xp.where(device.put(self._is_logistic()), xp.exp(self.coef), xp.nan)
+
     def _frame(self, feature: np.ndarray, response: np.ndarray | None) -> "pd.DataFrame":
         import pandas as pd
 
         columns = self._labels(feature, response) | self._setting.loci.take(feature).columns()
-        columns |= {name: to_host(getattr(self, name)).ravel() for name in COLUMNS}
+        columns |= {name: to_host(getattr(self, name)) for name in Tests._fields}
         if (self._setting.findings.tail == SCORE).any():
-            ends = to_host(self.conf_int())
-            logs = {"": to_host(self.coef), "_lower": ends[..., 0], "_upper": ends[..., 1]}
-            with np.errstate(over="ignore"):
-                for end, values in logs.items():
-                    ratios = np.where(self._is_logistic(), np.exp(values), np.nan)
-                    columns[f"odds_ratio{end}"] = ratios.ravel()
-        return pd.DataFrame(columns)
-
-    def _names_repeat(self) -> bool:
-        names = self._setting.names
-        return names is not None and len(set(map(str, names))) < len(names)
+            ends = np.where(self._is_logistic()[:, None], to_host(self.conf_int()), np.nan)
+            columns["odds_ratio"], ends = to_host(self.odds_ratio), np.exp(np.minimum(ends, 709))
+            columns |= {"odds_ratio_lower": ends[..., 0], "odds_ratio_upper": ends[..., 1]}
+        return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
 
     def _labels(self, feature: np.ndarray, response: np.ndarray | None) -> dict[str, np.ndarray]:
-        most = len(feature) >= self._setting.shape[1]
-        labels = {"feature": self.names[feature] if most else self._names_at(feature)}
-        if self._names_repeat():
+        names, most = self._setting.names, len(feature) >= self._setting.shape[1]
+        labels = {"feature": self.names[feature] if most else names_at(names, feature)}
+        if names is not None and len(set(map(str, names))) < len(names):
             labels["position"] = feature
         if response is not None:
             labels["response"] = response if self.responses is None else self.responses[response]
         return labels
 
     def _show(
-        self, labels: dict[str, np.ndarray], at: np.ndarray, footer: list[str], inflation: float
+        self,
+        labels: dict[str, Any],
+        at: np.ndarray,
+        tests: int,
+        footer: list[str],
+        inflation: float,
     ) -> Table:
-        """The tests at the flat positions `at`."""
+        """The results at the flat positions `at`, out of so many `tests`."""
         (rows, width), _, _, covariates, classes, findings = self._setting
-        device, used = device_of(self.coef), findings.rows
-        with device.activate():
-            shown = {
-                name: to_host(device.xp.take(_flat(getattr(self, name)), device.put(at)))
-                for name in ("coef", "stderr", "tvalue", "log_pvalue", "n_obs")
-            }
-        columns: dict[str, Any] = {**labels, **shown}
-        columns["pvalue"] = format_pvalues(columns.pop("log_pvalue"))
-        columns["n_obs"] = columns.pop("n_obs")
-        if (findings.tail == SCORE).all():
-            del columns["tvalue"]
-            with np.errstate(over="ignore"):
-                columns["odds_ratio"] = np.exp(columns["coef"])
-            columns |= {name: columns.pop(name) for name in ("pvalue", "n_obs")}
+        used, ratio = findings.rows, "odds_ratio" if (findings.tail == SCORE).all() else "tvalue"
+        with device_of(self.coef).activate():
+            where = np.unravel_index(at, self.coef.shape)
+            *shown, logs, n_obs = (
+                to_host(pick(getattr(self, name), *where))
+                for name in ("coef", "stderr", ratio, "log_pvalue", "n_obs")
+            )
+        columns = labels | dict(zip(("coef", "stderr", ratio), shown, strict=True))
+        columns["pvalue"] = format_pvalues(logs)
+        columns["bonferroni"] = format_pvalues(np.minimum(logs + math.log(max(tests, 1)), 0))
+        columns["n_obs"] = n_obs
         header = [
             f"{plural(rows, 'row')}, {plural(covariates, 'covariate term')}, on {self.device}"
         ]
@@ -151,13 +149,11 @@ class _Tests(Result):
         elif len(used) == 1:
             header.append("y was read as numbers")
         header += findings.describe(self.cov)
-        if not math.isnan(inflation):
-            footer.append(
-                f"The inflation factor λ is {inflation:.2f}, and would be near 1 for noise."
-            )
         if lost := rows - int(used.min()):
             most = "" if used.min() == used.max() else "up to "
             header.append(f"{most}{plural(lost, 'row')} left out for a missing y or covariate")
+        if not math.isnan(inflation):
+            footer += [f"The inflation factor λ is {inflation:.2f}, and would be near 1 for noise."]
         against = "" if len(used) == 1 else f" against {plural(len(used), 'response')}"
         return Table(f"Scan of {plural(width, 'feature')}{against}", header, columns, footer)
 
@@ -222,26 +218,20 @@ class ScanResult(_Tests):
         return (at, None) if self.coef.ndim == 1 else np.divmod(at, self.coef.shape[1])
 
     def _table(self) -> Table:
-        device = device_of(self.coef)
-        xp = device.xp
-        with device.activate():
-            keys = _flat(self.log_pvalue)
-            total, untested = keys.shape[0], int(xp.count_nonzero(xp.isnan(keys)))
-            keys = xp.where(xp.isnan(keys), xp.inf, keys)
-            # The best of an even sample bound the best of all, and spare a sort of them all.
-            sample = xp.sort(keys[:: max(1, total // 10_000)])
-            near = xp.nonzero(keys <= sample[min(SHOWN_ROWS, total) - 1])[0]
-            best = to_host(xp.take(near, stable_argsort(xp.take(keys, near))))[:SHOWN_ROWS]
-            hits = int(xp.count_nonzero(keys <= math.log(0.05 / max(total - untested, 1))))
-        footer = [f"{hits:,} of {plural(total - untested, 'test')} pass Bonferroni at 0.05."]
-        if total > SHOWN_ROWS:
+        keys = np.nan_to_num(to_host(self.log_pvalue).ravel(), nan=np.inf)
+        tests, last = int(np.count_nonzero(keys <= 0)), min(SHOWN_ROWS, len(keys)) - 1
+        near = np.flatnonzero(keys <= np.partition(keys, last)[last])  # which spares a sort of all
+        best = near[np.argsort(keys[near], stable=True)[:SHOWN_ROWS]]
+        hits = np.count_nonzero(keys <= math.log(0.05 / max(tests, 1)))
+        footer = [f"{hits:,} of {plural(tests, 'test')} pass Bonferroni at 0.05."]
+        if len(keys) > SHOWN_ROWS:
             footer[0] += f" These are the best {SHOWN_ROWS}; to_frame() has all."
-        if untested:
+        if untested := len(keys) - tests:
             rare = ", too rare" if self.cov == "guarded" else ""
             footer.append(
                 f"{untested:,} could not be tested: constant{rare} or determined by the covariates."
             )
-        return self._show(self._labels(*self._pairs_at(best)), best, footer, self.inflation)
+        return self._show(self._labels(*self._pairs_at(best)), best, tests, footer, self.inflation)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -277,8 +267,9 @@ class ScanHits(_Tests):
         return adjust(self.pvalue, method, tests=self.n_tests)
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each hit. A logistic model adds odds ratios and 95% intervals."""
-        return self._frame(to_host(self.feature), to_host(self.response))
+        """A row for each hit, as in `ScanResult`, and its p-value with Bonferroni's adjustment."""
+        frame = self._frame(to_host(self.feature), to_host(self.response))
+        return frame.assign(bonferroni=to_host(self.adjusted("bonferroni")))
 
     def _is_logistic(self) -> np.ndarray:
         return super()._is_logistic()[to_host(self.response)]
@@ -290,8 +281,4 @@ class ScanHits(_Tests):
         if len(self) > count:
             footer += f" These are the best {count}; to_frame() has all."
         labels = self._labels(to_host(self.feature[:count]), response)
-        return self._show(labels, np.arange(count), [footer], self.inflation)
-
-
-def _flat(array: Array) -> Array:
-    return device_of(array).xp.reshape(array, (-1,))
+        return self._show(labels, np.arange(count), self.n_tests, [footer], self.inflation)

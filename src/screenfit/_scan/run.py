@@ -1,13 +1,14 @@
 """Runs a scan over all blocks of features and all groups of responses."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Device, to_host
-from .._blocks import Concat, Cost, Outcome, Scheduler, map_blocks
+from .._backend import Array, Device, memory_bytes, namespace, pick, to_host, true_cells
+from .._blocks import Concat, Cost, Outcome, Scheduler, TopK, map_blocks
 from .._data import Block, Source, warn
 from .._linear import Covariates, NullModel, infinite_cell, null_models, too_few_rows
 from .._report import format_label, plural
@@ -16,15 +17,15 @@ from .slopes import InfiniteCell
 
 FIT_BYTES = 64  # of one fit's results, and again of the arrays that it passes through
 ENTRY_BYTES = 24
-MANY_RESPONSES = 128
+SAMPLED_TESTS = 50_000  # from which `best_tests` lets the inflation factor be estimated
 
 # The tail that each response's p-values come from.
 T_TAIL, SADDLEPOINT, UNEQUAL_SPREAD, SCORE = range(4)
 TAILS = (
     "least squares with {cov} errors, and the t tail",
-    "least squares, and a saddlepoint tail since the noise is not normal",
-    "least squares, and a saddlepoint tail since the spread follows the covariates",
-    "logistic regression, and the score test with a saddlepoint tail",
+    "least squares, with p-values from the residuals themselves since the noise is not normal",
+    "least squares, with p-values from the residuals since the spread follows the covariates",
+    "logistic regression, with a score test that allows for rare features and rare cases",
 )
 
 
@@ -54,16 +55,15 @@ class ScanFindings:
         self.outliers |= model.outliers
 
     def warn_of_outliers(self, y: Source) -> None:
-        if self.outliers:
-            response, row = min(self.outliers.items())
-            more = f" {len(self.outliers) - 1:,} more responses have one." * (
-                len(self.outliers) > 1
-            )
-            warn(
-                f"{y.describe(response, 'y')} has a gross outlier in row {row}, which takes most "
-                f"of the power to find any feature.{more} If it is an error, correct it or make it "
-                "NaN. Otherwise transform y, as by a log or by ranks."
-            )
+        if not self.outliers:
+            return
+        (response, row), others = min(self.outliers.items()), len(self.outliers) - 1
+        more = f" {others:,} more responses have one." * (others > 0)
+        warn(
+            f"{y.describe(response, 'y')} has a gross outlier in row {row}, which takes most of "
+            f"the power to find any feature.{more} If it is an error, correct it or make it NaN. "
+            "Otherwise transform y, as by a log or by ranks."
+        )
 
     def describe(self, cov: str = "classical") -> list[str]:
         """Lines that say which model and tail were used."""
@@ -76,10 +76,8 @@ class ScanFindings:
         if self.curves:
             where = " for some responses" * (len(self.tail) > 1)
             listed = ", ".join(map(format_label, [*self.curves][:5]))
-            lines.append(
-                f"y is curved{where}, so the model has a spline of {listed}"
-                + " and more" * (len(self.curves) > 5)
-            )
+            more = " and more" * (len(self.curves) > 5)
+            lines.append(f"y is curved{where}, so the model has a spline of {listed}{more}")
         return lines
 
 
@@ -145,11 +143,6 @@ def test_models(
     """One pass over X for some null models. The callables are those of `ScanJob.run`."""
     if not (models := [model.on(scheduler.device) for model in models if model.count]):
         return
-    few = [model for model in models if len(model.responses) < MANY_RESPONSES]
-    if 1 < len(few) < len(models):  # many responses make blocks narrow, which small models pay for
-        for some in (few, [model for model in models if len(model.responses) >= MANY_RESPONSES]):
-            test_models(features, some, options, scheduler, finish, collect, log_limit)
-        return
     names = Source((), features.shape, features.home, features.names)
     counts, weightings = [len(one.responses) for one in models], [one.weighting for one in models]
     feature_bytes = FIT_BYTES * (sum(counts) + max(counts) + 2)
@@ -181,3 +174,49 @@ def all_tests(job: ScanJob, home: Device) -> tuple[Tests, ScanFindings]:
         blank = [np.full((1, 1), np.nan)] * 6 + [np.zeros((1, 1), np.int64)] * 2
         whole.add((np.arange(whole.shape[0]), empty), blank)
     return Tests(*whole.arrays), findings
+
+
+def best_tests(
+    job: ScanJob, top: int | None, limit: float
+) -> tuple[list[np.ndarray], int, np.ndarray, ScanFindings]:
+    """The `top` smallest p-values up to `limit`, in memory that does not grow with all the tests.
+
+    The result has the hits' features, responses and fields of `Tests`, all on the host. It also
+    has the number of tests, and an evenly spaced sample of their log p-values.
+    """
+    best, count, tested, sample = TopK(top), job.y.shape[1], [0], [np.zeros(0)]
+    stride = -(-job.features.shape[1] * count // SAMPLED_TESTS)
+    room = memory_bytes(job.features.home) / (3 * (FIT_BYTES + 16))  # sorting copies them twice
+    floats, counts = np.zeros(0), np.zeros(0, np.int64)
+    best.add(floats, counts, *[floats] * 6, counts, counts)
+
+    def log_limit() -> float:
+        """The limit only ever falls, so a worker whose copy is out of date merely keeps more."""
+        return min(math.log(limit), best.bound)
+
+    def sift(features: np.ndarray, tests: Tests) -> tuple[Any, ...]:
+        log_pvalue = tests.log_pvalue
+        xp, (feature, response) = namespace(log_pvalue), true_cells(log_pvalue <= log_limit())
+        if top is not None and feature.shape[0] > top:
+            own = log_pvalue[feature, response]
+            kept = own <= xp.sort(own, stable=False)[top - 1]
+            feature, response = feature[kept], response[kept]
+        hits = (xp.broadcast_to(field, log_pvalue.shape)[feature, response] for field in tests)
+        sampled = pick(log_pvalue, np.flatnonzero(features % stride == 0))
+        number = int(xp.count_nonzero(~xp.isnan(log_pvalue)))
+        return Tests(*map(to_host, hits)), *map(to_host, (feature, response, sampled)), number
+
+    def collect(features: np.ndarray, responses: np.ndarray, sifted: tuple[Any, ...]) -> None:
+        hits, feature, response, sampled, number = sifted
+        best.add(hits.log_pvalue, features[feature] * count + responses[response], *hits)
+        tested.append(number)
+        sample.append(sampled.ravel())
+        if best.held > room:
+            raise MemoryError(
+                f"scan_hits has found {best.held:,} hits, and more would not fit in memory. "
+                "Lower max_pvalue, or bound their number with top."
+            )
+
+    findings = job.run(sift, collect, log_limit)
+    _, numbers, *fields = best.best()
+    return [*np.divmod(numbers, count), *fields], sum(tested), np.concatenate(sample), findings

@@ -1,9 +1,14 @@
-"""Each feature's least-squares slope beside the null model, on the feature's own rows.
+"""Each feature's least-squares slope beside the null model, and what that model leaves of it.
 
 The slope comes from the sums of one pass over X wherever those keep their digits. Otherwise it is
 worked out row by row. For a logistic model the same slope is one Newton step from the null.
+
+Robust errors, saddlepoint tails and odds ratios read a feature again, for its residual on each row.
+Of a rare feature they list only the rows that differ from its most common value. The others hold
+little of the score's variance, in many small parts, and so count as one normal term (as in SAIGE).
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +16,15 @@ import numpy as np
 from .._backend import (
     EVERY_AXIS,
     Array,
+    Columns,
     Entries,
+    device_of,
+    fusable,
     fused,
+    gather,
+    in_c_order,
     inverse_cholesky,
+    is_large,
     matmul,
     namespace,
     pick,
@@ -22,13 +33,13 @@ from .._backend import (
     sparse,
     to_host,
 )
-from .._data import ALL, Block, Products, tiles
+from .._data import ALL, VOTED_ROWS, Block, Products, tiles
 from .._linear import Covariance, LinearFit, NullModel
-from .robust import Lines, robust_variances
 
 CANCELLATION = 1e-5  # a difference of sums smaller than this share of them is not trusted
 SMALLEST_SQUARES = 1e-200
 LEAST_RSS = 2.0**-106  # of a unit y: rounding hides less, and an exact fit keeps a finite t
+RARE_SHARE = 1 / 8.1  # of the rows that are listed, and of the variance that the others may hold
 
 
 class InfiniteCell(Exception):
@@ -41,15 +52,100 @@ class Slopes(NamedTuple):
     coef: Array  # (features, responses)
     stderr: Array
     correlation: Array
-    length: Array  # of what the covariates leave of the feature
-    n_obs: Array  # float64
+    doubtful: Array  # whether the sums were not enough, so that `x_coef` cannot be used
+    length: Array  # (features,): of what the covariates leave of the feature
     df: Array
     share: Array  # of the model's weight, on the rows where the feature is present
     x_coef: Array  # (features, terms): the feature, less its origin, on the model's basis
-    by_row: np.ndarray  # whether the sums were not enough, so that `x_coef` cannot be used
 
 
-def fit_slopes(block: Block, model: NullModel, sums: Products, covariance: Covariance) -> Slopes:
+class ListedRows(NamedTuple):
+    """Some features on the rows that are listed for each. Arrays are (features, listed)."""
+
+    features: np.ndarray  # positions in the block
+    rows: Array | None  # None if all rows are listed
+    present: Array  # False where a cell is missing, has no weight, or is only padding
+    values: Array  # the feature less its origin
+    unit: Array  # its residual, scaled so that the weighted squares of all rows add up to 1
+
+    def on_rows(self, values: Array) -> Array:
+        """The model's values (rows, ...) as (features, listed, ...), or as one set for all."""
+        if self.rows is None:
+            return values[None, ...]
+        xp = namespace(values)
+        found = xp.take(values, xp.reshape(self.rows, (-1,)), axis=0)
+        return xp.reshape(found, (*self.rows.shape, *values.shape[1:]))
+
+
+class FeatureFits(NamedTuple):
+    """A block's features, each fitted beside one null model."""
+
+    block: Block
+    model: NullModel
+    sums: Products
+    slopes: Slopes
+
+    def listed(self, features: np.ndarray, rare: Array | None = None) -> Iterator[ListedRows]:
+        """The features a few at a time and in no set order, with only a `rare` one's own rows."""
+        block, model, sums, slopes = self
+        if not len(features):
+            return
+        if rare is None:
+            rare = slopes.length**2 > (1 - RARE_SHARE) * sums.squares
+            rare &= (sums.moved < RARE_SHARE * model.count) & (block.shape[0] >= VOTED_ROWS)
+        rare = to_host(rare)[features] & ~self._by_row(features) & (model.covariates.effect is None)
+        yield from self.whole(features[~rare])
+        # Features are padded to one size, so each goes with others of about its own.
+        widths = 4 ** np.ceil(np.log2(np.maximum(to_host(sums.moved)[features], 16)) / 2)
+        for width in np.unique(widths[rare]).tolist():
+            alike, depth = features[rare & (widths == width)], model.weighting.columns.shape[1]
+            for some in tiles(len(alike), int(width * (1 + depth / 8)), block.device, 4):
+                yield self._rare(alike[some])
+
+    def whole(self, features: np.ndarray, depth: int = 1) -> Iterator[ListedRows]:
+        """The features on all rows. The caller makes `depth` arrays of that size."""
+        block, model, sums, slopes = self
+        xp, effect, by_row = block.device.xp, model.covariates.effect, self._by_row(features)
+        depth, counts = max(depth, model.fit.basis.shape[1] * by_row.any()), model.fit.weights > 0
+        for some in tiles(len(features), block.shape[0] * depth, block.device, 4):
+            own = features[some]
+            values = block.floats(own)
+            values -= pick(sums.origin, own)[:, None]
+            present = (values == values) & counts
+            is_complete = bool(xp.all(present))
+            values = values if is_complete else xp.where(present, values, 0.0)
+            unit = -pick(slopes.x_coef, own) @ model.plain_basis.T
+            unit += values
+            if effect is not None:
+                unit -= effect.means(values.T[None, ...], model.fit.weights[None, :])[0, ...].T
+            unit *= 1 / pick(slopes.length, own)[:, None]
+            if len(again := np.flatnonzero(by_row[some])):
+                exact = _fit_own_rows(block, model, own[again])[1]
+                unit = put_cells(unit, (again,), model.unweighted(exact.T).T)
+            unit = unit if is_complete else xp.where(present, unit, 0.0)
+            yield ListedRows(own, None, present, values, unit)
+
+    def _by_row(self, features: np.ndarray) -> np.ndarray:
+        return np.asarray(to_host(pick(self.slopes.doubtful, features)).any(axis=1))
+
+    def _rare(self, features: np.ndarray) -> ListedRows:
+        block, model, sums, slopes = self
+        xp, entries = block.device.xp, block.off_origin(features, pick(sums.origin, features))
+        counts = xp.take(model.fit.weights, entries.rows) > 0
+        cells = Columns.of_entries(Entries(*(one[counts] for one in entries)), len(features))
+        place = block.device.arange(int(xp.max(cells.size)))
+        present = place < cells.size[:, None]
+        at = xp.where(present, cells.start[:, None] + place, 0)
+        values = xp.where(present, gather(cells.values, at), 0.0)
+        listed = ListedRows(features, gather(cells.rows, at), present, values, None)
+        fitted = listed.on_rows(model.plain_basis) @ pick(slopes.x_coef, features)[:, :, None]
+        unit = (values - fitted[:, :, 0]) / pick(slopes.length, features)[:, None]
+        return listed._replace(unit=xp.where(present, unit, 0.0))
+
+
+def fit_slopes(
+    block: Block, model: NullModel, sums: Products, covariance: Covariance
+) -> FeatureFits:
     xp, terms = block.device.xp, model.fit.basis.shape[1]
     if most := int(xp.max(sums.missing)) * (model.covariates.effect is None):
         each = 6 * most + 5 * terms * sums.cross.shape[1] + block.shape[0] // 2
@@ -57,27 +153,26 @@ def fit_slopes(block: Block, model: NullModel, sums: Products, covariance: Covar
             _from_sums(block.narrow(some), model, sums.take(some), covariance, True)
             for some in tiles(block.shape[1], each, block.device, 96)
         ]
-        *fields, doubtful = map(xp.concat, zip(*found, strict=True))
+        slopes = Slopes(*map(xp.concat, zip(*found, strict=True)))
     else:
-        *fields, doubtful = _from_sums(block, model, sums, covariance, False)
-    by_row = to_host(xp.any(doubtful, axis=1))
-    slopes, features = Slopes(*fields, by_row), np.flatnonzero(by_row)  # type: ignore[call-arg]
-    depth = 8 + 5 * (terms + doubtful.shape[1])
-    for some in tiles(len(features), block.shape[0] * depth, block.device, 64):
-        responses = np.flatnonzero(to_host(xp.any(pick(doubtful, features[some]), axis=0)))
-        slopes = _refit(block, model, covariance, slopes, features[some], responses)
-    return slopes
+        slopes = _from_sums(block, model, sums, covariance, False)
+    features = np.flatnonzero(to_host(xp.any(slopes.doubtful, axis=1)))
+    for some in tiles(
+        len(features), block.shape[0] * (8 + 5 * sums.cross.shape[1]), block.device, 64
+    ):
+        slopes = _refit(FeatureFits(block, model, sums, slopes), covariance, features[some])
+    return FeatureFits(block, model, sums, slopes)
 
 
 def _from_sums(
     block: Block, model: NullModel, sums: Products, covariance: Covariance, incomplete: bool
-) -> tuple[Array, ...]:
-    """The fields of `Slopes` up to `x_coef`, and a mask of the fits that lost too many digits."""
+) -> Slopes:
     device, terms, effect = block.device, model.fit.basis.shape[1], model.covariates.effect
     xp, x_coef, xy = device.xp, sums.cross[:, :terms], sums.cross[:, terms:]
     y_coef = whitener = None
     if incomplete:
-        # A feature's missing rows are taken back out of the sums over all rows.
+        # A feature's missing rows are taken back out of the sums over all rows. The basis is not
+        # orthonormal on the rows that remain, but the whitener makes it so.
         lost, lost_squares = _sums_over_missing(block, model)
         gram = device.eye(terms) - lost[..., :terms]
         share = gram[:, 0, 0]
@@ -92,23 +187,18 @@ def _from_sums(
     else:
         xx = sums.squares - (x_coef[:, 0] ** 2 if terms == 1 else xp.vecdot(x_coef, x_coef))
         yy, doubt, share = 1.0, CANCELLATION, xp.ones_like(xx)
-    if effect is not None:
+    if effect is not None:  # the sums do not say what a level's missing rows change
         xx -= block.effect_squares(effect.indicator(model.fit.weights), sums.origin)
-        # The sums leave out what a level's missing rows change, and each row's share of its level.
-        needs_rows = (sums.missing > 0) | covariance.is_robust
-        doubt = xp.where(needs_rows, xp.inf, xp.full_like(xx, doubt))[:, None]
+        doubt = xp.where(sums.missing > 0, xp.inf, xp.full_like(xx, doubt))[:, None]
 
-    n_obs = model.count - sums.missing
-    df = n_obs - (model.rank + 1)
+    df = model.df - 1 - sums.missing
     for_features = xx[:, None], sums.squares[:, None], sums.moved[:, None], df[:, None]
-    coef, stderr, correlation, doubtful = _classical(xy, yy, *for_features, doubt, model.lengths)
-    if covariance.is_robust and effect is None:
-        classical = (stderr / model.lengths) ** 2
-        lines = Lines(x_coef, xx, coef / model.lengths, classical * xx[:, None], y_coef, whitener)
-        robust = robust_variances(block, model, sums.origin, lines, covariance)
-        robust *= covariance.row_correction(n_obs[:, None], df[:, None])
-        stderr = xp.sqrt(covariance.combine(classical, [robust])) * model.lengths
-    return coef, stderr, correlation, xp.sqrt(xx), n_obs, df, share, x_coef, doubtful
+    found = _classical(xy, yy, *for_features, doubt, model.lengths)
+    slopes = Slopes(*found, xp.sqrt(xx), df, share, x_coef)
+    if not covariance.is_robust:
+        return slopes
+    fits = FeatureFits(block, model, sums, slopes)
+    return slopes._replace(stderr=_robust_errors(fits, covariance, y_coef, whitener))
 
 
 @fused(EVERY_AXIS)
@@ -149,60 +239,107 @@ def _sums_over_missing(block: Block, model: NullModel) -> tuple[Array, Array]:
     return xp.stack(lost, axis=1), sparse.product(marks, residuals * residuals, device)
 
 
-class OwnRows(NamedTuple):
-    """Some features, and the null model's design on the rows where each is present."""
+def _robust_errors(
+    fits: FeatureFits, covariance: Covariance, y_coef: Array | None, whitener: Array | None
+) -> Array:
+    """The standard errors that weigh each row's own residual, from a second pass over the block.
 
-    fit: LinearFit  # a stack with a fit for each feature, or the model's own if none lacks a row
-    unit: Array  # (features, rows): each one's weighted residuals, at length 1
-    length: Array  # the true length, or NaN if the covariates determine the feature
+    Where cells are missing, `y_coef` fits the responses' residuals again on each feature's rows.
+    """
+    block, model, sums, slopes = fits
+    xp, terms, n_obs = block.device.xp, model.fit.basis.shape[1], model.count - sums.missing
+    scale, residuals = model.lengths / slopes.length[:, None], in_c_order(model.residuals.T).T
+    slope, variance = slopes.coef / scale, (slopes.stderr / scale) ** 2
+    features = np.flatnonzero(to_host((sums.moved > 0) & ~xp.all(slopes.doubtful, axis=1)))
+    depth = 1 if y_coef is None else 1 + sums.cross.shape[1] // 4
+    groups, robust = fits.whole(features, depth), 0 * slope
+    if block.part.is_sparse and terms == 1:
+        groups = fits.listed(features, 2 * sums.moved < n_obs)
+    for listed in groups:
+        at, x = listed.features, listed.unit
+        y, leverage = listed.on_rows(residuals).mT, listed.on_rows(model.fit.leverage)
+        if y_coef is not None:
+            basis = listed.on_rows(model.fit.basis).mT
+            y, white = y - pick(y_coef, at).mT @ basis, pick(whitener, at) @ basis
+            white *= white
+            leverage = xp.sum(white, axis=1)
+        total = robust_sums(x, y, pick(slope, at), leverage, pick(variance, at), covariance)
+        if listed.rows is not None:
+            # The other rows share one x and one leverage, and hold the rest of the squares.
+            errors = xp.where(
+                listed.present[:, None, :], y - pick(slope, at)[..., None] * x[:, None, :], 0.0
+            )
+            rest = pick(variance, at) * pick(slopes.df, at)[:, None] - xp.vecdot(errors, errors)
+            square = ((1 - xp.vecdot(x, x)) / pick(n_obs - sums.moved, at))[:, None]
+            shared = square + 1 / pick(n_obs, at)[:, None]
+            total += square * covariance.row_weight(xp.sqrt(xp.abs(rest)), shared, 0.0)
+        robust = put_cells(robust, (at,), total)
+    robust *= covariance.row_correction(n_obs[:, None], slopes.df[:, None])
+    return xp.sqrt(covariance.combine(variance, [robust])) * scale
 
-    @classmethod
-    def of(cls, block: Block, model: NullModel, features: np.ndarray) -> "OwnRows":
-        xp, x, used = block.device.xp, block.floats(features), model.weighting.used
-        if xp.any(infinite := xp.isinf(x) & used):
-            feature, row = np.argwhere(to_host(infinite))[0]
-            raise InfiniteCell(int(row), int(block.positions[features[feature]]))
-        if xp.any(missing := xp.isnan(x) & used):
-            weights = xp.where(missing, 0.0, model.fit.weights)
-            fit = LinearFit(model.covariates.values, weights, model.covariates.effect)
-            unit, length = (one[..., 0] for one in fit.unit_residuals(x[:, :, None]))
-        else:
-            fit, (unit, length) = model.fit, model.fit.unit_residuals(x.T)
-            unit = unit.T
-        return cls(fit, unit, xp.where(length > 0, length, xp.nan))
+
+@fusable("scan", when=lambda x, y, *_: is_large(x.size * y.shape[1]))
+def robust_sums(
+    x: Array, y: Array, slope: Array, leverage: Array, variance: Array, covariance: Covariance
+) -> Array:
+    """The sum over rows of x^2 times the row's error variance, for each feature and response.
+
+    x is (features, rows) and of length 1, and y is (features, m, rows). `leverage` is the null
+    model's. A first axis of length 1 stands for all features, in y and in `leverage`.
+    """
+    xp, squares, found = namespace(x), (x * x)[:, None, :], []
+    for some in tiles(y.shape[1], x.size, device_of(x), 4):
+        errors = y[:, some, :] - slope[:, some, None] * x[:, None, :]
+        own = leverage[:, None, :] + squares
+        found.append(
+            xp.vecdot(covariance.row_weight(errors, own, variance[:, some, None]), squares)
+        )
+    return xp.concat(found, axis=1)
 
 
-def _refit(
-    block: Block,
-    model: NullModel,
-    covariance: Covariance,
-    slopes: Slopes,
-    features: np.ndarray,
-    responses: np.ndarray,
-) -> Slopes:
-    """The slopes, with those of some features and responses worked out from their residuals."""
-    xp, (fit, x, x_length) = block.device.xp, OwnRows.of(block, model, features)
+def _fit_own_rows(
+    block: Block, model: NullModel, features: np.ndarray
+) -> tuple[LinearFit, Array, Array]:
+    """The null model's design on each feature's rows, its unit residuals, and their true length.
+
+    The design is a stack with a fit for each feature, or the model's own if none lacks a row.
+    """
+    xp, x, used = block.device.xp, block.floats(features), model.weighting.used
+    if xp.any(infinite := xp.isinf(x) & used):
+        feature, row = np.argwhere(to_host(infinite))[0]
+        raise InfiniteCell(int(row), int(block.positions[features[feature]]))
+    if not xp.any(missing := xp.isnan(x) & used):
+        unit, length = model.fit.unit_residuals(x.T)
+        return model.fit, unit.T, length
+    weights = xp.where(missing, 0.0, model.fit.weights)
+    fit = LinearFit(model.covariates.values, weights, model.covariates.effect)
+    unit, length = fit.unit_residuals(x[:, :, None])
+    return fit, unit[..., 0], length[..., 0]
+
+
+def _refit(fits: FeatureFits, covariance: Covariance, features: np.ndarray) -> Slopes:
+    """The slopes, with the doubtful ones of some features worked out from their residuals."""
+    block, model, sums, slopes = fits
+    xp, (fit, x, x_length) = block.device.xp, _fit_own_rows(block, model, features)
+    responses = np.flatnonzero(to_host(pick(slopes.doubtful, features)).any(axis=0))
     y, y_length = fit.unit_residuals(model.unweighted(pick(model.residuals, ALL, responses)))
-    ratio = xp.where(y_length > 0, y_length, xp.nan) * pick(model.lengths, responses)
-    ratio = ratio / x_length[:, None]
-    n_obs, lost_rank = pick(slopes.n_obs, features), model.fit.rank - fit.rank
-    df = n_obs - (model.rank + 1) + xp.astype(lost_rank, xp.float64)
+    x_length, y_length = (xp.where(one > 0, one, xp.nan) for one in (x_length, y_length))
+    ratio = y_length * pick(model.lengths, responses) / x_length[:, None]
+    df = pick(slopes.df, features) + xp.astype(model.fit.rank - fit.rank, xp.float64)
     spare = xp.where(df > 0, df, xp.nan)[:, None]
 
-    slope = x[:, None, :] @ y
-    errors = y - x[:, :, None] * slope
-    variance = xp.sum(errors * errors, axis=1) / spare
+    slope = (x[:, None, :] @ y)[:, 0, :]
+    variance = xp.sum((y - x[:, :, None] * slope[:, None, :]) ** 2, axis=1) / spare
     if covariance.is_robust:
-        leverage = (fit.leverage + x * x)[:, :, None]
-        weights = covariance.row_weight(errors, leverage, variance[:, None, :])
-        robust = ((x * x)[:, None, :] @ weights)[:, 0, :] + 0 * spare
-        robust *= covariance.row_correction(n_obs[:, None], spare)
-        variance = covariance.combine(variance, [robust])
+        y, leverage = xp.reshape(y, (-1, *y.shape[-2:])), xp.reshape(fit.leverage, (-1, x.shape[1]))
+        robust = robust_sums(x, y.mT, slope, leverage, variance, covariance) + 0 * spare
+        n_obs = model.count - pick(sums.missing, features)[:, None]
+        variance = covariance.combine(variance, [robust * covariance.row_correction(n_obs, spare)])
     stderr = xp.sqrt(xp.maximum(variance, LEAST_RSS / spare)) * ratio
-    correlation = xp.maximum(xp.minimum(slope[:, 0, :], 1.0), -1.0) + 0 * ratio
+    correlation = xp.maximum(xp.minimum(slope, 1.0), -1.0) + 0 * ratio
     at = block.device.put(features), block.device.put(responses)
     return slopes._replace(
-        coef=put_block(slopes.coef, *at, slope[:, 0, :] * ratio),
+        coef=put_block(slopes.coef, *at, slope * ratio),
         stderr=put_block(slopes.stderr, *at, stderr),
         correlation=put_block(slopes.correlation, *at, correlation),
         length=put_cells(slopes.length, (features,), x_length),

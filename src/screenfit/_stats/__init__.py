@@ -10,6 +10,7 @@ from .score_tails import (
     NoiseTables,
     ResampledSums,
     bin_rows,
+    normal_log_tail,
     solve_saddlepoint,
     two_sided_log_tail,
 )

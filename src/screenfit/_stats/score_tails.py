@@ -64,8 +64,13 @@ class Saddlepoint(NamedTuple):
     variance: Array  # K''(t)
 
 
-def two_sided_log_tail(sums: Sums, z: Array, thinning: Array | None = None) -> Array:
-    """ln P(|S| >= z) for each sum, or NaN where that is close to the normal tail or z is NaN.
+def normal_log_tail(z: Array) -> Array:
+    """ln P(|S| >= z) for a normal S."""
+    return special("log_ndtr", -z) + math.log(2)
+
+
+def two_sided_log_tail(sums: Sums, z: Array, plain: Array, thinning: Array | None = None) -> Array:
+    """ln P(|S| >= z) for each sum, or `plain` where that is close to the normal tail or z is NaN.
 
     A sum that is scaled by the spread of its own noise has thinner tails. To first order, each one
     falls in logs by `thinning` times t^4.
@@ -74,17 +79,16 @@ def two_sided_log_tail(sums: Sums, z: Array, thinning: Array | None = None) -> A
     # These are the leading terms of the change, by Edgeworth's and Cramer's expansions.
     change = (sums.skewness * z**3 / 6) ** 2 / 2 + xp.abs(sums.kurtosis) * z * z * (z * z - 2) / 24
     (which,) = xp.nonzero(change > NEGLIGIBLE_CHANGE)
-    log_tail = xp.full_like(z, xp.nan)
     if not which.shape[0]:
-        return log_tail
+        return plain
     longer = xp.copysign(xp.take(z, which), xp.take(sums.skewness, which))
     first = solve_saddlepoint(sums, longer, which)
     second = solve_saddlepoint(sums, -longer, which, first.exponent + NEGLIGIBLE_EXPONENT)
     tails = [_log_tail(first), _log_tail(second)]
     for at, point in enumerate(() if thinning is None else (first, second)):
         tails[at] -= xp.take(thinning, which) * xp.minimum(xp.abs(point.t), xp.abs(longer)) ** 4
-    both = xp.logaddexp(*tails)
-    return put_columns(log_tail, which, xp.minimum(both, 0.0))
+    found = put_columns(xp.full_like(z, xp.nan), which, xp.minimum(xp.logaddexp(*tails), 0.0))
+    return xp.where(xp.isnan(found), plain, found)
 
 
 def _log_tail(point: Saddlepoint) -> Array:

@@ -126,7 +126,7 @@ def _score_tests(
     unit = left[:, 0] / np.sqrt(np.vecdot(left[:, 0] ** 2, weights))[:, None]
     is_single = (sets[:, 1:] < 0).all(axis=1) & (df > 0)
     sums = BernoulliSums(unit, means, np.zeros(len(z)))
-    log_pvalue = two_sided_log_tail(sums, np.where(is_single, z, np.nan))
+    log_pvalue = two_sided_log_tail(sums, np.where(is_single, z, np.nan), z * np.nan)
     statistic = np.where(is_single, statistic, np.minimum(statistic, null.deviance - deviance))
     log_pvalue = np.where(
         np.isnan(log_pvalue), chi2_log_tail(statistic, np.maximum(df, 1)), log_pvalue

@@ -4,7 +4,7 @@ With B an orthonormal basis of the covariates and r a response's residual, a fea
 B'x, r'x and x'x: its own residual has squared length x'x - |B'x|^2, and its slope is r'x over that.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -75,55 +75,30 @@ def _joint_sums(
     cells: Array, missing_value: float | None, origin: Array, weightings: Sequence[Weighting]
 ) -> list[Array]:
     """The cross products (k, columns) of all weightings, and the totals (weightings, columns)."""
-    xp, found = namespace(cells), []
-    columns = [one.columns for one in weightings]
+    device, (rows, width), found = device_of(cells), cells.shape, []
+    xp, columns = device.xp, [one.columns for one in weightings]
     columns = (columns[0] if len(columns) == 1 else xp.concat(columns, axis=1)).T
     weights = xp.stack([one.weights for one in weightings])
     used = xp.stack([one.used for one in weightings])
-    counter = xp.astype(used, exact_dtype(xp, cells.shape[0]))  # a product is the fastest count
-    wide = min(4 * columns.shape[0], 256)  # wider tiles reread the weights less often
-    for _, centred, absent in centred_tiles(
-        cells, missing_value, origin, xp.any(used, axis=0), 1, wide
-    ):
+    counter = xp.astype(used, exact_dtype(xp, rows))  # a product is the fastest count
+    counted = xp.any(used, axis=0)[:, None]
+    # Wider tiles reread the weights less often.
+    for tile in tiles(width, rows, device, least=min(4 * columns.shape[0], 256)):
+        centred = xp.astype(cells[:, tile], xp.float64)
+        centred -= origin[tile]
+        absent = find_missing(cells[:, tile], missing_value)
+        lost = device.zeros((len(weightings), centred.shape[1]), counter.dtype)
+        if absent is not None and any_true(absent):
+            centred, lost = xp.where(absent, 0.0, centred), counter @ xp.astype(absent, lost.dtype)
+        if not all_true(counted):  # the other rows may hold infinity
+            centred = xp.where(counted, centred, 0.0)
         moved = counter @ xp.astype(centred != 0, counter.dtype)
-        lost = xp.zeros_like(moved) if absent is None else counter @ xp.astype(absent, moved.dtype)
         cross, powers = columns @ centred, centred * centred
         squares = weights @ powers
         powers *= centred
         found.append((cross, squares, weights @ powers, lost, moved))
-    whole = (
-        field[0] if len(field) == 1 else xp.concat(field, axis=1)
-        for field in zip(*found, strict=True)
-    )
+    whole = (xp.concat(field, axis=1) for field in zip(*found, strict=True))
     return [xp.astype(field, xp.float64, copy=False) for field in whole]
-
-
-def centred_tiles(
-    cells: Array,
-    missing_value: float | None,
-    origin: Array,
-    used: Array,
-    depth: int,
-    least: int = 1,
-) -> Iterator[tuple[slice, Array, Array | None]]:
-    """Slices of the columns, their cells less the origin, and a mask of any missing cells.
-
-    A cell is 0 if it is missing or its row is not used. The caller makes `depth` arrays of a tile.
-    """
-    device, (rows, width) = device_of(cells), cells.shape
-    xp, counted = device.xp, None if all_true(used) else used[:, None]
-    for tile in tiles(width, rows * depth, device, least=least):
-        centred = xp.astype(cells[:, tile], xp.float64)
-        absent = find_missing(
-            centred if cells.dtype == xp.float64 else cells[:, tile], missing_value
-        )
-        centred -= origin[tile]
-        if absent is None or not any_true(absent):
-            yield tile, centred if counted is None else xp.where(counted, centred, 0.0), None
-        elif counted is None:
-            yield tile, xp.where(absent, 0.0, centred), absent
-        else:
-            yield tile, xp.where(counted & ~absent, centred, 0.0), absent & counted
 
 
 def find_missing(cells: Array, missing_value: float | None) -> Array | None:

@@ -16,7 +16,7 @@ from ..._data import (
     matrix_design,
     parse_terms,
 )
-from ..linear_fit import FixedEffect
+from ..linear_fit import FixedEffect, LinearFit
 
 # A factor is swept out, in place of getting dummies, if it has more than this many levels,
 MOST_DUMMIES = 30
@@ -47,9 +47,9 @@ class Covariates:
         rows = len(self.complete)
         return self.effect is not None and rows < SMALL_LEVEL_ROWS * self.effect.count
 
-    def with_curve(self, curve: int, terms: Array) -> "Covariates":
-        joined = device_of(terms).xp.concat([self.values, terms], axis=1)
-        return replace(self, values=joined, curves=(*self.curves, curve))
+    def fit(self, used: np.ndarray) -> LinearFit:
+        """Least squares on a mask of the rows."""
+        return LinearFit(self.values, device_of(self.values).put(1.0 * used), self.effect)
 
     def curve_names(self) -> list[str]:
         return ["the fitted value" if at == FITTED else self.names[at] for at in self.curves]

@@ -5,7 +5,7 @@ residuals. Every feature that follows the covariate would then seem to explain y
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
@@ -33,65 +33,44 @@ CURVE_TERMS = len(KNOT_QUANTILES) - 2
 RIDGE = 1e-12  # the share of a unit column's square that stands for rounding errors
 
 
-class Splines(NamedTuple):
-    """The knots (variables, 5) of each of some variables."""
-
-    knots: Array
-    curved: Array  # whether the variable has more than two values, so that a curve can bend
-
-    @classmethod
-    def of(cls, values: Array, used: np.ndarray) -> "Splines":
-        """Knots at quantiles of the distinct values that each column has on the rows `used`."""
-        device = device_of(values)
-        xp = device.xp
-        ordered = sort_rows(pick(values, used).T)
-        rises = xp.astype(ordered[:, 1:] > ordered[:, :-1], xp.int32)
-        rank = xp.cumulative_sum(rises, axis=1, dtype=xp.int32, include_initial=True)
-        wanted = xp.astype(rank[:, -1:], xp.float64) * device.put(KNOT_QUANTILES)
-        wanted = xp.astype(wanted + 0.5, xp.int32)
-        places = xp.count_nonzero(rank[:, None, :] < wanted[:, :, None], axis=2)
-        return cls(xp.take_along_axis(ordered, places, axis=1), rank[:, -1] > 1)
-
-    def terms(self, values: Array) -> Array:
-        """The cubic terms (variables, 3, rows) that join a straight line to make each spline.
-
-        This is the truncated power basis of Hastie, Tibshirani and Friedman (2009, section 5.2.1),
-        for the columns of `values`. The spline is straight outside its first and last knots.
-        """
-        xp, low = namespace(values), self.knots[:, :1]
-        width = xp.where(self.curved[:, None], self.knots[:, -1:] - low, 1.0)
-        position, knots = (values.T - low) / width, (self.knots[:, :-1] - low) / width
-        inside = xp.minimum(position, 1.0)
-        rise = xp.maximum(inside[:, None, :] - knots[:, :, None], 0.0)
-        cubes = rise * rise
-        cubes *= rise + 3 * (position - inside)[:, None, :]
-        cubes /= xp.where(knots < 1, 1 - knots, 1.0)[:, :, None]
-        return cubes[:, :-1, :] - cubes[:, -1:, :]
+def _knots(values: Array, used: np.ndarray) -> Array:
+    """Knots (variables, 5) at quantiles of each column's distinct values on the rows `used`."""
+    device, ordered = device_of(values), sort_rows(pick(values, used).T)
+    xp = device.xp
+    rises = xp.astype(ordered[:, 1:] > ordered[:, :-1], xp.int32)
+    rank = xp.cumulative_sum(rises, axis=1, dtype=xp.int32, include_initial=True)
+    ranks = xp.astype(rank[:, -1:], xp.float64) * device.put(KNOT_QUANTILES) + 0.5
+    places = xp.count_nonzero(rank[:, None, :] < xp.astype(ranks, xp.int32)[:, :, None], axis=2)
+    return xp.take_along_axis(ordered, places, axis=1)
 
 
-class Curves(NamedTuple):
-    """What the design of a fit leaves of some splines, as an orthonormal basis for each."""
+def _cubic_terms(values: Array, knots: Array) -> Array:
+    """The terms (variables, 3, rows) that join a straight line to make a spline of each column.
 
-    basis: Array  # (variables, 3, rows)
-    df: Array  # (variables, 1): the number of terms that are not aliased
+    This is the truncated power basis of Hastie, Tibshirani and Friedman (2009, section 5.2.1). The
+    spline is straight outside its first and last knots.
+    """
+    xp, low = namespace(values), knots[:, :1]
+    width = xp.where(knots[:, -1:] > low, knots[:, -1:] - low, 1.0)
+    position, knots = (values.T - low) / width, (knots[:, :-1] - low) / width
+    inside = xp.minimum(position, 1.0)
+    rise = xp.maximum(inside[:, None, :] - knots[:, :, None], 0.0)
+    cubes = rise + 3 * (position - inside)[:, None, :]
+    rise *= rise
+    cubes *= rise
+    cubes *= 1 / xp.where(knots < 1, 1 - knots, 1.0)[:, :, None]
+    return cubes[:, :-1, :] - cubes[:, -1:, :]
 
-    @classmethod
-    def beside(cls, fit: LinearFit, terms: Array) -> "Curves":
-        device = fit.device
-        xp, (count, size, rows) = device.xp, terms.shape
-        left = fit.unit_residuals(xp.reshape(terms, (count * size, rows)).T)[0]
-        left = xp.reshape(left.T, terms.shape)
-        gram = left @ left.mT
-        ridged = gram + RIDGE * device.eye(size)
-        kept = diagonal(inverse_cholesky(ridged, diagonal(gram) > 0)) ** 2 < 1e-3 / RIDGE
-        kept &= diagonal(gram) > 0
-        return cls(inverse_cholesky(gram, kept).mT @ left, count_true(kept)[:, None])
 
-    def explained(self, residuals: Array) -> Array:
-        """The squares (variables, m) that each spline explains of each column of residuals."""
-        xp, (count, size, rows) = namespace(residuals), self.basis.shape
-        effects = xp.reshape(self.basis, (count * size, rows)) @ residuals
-        return xp.sum(xp.reshape(effects * effects, (count, size, -1)), axis=1)
+def _beside(fit: LinearFit, terms: Array) -> tuple[Array, Array]:
+    """An orthonormal basis of what a fit leaves of each spline's terms, and its df (splines, 1)."""
+    xp, (count, size, rows) = fit.device.xp, terms.shape
+    left = fit.unit_residuals(xp.reshape(terms, (count * size, rows)).T)[0]
+    left = xp.reshape(left.T, terms.shape)
+    gram = left @ left.mT
+    ridged = inverse_cholesky(gram + RIDGE * fit.device.eye(size), diagonal(gram) > 0)
+    kept = (diagonal(ridged) ** 2 < 1e-3 / RIDGE) & (diagonal(gram) > 0)
+    return inverse_cholesky(gram, kept).mT @ left, count_true(kept)[:, None]
 
 
 class CurveSearch:
@@ -107,37 +86,19 @@ class CurveSearch:
         has_room = len(self._used) - int(fit.rank) >= LEAST_DF + CURVE_TERMS
         self.candidates = np.zeros(0, np.int64)
         if width and has_room:
-            self._splines = Splines.of(covariates.values[:, :width], self._used)
-            curved = np.flatnonzero(to_host(self._splines.curved))
-            self.candidates = np.setdiff1d(curved, covariates.curves)
+            self._knots = _knots(covariates.values[:, :width], self._used)
+            low, _, middle, _, high = to_host(self._knots).T
+            bends = np.flatnonzero((low < middle) & (middle < high))
+            self.candidates = np.setdiff1d(bends, covariates.curves)
         several = width + (covariates.effect is not None) > 1 and not covariates.has_small_levels
         self.tries_fitted = several and has_room and FITTED not in covariates.curves
         self.log_level = math.log(LEVEL / max(len(self.candidates) + self.tries_fitted, 1))
-        self._batches = scheduler.alone().split(len(self.candidates), 160 * len(self._used))
-        self._held = self._curves(self._batches[0]) if len(self._batches) == 1 else None
+        batches = scheduler.alone().split(len(self.candidates), 160 * len(self._used))
+        self._batches = [self.candidates[some] for some in batches]
+        self._held = _beside(fit, self._terms(self.candidates)) if len(batches) == 1 else None
 
-    def terms(self, which: np.ndarray) -> Array:
-        """The terms (covariates, 3, rows) of some covariates' splines."""
-        splines = Splines(*(pick(field, which) for field in self._splines))
-        return splines.terms(pick(self.covariates.values, ALL, which))
-
-    def _curves(self, batch: slice) -> Curves:
-        return Curves.beside(self.fit, self.terms(self.candidates[batch]))
-
-    def explained(self, residuals: Array) -> tuple[Array, Array]:
-        """The squares (candidates, m) that each spline explains, and its df (candidates, 1)."""
-        xp, squares, df = namespace(residuals), [residuals[:0, :]], [residuals[:0, :1]]
-        for batch in self._batches:
-            curves = self._held or self._curves(batch)
-            squares.append(curves.explained(residuals))
-            df.append(curves.df)
-        return xp.concat(squares), xp.concat(df)
-
-    def explained_by_fitted(self, fitted: Array, residuals: Array) -> tuple[Array, Array]:
-        """The squares (1, m) that a spline of each response's fitted values explains, and df."""
-        curves = Curves.beside(self.fit, self._terms_of_fitted(fitted))
-        effects = curves.basis @ residuals.T[:, :, None]
-        return (effects.mT @ effects)[:, 0, :].T, curves.df.T
+    def _terms(self, which: np.ndarray) -> Array:
+        return _cubic_terms(pick(self.covariates.values, ALL, which), pick(self._knots, which))
 
     def _terms_of_fitted(self, fitted: Array) -> Array:
         xp, weights = namespace(fitted), self.fit.weights
@@ -148,7 +109,22 @@ class CurveSearch:
         fitted /= xp.where(size > 0, size, 1.0)
         # Rows with the same covariates must tie, whatever rounding did to their fitted values.
         tied = xp.round(fitted * (math.pi * 1e8)) / (math.pi * 1e8)
-        return Splines.of(tied, self._used).terms(fitted)
+        return _cubic_terms(fitted, _knots(tied, self._used))
+
+    def explained(self, residuals: Array) -> tuple[Array, Array]:
+        """The squares (candidates, m) that each spline explains, and its df (candidates, 1)."""
+        xp, found = namespace(residuals), [(residuals[:0, :], residuals[:0, :1])]
+        for batch in self._batches:
+            basis, df = self._held or _beside(self.fit, self._terms(batch))
+            effects = xp.reshape(basis, (-1, basis.shape[2])) @ residuals
+            found.append((xp.sum(xp.reshape(effects**2, (*basis.shape[:2], -1)), axis=1), df))
+        return tuple(map(xp.concat, zip(*found, strict=True)))
+
+    def explained_by_fitted(self, fitted: Array, residuals: Array) -> tuple[Array, Array]:
+        """The squares (1, m) that a spline of each response's fitted values explains, and df."""
+        basis, df = _beside(self.fit, self._terms_of_fitted(fitted))
+        effects = basis @ residuals.T[:, :, None]
+        return (effects.mT @ effects)[:, 0, :].T, df.T
 
     def best(self, log_pvalues: Array) -> np.ndarray:
         """For each response, its most significant spline, or NaN if none passes.
@@ -159,10 +135,11 @@ class CurveSearch:
         curve = np.append(self.candidates, FITTED)[log_pvalues.argmin(axis=0)]
         return np.where(log_pvalues.min(axis=0) < self.log_level, curve, np.nan)
 
-    def with_curve(self, curve: int, fitted: Array) -> Covariates:
+    def add_curve(self, covariates: Covariates, curve: int, fitted: Array = None) -> Covariates:
         """The covariates with one more spline. `fitted` (rows, 1) is needed for FITTED."""
-        terms = self._terms_of_fitted(fitted) if curve == FITTED else self.terms(np.array([curve]))
-        return self.covariates.with_curve(curve, terms[0, ...].T)
+        terms = self._terms_of_fitted(fitted) if curve == FITTED else self._terms(np.array([curve]))
+        joined = self.fit.device.xp.concat([covariates.values, terms[0, ...].T], axis=1)
+        return replace(covariates, values=joined, curves=(*covariates.curves, curve))
 
 
 def share_log_tail(share: Array, df: Array | float, df_before: float) -> Array:

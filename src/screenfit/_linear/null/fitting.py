@@ -6,10 +6,9 @@ of a covariate, or of the fitted value, wherever that clearly improves the fit.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import reduce
 
 import numpy as np
 
@@ -110,9 +109,8 @@ def fit_classes(
     """The logistic model of y (rows,), whose larger value counts as 1. `plain` adds no curves."""
     xp, model = scheduler.device.xp, _logistic(y, covariates, used, response)
     while covariates.names and not (plain or math.isnan(length := float(model.lengths[0]))):
-        assert model.classes is not None
         search = CurveSearch(model.covariates, model.fit, scheduler)
-        found, fitted = [search.explained(model.residuals)], model.classes.log_odds[:, None]
+        found, fitted = [search.explained(model.residuals)], model.bernoulli.log_odds[:, None]
         if search.tries_fitted:
             found.append(search.explained_by_fitted(fitted, model.residuals))
         squares, df = (xp.concat(field) for field in zip(*found, strict=True))
@@ -123,9 +121,10 @@ def fit_classes(
         if np.isnan(curve):
             break
         # With few cases the score test is too eager, so the likelihood ratio has the last word.
-        curved = _logistic(y, search.with_curve(int(curve), fitted), used, response)
-        assert curved.classes is not None
-        gain = np.array([shrinkage * (model.classes.deviance - curved.classes.deviance)])
+        curved = _logistic(
+            y, search.add_curve(model.covariates, int(curve), fitted), used, response
+        )
+        gain = np.array([shrinkage * (model.bernoulli.deviance - curved.bernoulli.deviance)])
         terms = np.array([max(curved.rank - model.rank, 1.0)])
         if not chi2_log_tail(gain, terms)[0] < search.log_level:
             break
@@ -134,7 +133,7 @@ def fit_classes(
 
 
 def _logistic(y: Array, covariates: Covariates, used: np.ndarray, response: int) -> NullModel:
-    design = _unweighted_fit(covariates, used)
+    design = covariates.fit(used)
     xp, counts = design.device.xp, design.weights > 0
     y = xp.astype(y == xp.max(xp.where(counts, y, -xp.inf)), xp.float64)
     cases = float(xp.vecdot(y, design.weights))
@@ -143,28 +142,10 @@ def _logistic(y: Array, covariates: Covariates, used: np.ndarray, response: int)
     mean, weights = probabilities(found.log_odds[0, :])
     weights = xp.where(counts & (xp.abs(y - mean) > DETERMINED), weights, 0.0)
     fit = LinearFit(covariates.values, weights, covariates.effect)
-    residuals, lengths = fit.unit_residuals(((y - mean) / weights)[:, None])
+    left = fit.unit_residuals(((y - mean) / weights)[:, None])
     classes = Bernoulli(y, found.log_odds[0, :], mean, float(found.deviance[0]))
-    model = _model(np.array([response]), covariates, used, design, residuals, lengths)
+    model = NullModel.of(np.array([response]), covariates, used, design, left)
     return replace(model, fit=fit, classes=classes)
-
-
-def _unweighted_fit(covariates: Covariates, used: np.ndarray) -> LinearFit:
-    weights = device_of(covariates.values).put(used.astype(float))
-    return LinearFit(covariates.values, weights, covariates.effect)
-
-
-def _model(
-    responses: np.ndarray,
-    covariates: Covariates,
-    used: np.ndarray,
-    fit: LinearFit,
-    residuals: Array,
-    lengths: Array,
-) -> NullModel:
-    xp, kept = fit.device.xp, to_host(fit.kept)[1 : 1 + len(covariates.names)]
-    lengths = xp.where(lengths > 0, lengths, xp.nan)
-    return NullModel(responses, covariates, used, fit, int(fit.rank), kept, residuals, lengths)
 
 
 def fit_numbers(
@@ -179,146 +160,123 @@ def fit_numbers(
     if not y.shape[1]:
         return
     xp, responses = scheduler.device.xp, np.arange(y.shape[1]) if responses is None else responses
-    fit = _unweighted_fit(covariates, used)
+    fit = covariates.fit(used)
     scheduler = Scheduler(scheduler.device, scheduler.workers, progress=False)
     tiles = scheduler.split(y.shape[1], 8 * len(used), max(TILE_BYTES, 8 * 8 * len(used)))
     found = scheduler.run(lambda tile: fit.unit_residuals(y[:, tile]), tiles)
-    residuals, lengths = (xp.concat(field, axis=-1) for field in zip(*found, strict=True))
-    model = _model(responses, covariates, used, fit, residuals, lengths)
+    left = (xp.concat(field, axis=-1) for field in zip(*found, strict=True))
+    model = NullModel.of(responses, covariates, used, fit, left)
     del found
     if plain or model.df < 3:
         yield model
         return
 
-    checker = _Checker(model, CurveSearch(covariates, fit, scheduler))
-    checks = scheduler.run(lambda tile: checker.check(y[:, tile], tile), tiles)
-    checked = _Checked(*map(np.concatenate, zip(*checks, strict=True)))
-    if len(settled := np.flatnonzero(np.isnan(checked.curve))):
-        yield checker.with_noise(checked, settled, scheduler)
-    for curve in np.unique(checked.curve[~np.isnan(checked.curve)]).astype(int).tolist():
-        members = np.flatnonzero(checked.curve == curve)
+    # Levels as small as matched pairs say nothing of the spread.
+    search, of_spread, spread_fit = CurveSearch(covariates, fit, scheduler), covariates, fit
+    if covariates.has_small_levels:
+        spread_fit = (of_spread := replace(covariates, effect=None)).fit(used)
+    checks = scheduler.run(lambda at: _check(model.take(at), y[:, at], search, spread_fit), tiles)
+    curves, *noise, outlier = map(np.concatenate, zip(*checks, strict=True))
+
+    def spread_design(bent: tuple[int, ...]) -> LinearFit:
+        curved = reduce(search.add_curve, search.candidates[list(bent)].tolist(), of_spread)
+        return curved.fit(used) if bent else spread_fit
+
+    if len(settled := np.flatnonzero(np.isnan(curves))):
+        done = model if len(settled) == len(curves) else model.take(settled)
+        outliers = {int(responses[at]): int(outlier[at]) for at in settled[outlier[settled] >= 0]}
+        tables = _tabulate(
+            done, *(one[settled] for one in noise), design=spread_design, scheduler=scheduler
+        )
+        yield replace(done, noise=tables, outliers=outliers)
+    for curve in np.unique(curves[~np.isnan(curves)]).astype(int).tolist():
+        members = np.flatnonzero(curves == curve)
         for some in members[:, None] if curve == FITTED else [members]:
             own = pick(y, ALL, some)
-            fitted = own / pick(lengths, some) - pick(residuals, ALL, some)
-            curved = checker.search.with_curve(curve, fitted)
+            curved = search.add_curve(covariates, curve, model.take(some).fitted(own))
             yield from fit_numbers(own, curved, used, scheduler, False, responses[some])
 
 
-class _Checked(NamedTuple):
-    """What the residuals of a least-squares fit show, for each response."""
+def _check(
+    model: NullModel, y: Array, search: CurveSearch, spread_fit: LinearFit
+) -> tuple[np.ndarray, ...]:
+    """What the residuals show, for each response.
 
-    curve: np.ndarray  # the spline that its mean needs most, or NaN
-    not_normal: np.ndarray
-    spread_varies: np.ndarray
-    spread_curves: np.ndarray  # (responses, candidates): the splines that its spread needs
-    outlier: np.ndarray
+    That is the spline that its mean needs most (or NaN), whether its noise is not normal, whether
+    its spread varies, a mask of the splines that the spread needs, and the row of an outlier.
+    """
+    xp, count, noise = model.fit.device.xp, y.shape[1], Standardised.of(model.residuals, model.fit)
+    curve, varies = np.full(count, np.nan), np.zeros(count, bool)
+    bends = np.zeros((count, len(search.candidates)), bool)
+    if model.rank > 1:
+        sizes, rank = noise.sizes(), int(spread_fit.rank)
+        left, length = spread_fit.unit_residuals(sizes)
+        squares, df = search.explained(xp.concat([model.residuals, left], axis=1))
+        of_mean = share_log_tail(squares[:, :count], df, model.df)
+        curve = search.best(xp.concat([of_mean, _curve_of_fitted(model, y, search)]))
+
+        # The level is shared between a straight and a curved change of spread.
+        of_spread = share_log_tail(squares[:, count:], df, model.count - rank)
+        bends = search.log_level - math.log(2) > to_host(of_spread).T
+        share = 1 - length * length / _squares_about_mean(model, sizes)
+        straight = to_host(share_log_tail(share, rank - 1.0, model.count - 1))
+        varies = ((straight < math.log(LEVEL / 2)) | bends.any(axis=1)) & to_host(length > 0)
+    return curve, noise.is_not_normal(), varies, bends, noise.outlier_rows()
 
 
-class _Checker:
-    """Tests a least-squares model for curves, and for noise that is not normal or not constant."""
+def _squares_about_mean(model: NullModel, values: Array) -> Array:
+    weights = model.fit.weights
+    values = model.fit.device.xp.where(weights[:, None] > 0, values, 0.0)
+    return weights @ (values - weights @ values / model.count) ** 2
 
-    def __init__(self, model: NullModel, search: CurveSearch) -> None:
-        self.model, self.search, self.xp = model, search, model.fit.device.xp
 
-    @cached_property
-    def spread_covariates(self) -> Covariates:
-        covariates = self.model.covariates
-        return replace(covariates, effect=None) if covariates.has_small_levels else covariates
+def _curve_of_fitted(model: NullModel, y: Array, search: CurveSearch) -> Array:
+    """The log p-values (1, m) of a spline of the fitted value, if that is more than noise."""
+    log_pvalue = model.fit.device.xp.zeros_like(y[:1, :])
+    if not search.tries_fitted:
+        return log_pvalue
+    explained = _squares_about_mean(model, fitted := model.fitted(y))
+    overall = share_log_tail(explained / (explained + 1), model.rank - 1.0, model.count - 1)
+    if not len(some := np.flatnonzero(to_host(overall) < math.log(LEVEL))):
+        return log_pvalue
+    found = search.explained_by_fitted(pick(fitted, ALL, some), pick(model.residuals, ALL, some))
+    return put_columns(log_pvalue, some, share_log_tail(*found, model.df))
 
-    @cached_property
-    def spread_fit(self) -> LinearFit:
-        if self.spread_covariates is self.model.covariates:
-            return self.model.fit
-        return _unweighted_fit(self.spread_covariates, self.model.used)
 
-    def check(self, y: Array, tile: slice) -> _Checked:
-        model, search, xp, count = self.model, self.search, self.xp, y.shape[1]
-        residuals = model.residuals[:, tile]
-        noise = Standardised.of(residuals, model.fit)
-        curve, varies = np.full(count, np.nan), np.zeros(count, bool)
-        spread_curves = np.zeros((count, len(search.candidates)), bool)
-        if model.rank > 1:
-            sizes, rank = noise.sizes(), int(self.spread_fit.rank)
-            left, length = self.spread_fit.unit_residuals(sizes)
-            squares, df = search.explained(xp.concat([residuals, left], axis=1))
-            of_mean = share_log_tail(squares[:, :count], df, model.df)
-            curve = search.best(xp.concat([of_mean, self._of_fitted(y, tile)]))
+def _tabulate(
+    model: NullModel,
+    not_normal: np.ndarray,
+    varies: np.ndarray,
+    bends: np.ndarray,
+    *,
+    design: Callable[[tuple[int, ...]], LinearFit],
+    scheduler: Scheduler,
+) -> Noise | None:
+    """The noise of the responses that failed a check. `design` is that of the spread."""
+    xp, alike = model.fit.device.xp, defaultdict(list)
+    for at in np.flatnonzero(not_normal | varies).tolist():
+        alike[tuple(np.flatnonzero(bends[at])) if varies[at] else None].append(at)
+    tasks = [
+        (bent, np.array(members[tile]))
+        for bent, members in alike.items()
+        for tile in scheduler.split(len(members), 8 * model.count + (1 << 17), 4 * TILE_BYTES)
+    ]
+    if not tasks:
+        return None
 
-            # The level is shared between a straight and a curved change of spread.
-            of_spread = share_log_tail(squares[:, count:], df, model.count - rank)
-            spread_curves = search.log_level - math.log(2) > to_host(of_spread).T
-            share = 1 - length * length / self._squares_about_mean(sizes)
-            straight = to_host(share_log_tail(share, rank - 1.0, model.count - 1))
-            varies = (straight < math.log(LEVEL / 2)) | spread_curves.any(axis=1)
-            varies &= to_host(length > 0)
-        return _Checked(curve, noise.is_not_normal(), varies, spread_curves, noise.outlier_rows())
+    def tabulate(task: tuple[tuple[int, ...] | None, np.ndarray]) -> tuple[Array, ...]:
+        noise = Standardised.of(pick(model.residuals, ALL, task[1]), model.fit)
+        scales = noise.values[:, :0]
+        if task[0] is not None:
+            scales = fit_scales(noise, design(task[0]))
+            noise = noise.divided_by(scales)
+            scales *= noise.spread * math.sqrt(model.df)
+        return scales.T, *NoiseTables.of(noise.values.T, noise.size)
 
-    def _squares_about_mean(self, values: Array) -> Array:
-        weights = self.model.fit.weights
-        values = self.xp.where(weights[:, None] > 0, values, 0.0)
-        return weights @ (values - weights @ values / self.model.count) ** 2
-
-    def _of_fitted(self, y: Array, tile: slice) -> Array:
-        """The log p-values (1, m) of a spline of the fitted value, if that is more than noise."""
-        model, xp = self.model, self.xp
-        log_pvalue = xp.zeros_like(y[:1, :])
-        if not self.search.tries_fitted:
-            return log_pvalue
-        fitted = y / model.lengths[tile] - model.residuals[:, tile]
-        explained = self._squares_about_mean(fitted)
-        overall = share_log_tail(explained / (explained + 1), model.rank - 1.0, model.count - 1)
-        if not len(some := np.flatnonzero(to_host(overall) < math.log(LEVEL))):
-            return log_pvalue
-        own = (pick(one, ALL, some) for one in (fitted, model.residuals[:, tile]))
-        found = share_log_tail(*self.search.explained_by_fitted(*own), model.df)
-        return put_columns(log_pvalue, some, found)
-
-    def with_noise(self, checked: _Checked, settled: np.ndarray, scheduler: Scheduler) -> NullModel:
-        """The model of the responses that need no further curve."""
-        model, xp = self.model, self.xp
-        checked = _Checked(*(field[settled] for field in checked))
-        if len(settled) < len(model.responses):
-            residuals, lengths = pick(model.residuals, ALL, settled), pick(model.lengths, settled)
-            responses = model.responses[settled]
-            model = replace(model, responses=responses, residuals=residuals, lengths=lengths)
-        pairs = zip(model.responses.tolist(), checked.outlier.tolist(), strict=True)
-        model = replace(model, outliers={response: row for response, row in pairs if row >= 0})
-
-        alike: dict[tuple[int, ...] | None, list[int]] = defaultdict(list)
-        for at in np.flatnonzero(checked.not_normal | checked.spread_varies).tolist():
-            curves = tuple(self.search.candidates[checked.spread_curves[at]].tolist())
-            alike[curves if checked.spread_varies[at] else None].append(at)
-        tasks = [
-            (curves, np.array(members[tile]))
-            for curves, members in alike.items()
-            for tile in scheduler.split(len(members), 8 * model.count + (1 << 17), 4 * TILE_BYTES)
-        ]
-        if not tasks:
-            return model
-
-        def tabulate(task: tuple[tuple[int, ...] | None, np.ndarray]) -> tuple[Array, ...]:
-            noise = Standardised.of(pick(model.residuals, ALL, task[1]), model.fit)
-            scales = noise.values[:, :0]
-            if task[0] is not None:
-                scales = fit_scales(noise, self._spread_design(task[0]))
-                noise = noise.divided_by(scales)
-                scales *= noise.spread * math.sqrt(model.df)
-            return scales.T, *NoiseTables.of(noise.values.T, noise.size)
-
-        scales, *tables = map(xp.concat, zip(*scheduler.run(tabulate, tasks), strict=True))
-        order = np.concatenate([members for _, members in tasks])
-        table_of, scale_of = np.full(len(settled), -1), np.zeros(len(settled), np.int64)
-        table_of[order] = np.arange(len(order))
-        scale_of[order[checked.spread_varies[order]]] = 1 + np.arange(scales.shape[0])
-        scales = xp.concat([xp.ones_like(model.fit.weights)[None, :], scales])
-        return replace(model, noise=Noise(table_of, scale_of, NoiseTables(*tables), scales))
-
-    def _spread_design(self, curves: tuple[int, ...]) -> LinearFit:
-        if not curves:
-            return self.spread_fit
-        covariates = self.spread_covariates
-        for curve in curves:
-            covariates = covariates.with_curve(
-                curve, self.search.terms(np.array([curve]))[0, ...].T
-            )
-        return _unweighted_fit(covariates, self.model.used)
+    scales, *tables = map(xp.concat, zip(*scheduler.run(tabulate, tasks), strict=True))
+    order = np.concatenate([members for _, members in tasks])
+    table_of, scale_of = np.full(len(varies), -1), np.zeros(len(varies), np.int64)
+    table_of[order] = np.arange(len(order))
+    scale_of[order[varies[order]]] = 1 + np.arange(scales.shape[0])
+    scales = xp.concat([xp.ones_like(model.fit.weights)[None, :], scales])
+    return Noise(table_of, scale_of, NoiseTables(*tables), scales)

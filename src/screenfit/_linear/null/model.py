@@ -1,14 +1,15 @@
 """A fitted null model, in the form that tests of features need."""
 
+from collections.abc import Iterable
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, Device
-from ..._data import Weighting
+from ..._backend import Array, Device, pick, to_host
+from ..._data import ALL, Weighting
 from ..linear_fit import FixedEffect, LinearFit
 from .covariates import Covariates
 from .noise import Noise
@@ -44,6 +45,32 @@ class NullModel:
     noise: Noise | None = None  # None if the noise of every response seems normal
     outliers: dict[int, int] = field(default_factory=dict)  # a gross outlier's row, by response
 
+    @classmethod
+    def of(
+        cls,
+        responses: np.ndarray,
+        covariates: Covariates,
+        used: np.ndarray,
+        fit: LinearFit,
+        left: Iterable[Array],
+    ) -> "NullModel":
+        """From the unweighted fit, and the responses' unit residuals and their lengths."""
+        xp, (residuals, lengths) = fit.device.xp, left
+        kept, lengths = (
+            to_host(fit.kept)[1:][: len(covariates.names)],
+            xp.where(lengths > 0, lengths, xp.nan),
+        )
+        return cls(responses, covariates, used, fit, int(fit.rank), kept, residuals, lengths)
+
+    def take(self, some: slice | np.ndarray) -> "NullModel":
+        """The model of some of the responses, before their noise is known."""
+        residuals, lengths = pick(self.residuals, ALL, some), pick(self.lengths, some)
+        return replace(self, responses=self.responses[some], residuals=residuals, lengths=lengths)
+
+    def fitted(self, y: Array) -> Array:
+        """The fitted values of least squares, in units of the residuals' lengths."""
+        return y / self.lengths - self.residuals
+
     @cached_property
     def count(self) -> int:
         return int(np.count_nonzero(self.used))
@@ -52,6 +79,11 @@ class NullModel:
     def df(self) -> int:
         """The residual degrees of freedom."""
         return self.count - self.rank
+
+    @property
+    def bernoulli(self) -> Bernoulli:
+        assert self.classes is not None
+        return self.classes
 
     @cached_property
     def weighting(self) -> Weighting:
