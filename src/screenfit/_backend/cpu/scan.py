@@ -83,7 +83,7 @@ def _sums_by_rows(
     flat: Any, step: int, missing: float, origins: Any, used: Any, row_weights: Any, weights: Any,
     lines: int, cross: Any, powers: Any, counts: Any,
 ) -> None:  # fmt: skip
-    rows, size = np.flatnonzero(used), weights.shape[1]
+    rows, size, is_weighted = np.flatnonzero(used), weights.shape[1], (row_weights != used).any()
     buffer, products = np.empty(lines * TILE_LENGTH), np.empty(size * TILE_LENGTH)
     for top in range(0, len(rows), lines):
         own_rows = rows[top : top + lines]
@@ -103,7 +103,8 @@ def _sums_by_rows(
                     line[j] = value
                     square = weight * value * value
                     squares[j] += square
-                    cubes[j] += square * value
+                    if is_weighted:
+                        cubes[j] += square * value
                     count[j] += LOST if absent else 1 if value != 0 else 0
             product = products[: size * width].reshape(size, width)
             np.dot(own_weights.T, tile, product)
@@ -118,7 +119,7 @@ def _sums_by_columns(
     flat: Any, step: int, missing: float, origins: Any, used: Any, row_weights: Any, weights: Any,
     lines: int, cross: Any, powers: Any, counts: Any,
 ) -> None:  # fmt: skip
-    rows, size = weights.shape
+    (rows, size), is_weighted = weights.shape, (row_weights != used).any()
     buffer, products = np.empty(lines * TILE_LENGTH), np.empty((lines, size))
     for left in range(0, len(origins), lines):
         width = min(lines, len(origins) - left)
@@ -134,9 +135,9 @@ def _sums_by_columns(
                     absent = (value != value) | (value == missing)
                     value = value - origin if counted[i] & ~absent else 0.0
                     line[i] = value
-                    square = weight[i] * value * value
+                    square = weight[i] * value * value if is_weighted else value * value
                     squares += square
-                    cubes += square * value
+                    cubes += square * value if is_weighted else 0.0
                     count += LOST if absent & counted[i] else 1 if value != 0 else 0
                 powers[0, left + j] += squares
                 powers[1, left + j] += cubes

@@ -53,7 +53,7 @@ class Products(NamedTuple):
     origin: Array
     cross: Array  # (columns, k): with the weighting's columns
     squares: Array  # weighted
-    cubes: Array  # weighted
+    cubes: Array  # weighted; a kernel may leave them 0 if every row in use has weight 1
     missing: Array  # how many cells are missing
     moved: Array  # how many others differ from the origin
 
