@@ -22,13 +22,11 @@ def raw_kernels(capability):
     """Sources, with values for their macros."""
     counts, gram, transposing = MODULES["counts"], MODULES["gram"], MODULES["tensor_cores"]
     sums = {"TEAM": gram.TEAM, "SIZE": 4, "RESPONSES": 1, "WEIGHTED": 1}
-    pairs = {"DOWN": 3, "ACROSS": 3, "CLASSES": 2, "LEFT_PLANES": 2, "RIGHT_PLANES": 3}
     yield counts._source(np.dtype("i1"), 3, 2, aligned=False), {}
     yield counts._source(np.dtype("f4"), 3, 2, aligned=True), {}
     yield gram.SUMS, sums
     yield gram.DOTS + gram.INVERSE_CHOLESKY, {"SIZE": 4}
-    yield MODULES["pairs"]._SOURCE, pairs
-    yield MODULES["packed"]._UNPACK + MODULES["packed"]._COUNT, {"CLASSES": 2}
+    yield MODULES["packed"]._COUNT, {"CLASSES": 2}
     yield transposing._TRANSPOSE + MODULES["permutations"]._MATCHES, {"T": "float"}
     yield transposing._TRANSPOSE + MODULES["int8_scan"]._FILLED, {"T": "signed char"}
     if capability >= 80:  # older cards take the portable sums
@@ -85,5 +83,5 @@ def test_no_raw_kernel_is_left_out():
         }
 
     written = names(path.read_text(encoding="utf-8") for path in FOLDER.glob("*.py"))
-    assert len(written) > 10
+    assert len(written) > 5
     assert written == names(source for source, _ in raw_kernels(90))

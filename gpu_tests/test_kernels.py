@@ -42,7 +42,7 @@ def permuting(X, classes):
 
 
 def pairing(X, classes):
-    return ["promising_pairs"], lambda on: sf.screen_pairs(on(X[:, :70]), ROWS % classes)
+    return ["count_common_rows"], lambda on: sf.screen_pairs(on(X[:, :70]), ROWS % classes)
 
 
 def fitting(*kernels, y=RESPONSES, **options):
@@ -59,7 +59,7 @@ CASES = {
     "floats by rows": counting(GAPPY.astype(np.float32)),
     "floats by columns": counting(np.asfortranarray(GAPPY)),
     "2-bit calls": (
-        ["count_calls", "unpack_calls"],
+        ["count_calls"],
         lambda on: (
             count_calls(on(PACKED), Classes(ROWS % 3, 3, on.device)),
             unpack_calls(on(PACKED), CALL_VALUES),
@@ -132,15 +132,8 @@ def test_kernels_equal_their_definitions(backend, monkeypatch, case):
     assert compared >= set(kernels)
 
 
-def by_pair(first, second, tables):
-    order = np.lexsort([to_host(second), to_host(first)])
-    return tuple(to_host(one)[order] for one in (first, second, tables))
-
-
 def assert_close(found, expected, name, broadcast=False):
     """With `broadcast`, one expected entry may stand for all."""
-    if name == "promising_pairs":  # which come in no set order
-        found, expected, name = by_pair(*found), by_pair(*expected), "pairs"
     if isinstance(expected, tuple):
         for pair in zip(found, expected, strict=True):
             assert_close(*pair, name, broadcast)

@@ -17,7 +17,6 @@ from .._backend import (
     diagonal,
     inverse_cholesky,
     namespace,
-    special,
 )
 from .tables import Tables
 
@@ -111,7 +110,7 @@ def pooled_cells(tables: Tables) -> tuple[Array, Array, Array, Array]:
     )
     expected = levels[:, None, :] * classes / xp.maximum(xp.sum(classes, axis=0), 1.0)
     observed = xp.astype(tables.grid(), xp.float64)
-    g = 2 * special("xlogy", observed, observed / xp.maximum(expected, 1e-300))
+    g = 2 * observed * xp.log(xp.maximum(observed, 1.0) / xp.maximum(expected, 1e-30))
     return observed, expected, observed * xp.astype(tables.df == 0, xp.float64), g
 
 
@@ -142,6 +141,6 @@ def _shrinkage(observed: Array, expected: Array, df: Array) -> Array:
     departure, expected = observed - expected, xp.maximum(expected, 1e-9)
     nearer = xp.sign(departure) * xp.maximum(xp.abs(departure) - 0.5 / df**2, 0.0)
     moved = expected + nearer
-    g = 2 * xp.sum(special("xlogy", moved, moved / expected) - nearer, axis=(0, 1))
+    g = 2 * xp.sum(moved * xp.log(xp.maximum(moved / expected, 1e-30)) - nearer, axis=(0, 1))
     plain, corrected = (xp.sum(one * one / expected, axis=(0, 1)) for one in (departure, nearer))
     return xp.minimum(g, corrected) / xp.maximum(plain, 1e-9)

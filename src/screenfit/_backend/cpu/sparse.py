@@ -105,17 +105,22 @@ def _count(
     for step, line in enumerate(order):
         _fetch(indices, spans, step)
         _fetch(data, spans, step)
+        of_row = classes[line if by_row else 0]
         for at in range(np.uintp(spans[step, 0]), np.uintp(spans[step, 1])):
-            class_code = classes[np.uintp(line if by_row else indices[at])]
+            class_code = of_row if by_row else classes[np.uintp(indices[at])]
             column = np.uintp(indices[at] - start if by_row else line)
-            cell, slot = data[at], -1
-            for one in range(len(values)):
-                if cell == values[one] or (cell != cell and values[one] != values[one]):
-                    slot = one
-            if class_code >= 0 and slot >= 0:
-                counts[np.uintp(slot), np.uintp(class_code), column] += 1
-            elif slot < 0:
+            cell, slot = data[at], len(values) - 1
+            while slot >= 0 and not _matches(cell, values[slot]):
+                slot -= 1
+            if slot < 0:
                 strays[column] += 1
+            elif class_code >= 0:
+                counts[np.uintp(slot), np.uintp(class_code), column] += 1
+
+
+@kernel
+def _matches(cell: float, value: float) -> bool:
+    return cell == value or (cell != cell and value != value)
 
 
 def group_stored(class_codes: Array, block: Any, wanted: np.ndarray) -> Columns:
@@ -125,11 +130,11 @@ def group_stored(class_codes: Array, block: Any, wanted: np.ndarray) -> Columns:
     if not by_row and class_codes.min() >= 0:
         start, stop = spans[wanted].astype(np.int64).T
         return Columns(indices, data, start.copy(), stop - start)
-    sizes, places = np.zeros(block.shape[1], np.int32), np.full(block.shape[1], -1)
+    sizes, places = np.zeros(block.shape[1], np.int32), np.zeros(block.shape[1], np.int64)
     _measure_columns(lines, class_codes, sizes)
     size = sizes[wanted].astype(np.int64)
-    places[wanted] = start = size.cumsum() - size
-    rows, values = np.empty(size.sum(), np.int32), np.empty(size.sum(), data.dtype)
+    places[wanted] = start = 1 + size.cumsum() - size
+    rows, values = (np.empty(1 + size.sum(), kind) for kind in (np.int32, data.dtype))
     _fill_columns(lines, class_codes, places, rows, values)
     return Columns(rows, values, start, size)
 
@@ -146,17 +151,19 @@ def _measure_columns(lines: Lines, classes: Array, sizes: Array) -> None:
 
 @kernel
 def _fill_columns(lines: Lines, classes: Array, places: Array, rows: Array, values: Array) -> None:
-    """`places` says where each column's next entry goes, or is negative to skip the column."""
+    """`places` says where each column's next entry goes. Entries to skip go to place 0."""
     spans, indices, data, by_row, start = lines
     for line in range(len(spans)):
         _fetch(indices, spans, line)
         _fetch(data, spans, line)
         for at in range(np.uintp(spans[line, 0]), np.uintp(spans[line, 1])):
             row, column = (line, indices[at] - start) if by_row else (np.intp(indices[at]), line)
-            to = places[np.uintp(column)]
-            if to >= 0 and classes[np.uintp(row)] >= 0:
-                rows[np.uintp(to)], values[np.uintp(to)] = row, data[at]
-                places[np.uintp(column)] = to + 1
+            to = np.uintp(places[np.uintp(column)] * (classes[np.uintp(row)] >= 0))
+            rows[to], values[to] = row, data[at]
+            places[np.uintp(column)] += to > 0
+            # There are too many columns for the processor to see that each is written in order.
+            prefetch_address(rows.ctypes.data + to * np.uintp(4) + np.uintp(64))
+            prefetch_address(values.ctypes.data + to * np.uintp(values.itemsize) + np.uintp(64))
 
 
 def count_cut(class_codes: Array, cut: Any, classes: Any) -> Array:

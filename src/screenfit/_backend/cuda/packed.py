@@ -1,4 +1,4 @@
-"""Counts and unpacks 2-bit genotype calls, which reach the GPU as a .bed file holds them."""
+"""Counts 2-bit genotype calls, which reach the GPU as a .bed file holds them."""
 
 from typing import Any
 
@@ -11,18 +11,6 @@ from .device import compiled, launch
 
 MAX_MASKED_CLASSES = 16  # three registers for each
 
-_UNPACK = r"""
-// Byte c of `values` is the value of code c.
-extern "C" __global__ void unpack(const unsigned char* packed, long long size, long long values,
-        unsigned int* cells) {
-    long long at = (long long)blockIdx.x * blockDim.x + threadIdx.x;
-    if (at >= size) return;
-    unsigned int calls = packed[at], four = 0;
-    for (int k = 0; k < 4; k++)
-        four |= ((unsigned int)values >> 8 * (calls >> 2 * k & 3) & 255) << 8 * k;
-    cells[at] = four;
-}
-"""
 
 _COUNT = r"""
 // A warp takes one SNP. A class's mask has the low bit set in the call of each of its rows.
@@ -54,13 +42,6 @@ extern "C" __global__ void count(const unsigned char* packed, long long width, l
     }
 }
 """
-
-
-def unpack_calls(packed: Array, values: np.ndarray) -> Array:
-    cells = cupy.empty((packed.shape[0], 4 * packed.shape[1]), np.int8)
-    arguments = cupy.ascontiguousarray(packed), packed.size, int(values.view(np.uint32)[0]), cells
-    launch(compiled(_UNPACK, "unpack"), packed.size, *arguments)
-    return cells
 
 
 def count_calls(packed: Array, classes: Any) -> Any:

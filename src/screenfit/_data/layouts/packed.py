@@ -11,7 +11,18 @@ from functools import cached_property
 
 import numpy as np
 
-from ..._backend import Array, device_of, fusable, is_large, pick, true_cells
+from ..._backend import (
+    LOOKUP,
+    Array,
+    device_of,
+    fusable,
+    fused,
+    gather,
+    is_large,
+    namespace,
+    pick,
+    true_cells,
+)
 from ..response import Classes
 from ..source import as_floats
 from ..stores import MISSING_CALL
@@ -132,10 +143,15 @@ def unpack(packed: Array, values: np.ndarray, rows: int) -> Array:
 @fusable("packed", when=lambda packed, _: is_large(4 * packed.size))
 def unpack_calls(packed: Array, values: np.ndarray) -> Array:
     """Int8 (SNPs, 4 x bytes): the value of every code, those that pad the last byte included."""
-    device, (width, size) = device_of(packed), packed.shape
-    xp, of_byte = device.xp, device.put(values[np.arange(256)[:, None] >> [0, 2, 4, 6] & 3])
-    cells = xp.take(of_byte, xp.astype(xp.reshape(packed, (-1,)), xp.int64), axis=0)
-    return xp.reshape(cells, (width, 4 * size))
+    device = device_of(packed)
+    cells = _calls_of_bytes(packed, device.put(values))
+    return device.xp.reshape(cells, (packed.shape[0], 4 * packed.shape[1]))
+
+
+@fused(slice(2), values=LOOKUP)
+def _calls_of_bytes(packed: Array, values: Array) -> Array:
+    xp = namespace(packed)
+    return xp.stack([gather(values, packed >> shift & 3) for shift in (0, 2, 4, 6)], axis=2)
 
 
 @fusable("packed", when=lambda packed, _: is_large(4 * packed.size))

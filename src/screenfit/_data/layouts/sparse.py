@@ -161,7 +161,7 @@ class SparseBlock(Block):
         values = guess_values(part.data.data, most - 1, whole, part.missing_value)
         # Slots that stay empty in most columns can cost more than a sort. In word counts, say,
         # most columns hold nothing but zeros and ones.
-        if (len(values) - 1) * classes > 30 + 3 * self.stored_cells / part.width:
+        if (len(values) - 1) * classes > 10 + self.stored_cells / part.width:
             values = guess_values(part.data.data, 1, whole, part.missing_value)
         values = values.astype(np.int8) if part.is_boolean else values  # as its entries are
         return np.union1d(values, np.zeros(1, values.dtype)) if len(values) else values

@@ -10,9 +10,22 @@ ln r <= (r - 1)(r + 5) / (4r + 2), which is exact to third order at r = 1.
 
 import numpy as np
 
-from ..._backend import Array, device_of, fusable, gather, is_large, true_cells
+from ..._backend import (
+    LOOKUP,
+    Array,
+    device_of,
+    fusable,
+    fused,
+    gather,
+    is_large,
+    namespace,
+    pick,
+    to_host,
+    true_cells,
+)
 from .planes import Planes, unpack
 
+ALL = slice(None)
 WORDS_AT_ONCE = 32  # few enough rows for float32 to count exactly, in little memory
 
 
@@ -32,37 +45,57 @@ def promising_pairs(
     Left column i is paired with the right columns from `starts[i]` on. The tables are int32
     (pairs, left levels, right levels, classes).
     """
-    device = device_of(starts)
-    xp, tables = device.xp, _count(left, right, edges)
-    bound, df = _bound(xp.astype(tables, xp.float64), interaction)
-    paired = device.arange(len(right)) >= starts[:, None]
-    first, second = true_cells(paired & (bound >= gather(least, df)))
-    tables = xp.reshape(tables, (*tables.shape[:3], -1))
-    kept = xp.take(tables, first * len(right) + second, axis=3)
-    return first, second, xp.permute_dims(kept, (3, 0, 1, 2))
-
-
-def _count(left: Planes, right: Planes, edges: np.ndarray) -> Array:
-    """Int32 counts (left levels, right levels, classes, left columns, right columns)."""
+    device, inner = device_of(starts), count_common_rows(left.cells, right.cells, edges)
     assert left.totals is not None and right.totals is not None
-    device = device_of(left.cells)
-    xp, down, across = device.xp, left.cells.shape[0], right.cells.shape[0]
-    counts = device.zeros((down + 1, across + 1, len(edges) - 1, len(left), len(right)), xp.int32)
+    totals, levels = (
+        (left.totals[..., None], right.totals[..., None, :]),
+        (left.levels, right.levels),
+    )
+    passes = _may_reach(inner, *totals, levels, interaction, least)
+    first, second = map(
+        to_host, true_cells(passes & (device.arange(len(right)) >= starts[:, None]))
+    )
+    down, across = pick(left.totals, ALL, ALL, first), pick(right.totals, ALL, ALL, second)
+    tables = _complete(pick(inner, ALL, ALL, ALL, first, second), down, across, levels)
+    return first, second, device.xp.permute_dims(tables, (3, 0, 1, 2))
+
+
+@fusable("pairs", when=lambda *_: False)  # the CPU's kernel takes all the steps at once
+def count_common_rows(left: Array, right: Array, edges: np.ndarray) -> Array:
+    """Int32 counts (left planes, right planes, classes, left columns, right columns)."""
+    device, (down, _, height), (across, _, width) = device_of(left), left.shape, right.shape
+    xp = device.xp
+    counts = device.zeros((down, across, len(edges) - 1, height, width), xp.int32)
     for number in range(len(edges) - 1):
         for start in range(edges[number], edges[number + 1], WORDS_AT_ONCE):
             words = slice(start, min(start + WORDS_AT_ONCE, int(edges[number + 1])))
-            one, other = (unpack(side.cells[:, words, :], xp.float32) for side in (left, right))
-            product = xp.reshape(xp.astype(one @ other.T, xp.int32), (down, -1, across, len(right)))
-            counts[:-1, :-1, number, ...] += xp.permute_dims(product, (0, 2, 1, 3))
-    inner = xp.sum(counts[:-1, ...], axis=1, dtype=xp.int32)
-    counts[:-1, -1, ...] = left.totals[:-1, :, :, None] - inner
-    counts[-1, ...] = right.totals[:, :, None, :] - xp.sum(counts, axis=0, dtype=xp.int32)
-    return counts[: left.levels, : right.levels, ...]
+            one, other = (unpack(side[:, words, :], xp.float32) for side in (left, right))
+            product = xp.reshape(xp.astype(one @ other.T, xp.int32), (down, height, across, width))
+            counts[:, :, number, ...] += xp.permute_dims(product, (0, 2, 1, 3))
+    return counts
 
 
-def _bound(tables: Array, interaction: bool) -> tuple[Array, Array]:
-    """For each pair, a number that G does not exceed, and one that its df is not below."""
-    xp = device_of(tables).xp
+def _complete(inner: Array, left: Array, right: Array, levels: tuple[int, int]) -> Array:
+    """The tables, whose last slots follow from each side's totals. Missing values are left out."""
+    xp = namespace(inner)
+    last = left[:-1, ...] - xp.sum(inner, axis=1, dtype=xp.int32)
+    upper = xp.concat([inner, last[:, None, ...]], axis=1)
+    last = right - xp.sum(upper, axis=0, dtype=xp.int32)
+    return xp.concat([upper, last[None, ...]])[: levels[0], : levels[1], ...]
+
+
+@fused(slice(-2, None), least=LOOKUP)
+def _may_reach(
+    inner: Array,
+    left: Array,
+    right: Array,
+    levels: tuple[int, int],
+    interaction: bool,
+    least: Array,
+) -> Array:
+    """Whether an upper bound on each pair's G reaches `least`, at a lower bound on its df."""
+    xp = namespace(inner)
+    tables = xp.astype(_complete(inner, left, right, levels), xp.float64)
     first, second, pair = (xp.sum(tables, axis=axis, keepdims=True) for axis in (1, 0, 2))
     classes = xp.sum(first, axis=0, keepdims=True)
     share = first * second / xp.maximum(classes, 1.0) if interaction else classes
@@ -75,8 +108,8 @@ def _bound(tables: Array, interaction: bool) -> tuple[Array, Array]:
 
     cells = occupied(pair)
     if interaction:  # it takes four cells to show one
-        levels = sum(occupied(xp.sum(one, axis=2, keepdims=True)) for one in (first, second))
-        free = xp.where(cells < 4, 0, xp.maximum(cells - levels + 1, 1))
+        sides = sum(occupied(xp.sum(one, axis=2, keepdims=True)) for one in (first, second))
+        free = xp.where(cells < 4, 0, xp.maximum(cells - sides + 1, 1))
     else:
         free = cells - 1
-    return bound, free * (occupied(classes) - 1)
+    return bound >= gather(least, xp.maximum(free * (occupied(classes) - 1), 0))

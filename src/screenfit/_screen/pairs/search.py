@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from ..._backend import to_host
+from ..._backend import length, to_host
 from ..._blocks import Concat, Cost, Outcome, Scheduler, TopK, map_blocks
 from ..._data import FEW_LEVELS, Block
 from ..tabulate import Tabulator
@@ -26,7 +26,8 @@ PANEL_CELLS, LEAST_PANEL_COLUMNS = 1 << 20, 16  # the cells are of one table for
 BLOCK_COLUMNS = 512  # enough for the kernel, and few enough to share out a triangle of pairs
 BLOCK_ROW_BYTES = 4  # for each column, beside a sorted copy of its cells
 MAX_GRID_CELLS = 1 << 12  # in one table. Beyond this, only the cells that occur are counted.
-CELL_BYTES = 8  # for each cell of each pair, should all pass the bound
+# For each cell of each pair, should all pass the bound. A GPU bounds large tables in several steps.
+CPU_CELL_BYTES, GPU_CELL_BYTES = 8, 64
 FITTED_CELLS = 1 << 17  # in the tables that are fitted at once
 FIRST_PAIRS, WORTH_FITTING = 512, 256
 
@@ -125,44 +126,39 @@ class PairSearch:
     def _candidates(
         self, left: Planes, right: Planes, limit: Callable[[], float]
     ) -> Iterator[Candidates]:
+        """The pairs that pass the bound, as soon as there are enough of them to fit together."""
         cells = left.levels * right.levels * self.tabulator.classes.count
         if left.totals is None or right.totals is None or cells > MAX_GRID_CELLS:
             yield from self._every_pair(left, right)
             return
-        waiting: list[list[np.ndarray]] = []
-        for found in self._promising(left, right, cells, limit):
-            if found is not None:
-                waiting.append(found)
-            if waiting and (found is None or sum(len(one[0]) for one in waiting) >= WORTH_FITTING):
+        edges, put = word_edges(self.tabulator.classes), self.tabulator.classes.device.put
+        steps, waiting = list(self._steps(left, right, cells)), []
+        for number, (down, across) in enumerate(steps, 1):
+            some, others = left.take(down), right.take(across)
+            starts = put(others.positions.searchsorted(some.positions, "right"))
+            least = put(critical_values(limit(), cells))
+            found = promising_pairs(starts, some, others, edges, self.interaction, least)
+            first, second, grid = map(to_host, found)
+            waiting.append((some.positions[first], others.positions[second], grid))
+            if number == len(steps) or sum(len(one[0]) for one in waiting) >= WORTH_FITTING:
                 first, second, grid = map(np.concatenate, zip(*waiting, strict=True))
                 waiting.clear()
                 for start in range(0, len(grid), FITTED_CELLS // cells):
-                    some = slice(start, start + FITTED_CELLS // cells)
-                    yield first[some], second[some], PairTables.of_grid(grid[some])
+                    pairs = slice(start, start + FITTED_CELLS // cells)
+                    yield first[pairs], second[pairs], PairTables.of_grid(grid[pairs])
 
-    def _promising(
-        self, left: Planes, right: Planes, cells: int, limit: Callable[[], float]
-    ) -> Iterator[list[np.ndarray] | None]:
-        """The pairs that pass the bound and their counts, a few at a time, and at last None."""
-        scheduler, edges = self.tabulator.job.scheduler, word_edges(self.tabulator.classes)
-        put, seen = scheduler.device.put, FIRST_PAIRS // 2
-        for across in scheduler.split(len(right), 64 * cells * CELL_BYTES):
-            others, start = right.take(across), 0
-            column_bytes = CELL_BYTES * (len(others) * cells + left.levels * edges[-1])
-            most = max(
-                (one.stop for one in scheduler.split(len(left), column_bytes)[:1]), default=0
-            )
+    def _steps(self, left: Planes, right: Planes, cells: int) -> Iterator[tuple[slice, slice]]:
+        """Columns of each side to pair at once. Nearly all the first pairs pass, so steps grow."""
+        scheduler, words = self.tabulator.job.scheduler, word_edges(self.tabulator.classes)[-1]
+        cell_bytes = CPU_CELL_BYTES if scheduler.device.threaded else GPU_CELL_BYTES
+        seen = FIRST_PAIRS // 2
+        for across in scheduler.split(len(right), 64 * cells * cell_bytes) if len(left) else ():
+            column_bytes = cell_bytes * (length(across) * cells + left.levels * words)
+            start, most = 0, scheduler.split(len(left), column_bytes)[0].stop
             while start < len(left):
-                # Nearly all of the first pairs pass, so the steps start small and grow.
-                stop = min(start + min(2 * seen // len(others) + 1, most), len(left))
-                some, start = left.take(slice(start, stop)), stop
-                starts = put(others.positions.searchsorted(some.positions, "right"))
-                least = put(critical_values(limit(), cells))
-                found = promising_pairs(starts, some, others, edges, self.interaction, least)
-                first, second, grid = map(to_host, found)
-                seen += len(some) * len(others)
-                yield [some.positions[first], others.positions[second], grid]
-        yield None
+                stop = min(start + min(2 * seen // length(across) + 1, most), len(left))
+                yield slice(start, stop), across
+                start, seen = stop, seen + (stop - start) * length(across)
 
     def _every_pair(self, left: Planes, right: Planes) -> Iterator[Candidates]:
         """Tables with so many cells are counted by sorting their rows, and have no bound."""
