@@ -57,7 +57,7 @@ def test_the_best_are_those_of_the_whole_screen(backend, limit_work_space, optio
 def test_corrections_in_runs_equal_those_of_statsmodels(pvalues):
     rising = np.sort(pvalues)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(multiplicity, "RUN", 3)
+        patch.setattr(multiplicity, "AT_ONCE", 3)
         for method, theirs in [("bh", "fdr_bh"), ("bonferroni", "bonferroni")]:
             runs = sorted(multiplicity.adjust_rising(rising, method), key=lambda run: run[0])
             found = np.concatenate([run for _, run in runs])
@@ -80,7 +80,7 @@ def test_hits_print_pickle_prune_and_transform():
     assert "4 of 46 features selected" in repr(hits)
     assert "text" in hits._repr_html_()
     assert sf.screen(X, y, top=1).names[0] == f"x{sf.screen(X, y).ranking[0]}"
-    assert hits.plot().get_xlabel() == "rank by tail"
+    assert hits.plot().get_xlabel() == "rank by strength of evidence"
     with pytest.raises(AttributeError):
         hits.score = 0
 
@@ -106,7 +106,7 @@ def test_a_rule_that_reaches_past_the_best_is_reported():
 @pytest.mark.parametrize("method", ["lr", "correlation"])
 def test_only_a_pvalue_is_held_for_each_feature(limit_work_space, monkeypatch, method):
     limit_work_space(3 << 20)
-    monkeypatch.setattr(multiplicity, "RUN", 1 << 14)
+    monkeypatch.setattr(multiplicity, "AT_ONCE", 1 << 14)
     rng, width = np.random.default_rng(0), 300_000
     store, y = Chunked(rng.integers(0, 2, (12, width), np.int8), (12, 5000)), np.arange(12) % 3
     sf.screen(store, y, method=method, top=10)  # loads the modules and kernels

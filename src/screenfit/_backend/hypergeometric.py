@@ -32,8 +32,8 @@ def expected_gains(levels: Array, classes: Array, repeats: Array, rows: Array) -
     a, b, weight, n = (xp.astype(one, xp.float64) for one in (levels, classes, repeats, rows))
     b = xp.where(weight > 0, b, 0.0)
     step = max(16 * CELLS_AT_ONCE // (a.shape[1] * b.shape[0]), 1)
-    runs = (a[at : min(at + step, a.shape[0]), None, :] for at in range(0, a.shape[0], step))
-    return xp.concat([xp.sum(_cell_means(run, b, n) * weight, axis=1) for run in runs])
+    batches = (a[at : min(at + step, a.shape[0]), None, :] for at in range(0, a.shape[0], step))
+    return xp.concat([xp.sum(_cell_means(batch, b, n) * weight, axis=1) for batch in batches])
 
 
 def moment_series(a: Any, b: Any, n: Any) -> Any:
@@ -73,8 +73,8 @@ def _direct_sums(a: Array, b: Array, n: Array) -> Array:
     triples, triple = xp.unique_inverse(xp.astype(pair, xp.int64) << 32 | n)
     pairs, count = xp.take(pairs, triples >> 32), triples.shape[0]
     cells = [xp.astype(one & 0xFFFFFFFF, xp.float64) for one in (pairs >> 32, pairs, triples)]
-    runs = (slice(at, min(at + CELLS_AT_ONCE, count)) for at in range(0, count, CELLS_AT_ONCE))
-    sums = [_sum_distribution(*(one[run] for one in cells)) for run in runs]
+    batches = (slice(at, min(at + CELLS_AT_ONCE, count)) for at in range(0, count, CELLS_AT_ONCE))
+    sums = [_sum_distribution(*(one[batch] for one in cells)) for batch in batches]
     return xp.take(xp.concat(sums), triple)
 
 

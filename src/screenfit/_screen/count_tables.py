@@ -71,6 +71,7 @@ class CountTables(Result):
         ]
 
     def table(self, feature: Any) -> Any:
+        """One feature's counts as a pandas frame, labelled by level and class."""
         import pandas as pd
 
         return pd.DataFrame(

@@ -135,9 +135,10 @@ def markers(
 ) -> MarkerHits:
     """Test each class against the rest, and keep its best features among those higher in it.
 
-    Each test is that of `screen(X, y == label)`. A feature is higher in a class if both its mean
-    and its mean rank by level are, so that an outlier alone makes no marker. Rows are assumed to be
-    independent, and the p-values mean little for classes that were found by clustering X itself.
+    Each test is that of `screen(X, y == label)`. A feature is higher in a class if its mean is,
+    and the class's rows also tend to fall in its higher levels, so an outlier alone makes no
+    marker. Rows are assumed to be independent, and the p-values mean little for classes that were
+    found by clustering X itself.
 
     Parameters
     ----------

@@ -128,6 +128,7 @@ class Tally:
         self.tops[:, numbers] = xp.maximum(self.tops[:, numbers], tops)
 
     def finish(self) -> PermutationTests:
+        """Each feature's own permutation p-value, and its max(T) p-value."""
         xp, permutations = self.device.xp, self.tops.shape[1]
         best = xp.sort(xp.max(self._strength(self.tops, self.df[:, None]), axis=0))
         own = self._strength(self.threshold * self.weight, xp.take(self.df, self.group))

@@ -108,6 +108,7 @@ class Associations:
         return batch, self.between(batch, batch, products)
 
     def between(self, left: Batch, right: Batch, products: np.ndarray | None = None) -> np.ndarray:
+        """The association of each left column with each right one."""
         products = self._products(left, right) if products is None else products
         squared = (products * left.scale[:, None] * right.scale) ** 2
         down, across = (np.flatnonzero(self.is_text[one.places]) for one in (left, right))

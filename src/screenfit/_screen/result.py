@@ -29,7 +29,7 @@ from .scores import NO_CLASS, Findings, Kept
 PER_FEATURE = ("score", "statistic", "df", "pvalue", "log_pvalue", "n_obs", "n_levels", "binned")
 
 SHARED = (*PER_FEATURE, "perm_pvalue", "names", "enriched", "method", "rank_by", "device")
-RANKED_BY = {"score": "score", "tail": "strength of evidence (the chi-square tail)"}
+RANKED_BY = {"score": "score", "tail": "strength of evidence"}
 
 
 class Setting(NamedTuple):
@@ -185,7 +185,7 @@ class ScreenResult(Result):
         names, log_pvalue = self._setting.names, self.log_pvalue
         if kind == "scores":
             ranked = (self.score, self.ranking, self.selected)
-            return plots.ranked_scores(*ranked, names, self.rank_by, **options)
+            return plots.ranked_scores(*ranked, names, RANKED_BY[self.rank_by], **options)
         if not self._method.has_pvalues:
             self._need_permutations(f"plot({kind!r})")
             log_pvalue = np.log(to_host(self.perm_pvalue))

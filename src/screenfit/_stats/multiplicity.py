@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from .._backend import Array, argsort_rows, device_of, put_columns, running_max
 
 CORRECTIONS = ("bh", "holm", "bonferroni")
-RUN = 1 << 20
+AT_ONCE = 1 << 20
 
 
 def adjust(pvalue: Array, method: str, logs: bool = False, tests: int | None = None) -> Array:
@@ -25,8 +25,8 @@ def adjust(pvalue: Array, method: str, logs: bool = False, tests: int | None = N
         # Equal p-values are adjusted alike, so ties may fall in any order.
         order = argsort_rows(xp.where(untested, xp.inf, flat)[None, :])[0, :count]
         adjusted = xp.full_like(flat, xp.nan)
-        for start, run in adjust_rising(flat, method, order, logs, tests):
-            adjusted = put_columns(adjusted, order[start : start + run.shape[0]], run)
+        for start, values in adjust_rising(flat, method, order, logs, tests):
+            adjusted = put_columns(adjusted, order[start : start + values.shape[0]], values)
         return xp.reshape(adjusted, pvalue.shape)
 
 
@@ -40,10 +40,10 @@ def adjust_rising(
     """`adjust` for p-values that rise (in `order`), in little memory: a slice at a time."""
     device = device_of(pvalue)
     xp, count = device.xp, (pvalue if order is None else order).shape[0]
-    starts, tests = range(0, count, RUN), tests or count
+    starts, tests = range(0, count, AT_ONCE), tests or count
     carried: Array = xp.inf if method == "bh" else -xp.inf
     for start in reversed(starts) if method == "bh" else starts:
-        some = slice(start, min(start + RUN, count))
+        some = slice(start, min(start + AT_ONCE, count))
         values = pvalue[some] if order is None else xp.take(pvalue, order[some])
         rank = device.arange(some.start + 1, some.stop + 1, dtype=xp.float64)
         factor = tests / rank if method == "bh" else tests - (rank - 1) * float(method == "holm")

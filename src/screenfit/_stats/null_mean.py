@@ -18,14 +18,14 @@ from .._backend import (
     sum_by,
     to_host,
 )
-from .tables import ALWAYS_TABULATED_ROWS, Tables, count_runs, lookup_sum
+from .tables import ALWAYS_TABULATED_ROWS, Tables, count_distinct, lookup_sum
 
 MAX_PLAIN_TOTALS = 32
 MAX_PLAIN_CELLS = 512
 
 
 def null_mean_g(tables: Tables) -> Array:
-    """For each table."""
+    """E0[G] of each table, with the work shared among tables that share their classes."""
     levels, shared = tables.level_totals, tables.stratum_totals
     cells = levels.shape[0] * tables.class_totals.shape[0] * tables.width
     if shared is None or cells <= MAX_PLAIN_CELLS:
@@ -80,7 +80,7 @@ def _distinct(totals: Array) -> tuple[Array, Array]:
         return totals, xp.ones_like(totals)
     size = int(xp.max(totals)) + 1
     if size > height // 2:
-        return count_runs(totals)
+        return count_distinct(totals)
     keys = xp.astype(totals, xp.int64) * width + device.arange(width)
     repeats = xp.reshape(sum_by(xp.reshape(keys, (-1,)), size * width), (size, width))
     return xp.broadcast_to(device.arange(size)[:, None], repeats.shape), repeats

@@ -95,7 +95,7 @@ class Tables:
             counts = _add_up(None, slot, strata * grid + 1)[:-1, :]
             return cls.of_grid(xp.reshape(counts, (levels, -1, width)), class_totals, strata)
         keys = codes * count + (by_row // count * grid + by_row % count)
-        keys, cells = count_runs(xp.where(counted, keys, -1))
+        keys, cells = count_distinct(xp.where(counted, keys, -1))
         cells, keys = xp.where(keys >= 0, cells, 0), xp.maximum(keys, 0)
         shared_levels = keys // count
         if strata > 1:
@@ -154,12 +154,12 @@ class Tables:
         shape = (self.level_totals.shape[0], self.class_totals.shape[0], self.width)
         return namespace(self.cells).reshape(self.cells, shape)
 
-    def margin_products(self, run: slice) -> Array:
-        """Level total times class total, for a run of each table's cells, in float64."""
+    def margin_products(self, some: slice) -> Array:
+        """Level total times class total, for some of each table's cells, in float64."""
         device, count = device_of(self.cells), self.class_totals.shape[0]
         xp, keys = device.xp, self.keys
         take = xp.take if keys is None else xp.take_along_axis
-        keys = device.arange(run.start, run.stop) if keys is None else keys[run, :]
+        keys = device.arange(some.start, some.stop) if keys is None else keys[some, :]
         by_level = xp.astype(take(self.level_totals, keys // count, axis=0), xp.float64)
         return by_level * xp.astype(take(self.class_totals, keys % count, axis=0), xp.float64)
 
@@ -191,13 +191,13 @@ def _side_by_side(cells: Array, keys: Array, stratum: Array, strata: int) -> tup
     return spread(cells), spread(keys)
 
 
-def count_runs(values: Array) -> tuple[Array, Array]:
+def count_distinct(values: Array) -> tuple[Array, Array]:
     """Each column's distinct values in rising order, and their int32 counts padded with zeros."""
     xp = namespace(values)
     ordered = sort_rows(values.T).T
     steps = xp.astype(ordered[1:, :] != ordered[:-1, :], xp.int64)
-    run = xp.cumulative_sum(steps, axis=0, include_initial=True)
-    counts = _add_up(None, run, int(xp.max(run[-1, :])) + 1)
+    rank = xp.cumulative_sum(steps, axis=0, include_initial=True)
+    counts = _add_up(None, rank, int(xp.max(rank[-1, :])) + 1)
     last = xp.cumulative_sum(counts, axis=0) - 1
     return xp.take_along_axis(ordered, last, axis=0), counts
 
@@ -213,7 +213,7 @@ def _sum_at(weights: Array | None, index: Array, size: int) -> Array:
 
 
 def _add_up(counts: Array | None, index: Array, size: int) -> Array:
-    """`_sum_at`, as int32."""
+    """`_sum_at` for whole numbers, which come back as int32."""
     xp = namespace(index)
     return xp.astype(_sum_at(counts, index, size), xp.int32)
 
@@ -267,11 +267,11 @@ class CountTerms:
         return lookup_sum(device.xp.astype(position, counts.dtype), table)
 
     def likelihood(self, tables: Tables) -> Likelihood:
-        """Of each table."""
+        """G and the log probability of each table."""
         return self._from_sums(self._sums(tables))
 
     def total_likelihood(self, tables: Tables) -> Likelihood:
-        """Of each feature, over all its strata."""
+        """G and the log probability of each feature, over all its strata."""
         return self._from_sums(tables.total(self._sums(tables)))
 
     def _sums(self, tables: Tables) -> Array:
@@ -319,13 +319,13 @@ def pearson(tables: Tables) -> Array:
     count = tables.cells.shape[0]
     step = max(count // 8, PEARSON_CELLS // tables.width) + 1  # each needs five floats
 
-    def shares(run: slice) -> Array:
-        cells = xp.astype(tables.cells[run, :], xp.float64)
-        share = cells * cells / xp.maximum(tables.margin_products(run), 1.0)
+    def shares(some: slice) -> Array:
+        cells = xp.astype(tables.cells[some, :], xp.float64)
+        share = cells * cells / xp.maximum(tables.margin_products(some), 1.0)
         return xp.sum(xp.astype(xp.round(share * float(one)), xp.int64), axis=0)
 
-    runs = (slice(start, min(start + step, count)) for start in range(0, count, step))
-    excess: Array = sum(map(shares, runs), -one)
+    batches = (slice(start, min(start + step, count)) for start in range(0, count, step))
+    excess: Array = sum(map(shares, batches), -one)
     ratio = xp.astype(excess, xp.float64) / float(one)
     return xp.where(ratio > G_ROUNDING_PER_ROW / 4, ratio, 0.0) * xp.astype(
         tables.n_obs, xp.float64

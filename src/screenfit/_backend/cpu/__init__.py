@@ -56,15 +56,15 @@ def strided_rows(block: np.ndarray, along: int = 1) -> Iterator[tuple[int, np.nd
     """A 2-D block as `(first, flat, stride, length)`, with row i at `flat[i * stride:]`.
 
     Numba vectorises only what it knows to be contiguous, which a slice of a matrix is not. Rows
-    that really are not contiguous are copied in runs `along` an axis, `length` long from `first`.
+    that really are not contiguous are copied in tiles `along` an axis, `length` long from `first`.
     """
     size, (rows, width) = block.itemsize, block.shape
     stride, rest = divmod(block.strides[0], size)
     if (width == 1 or block.strides[1] == size) and stride >= 0 and not rest:
-        span = (rows - 1) * stride + width
-        yield 0, as_strided(block, (span,), (size,), writeable=False), stride, block.shape[along]
+        reach = (rows - 1) * stride + width
+        yield 0, as_strided(block, (reach,), (size,), writeable=False), stride, block.shape[along]
         return
     step = max(1, COPY_BYTES // (block.shape[1 - along] * size))
     for first in range(0, block.shape[along], step):
-        run = block[:, first : first + step] if along else block[first : first + step]
-        yield first, *next(strided_rows(np.array(run, order="C"), along))[1:]
+        tile = block[:, first : first + step] if along else block[first : first + step]
+        yield first, *next(strided_rows(np.array(tile, order="C"), along))[1:]

@@ -106,11 +106,11 @@ def _sum_table_terms(
     factor: float,
     out: Any,
 ) -> None:
-    (slots, classes, tables), run = inner.shape, len(offset)
-    sums, left_in_class = np.empty(run, np.int64), np.empty(run, np.int32)
-    left_in_slot = np.empty((slots, run), np.int32)
-    for first in range(0, tables, run):
-        width, found = min(run, tables - first), out[first:]
+    (slots, classes, tables), step = inner.shape, len(offset)
+    sums, left_in_class = np.empty(step, np.int64), np.empty(step, np.int32)
+    left_in_slot = np.empty((slots, step), np.int32)
+    for first in range(0, tables, step):
+        width, found = min(step, tables - first), out[first:]
         for j in range(width):
             sums[j] = offset[j]
         for slot in range(slots):

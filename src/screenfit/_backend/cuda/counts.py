@@ -114,8 +114,8 @@ def count_values(block: Array, values: np.ndarray, classes: Any) -> Array:
     by_columns = block.strides[0] == size and masked
     if not by_columns and block.strides[1] != size and width > 1:
         step = max(1, COPY_BYTES // (rows * size))
-        runs = (block[:, at : at + step].copy("C") for at in range(0, width, step))
-        return cupy.concatenate([count_values(run, values, classes) for run in runs], axis=2)
+        tiles = (block[:, at : at + step].copy("C") for at in range(0, width, step))
+        return cupy.concatenate([count_values(tile, values, classes) for tile in tiles], axis=2)
 
     stride = block.strides[by_columns]
     aligned = size > 1 or (block.data.ptr % 4 == 0 and stride % 4 == 0)
@@ -130,7 +130,7 @@ def count_values(block: Array, values: np.ndarray, classes: Any) -> Array:
         compiled(source, "count_by_masks")((-(-warps * 32 // THREADS),), (THREADS,), arguments)
     else:
         segments = _segments(classes.totals_on_host)
-        tiles = -(-width // (THREADS * (4 if size == 1 else 1)))
+        across = -(-width // (THREADS * (4 if size == 1 else 1)))
         arguments = (
             *shared,
             classes.order,
@@ -138,15 +138,17 @@ def count_values(block: Array, values: np.ndarray, classes: Any) -> Array:
             np.int32(classes.count),
             counts,
         )
-        compiled(source, "count_by_rows")((tiles * len(segments),), (THREADS,), arguments)
+        compiled(source, "count_by_rows")((across * len(segments),), (THREADS,), arguments)
     return counts
 
 
 def _segments(totals: np.ndarray) -> np.ndarray:
-    """The start, stop and class of short runs of the rows in class order."""
-    stops, runs = np.cumsum(totals), -(-totals // SEGMENT_ROWS)
-    class_code = np.repeat(np.arange(len(totals)), runs)
-    within = np.arange(len(class_code)) - (np.cumsum(runs) - runs)[class_code]
+    """The start, stop and class of short segments of the rows in class order."""
+    stops, segments_of_class = np.cumsum(totals), -(-totals // SEGMENT_ROWS)
+    class_code = np.repeat(np.arange(len(totals)), segments_of_class)
+    within = (
+        np.arange(len(class_code)) - (np.cumsum(segments_of_class) - segments_of_class)[class_code]
+    )
     start = (stops - totals)[class_code] + within * SEGMENT_ROWS
     stop = np.minimum(start + SEGMENT_ROWS, stops[class_code])
     return np.column_stack([start, stop, class_code]).astype(np.int32)

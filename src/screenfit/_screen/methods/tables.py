@@ -92,7 +92,7 @@ class TableMethod(ClassMethod):
             yield positions, numbers, 1 - log_tail
 
     def _of_tables(self, tables: Tables, tabulator: Tabulator, pvalues: bool) -> Scores:
-        """All but `binned` and `enriched`."""
+        """The scores that the tables alone give, which are all but `binned` and `enriched`."""
         xp, test = namespace(tables.cells), self.test(tables, tabulator.calibration, pvalues)
         log_tail, log_pvalue = test.log_tail, test.log_pvalue
         if tabulator.calibration.calibrate and (pooled := PooledTest.of(tables)) is not None:

@@ -64,7 +64,7 @@ class PairTables:
 
     @cached_property
     def rows(self) -> np.ndarray:
-        """In each cell."""
+        """How many rows each cell has, over all classes."""
         return self.counts.sum(axis=0)
 
     @cached_property

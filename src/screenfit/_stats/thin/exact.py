@@ -62,9 +62,9 @@ def few_atoms(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     # The values of G that merged tables take grow with the total, and more slowly on a lattice.
     lattice = np.count_nonzero(np.diff(columns, prepend=0), axis=1) == 1
     work = moves.prod(axis=1) * total * steps / np.where(lattice, 3, 1)
-    # More work is worth it where the saddlepoint is bluntest.
-    blunt = (total <= FEW_IN_SMALL_ROWS) | ((dealt + 1.0).prod(axis=1) <= FEW_STATES)
-    most_work = MAX_WORK * np.where(blunt | (rows.sum(axis=1) <= TINY_TABLE), 4, 1)
+    # More work is worth it where the saddlepoint is least accurate.
+    few_values = (total <= FEW_IN_SMALL_ROWS) | ((dealt + 1.0).prod(axis=1) <= FEW_STATES)
+    most_work = MAX_WORK * np.where(few_values | (rows.sum(axis=1) <= TINY_TABLE), 4, 1)
     quick = (log_tables < np.log(MAX_TABLES + 0.5)) | (work <= most_work)
     return quick & (steps <= MAX_STEPS)
 
@@ -79,9 +79,9 @@ def exact_nulls(rows: np.ndarray, columns: np.ndarray) -> list[Null]:
     work = np.prod((most + 1) * (most + 2) // 2, axis=1) * most.sum(axis=1) * 8
     starts = np.flatnonzero(np.diff(work.cumsum() // TABLES_AT_ONCE, prepend=-1, append=-1))
     for start, stop in pairwise(starts.tolist()):
-        run = slice(start, stop)
+        batch = slice(start, stop)
         (members,) = ((family >= start) & (family < stop)).nonzero()
-        tables = _deal(most[run], columns[first[run]])
+        tables = _deal(most[batch], columns[first[batch]])
         spare = most[family[members], -1] - rows[members, -2]
         found = _finish(tables, family[members] - start, spare, rows[members], columns[members])
         nulls.update(zip(members.tolist(), found, strict=True))
@@ -97,7 +97,7 @@ def _log_ways(totals: np.ndarray, others: np.ndarray) -> np.ndarray:
 def _steps_needed(columns: np.ndarray, total: np.ndarray) -> tuple[np.ndarray, ...]:
     """Which columns take a step, how many equal ones follow each, and how many go before it.
 
-    Of a run of equal columns, no more can get an observation than there are to deal.
+    Among equal columns, no more can get an observation than there are to deal.
     """
     place = np.arange(columns.shape[1])
     starts = np.diff(columns, prepend=-1) > 0
@@ -212,7 +212,7 @@ class Boxes(NamedTuple):
     low: np.ndarray  # (2, margins)
     size: np.ndarray
 
-    def runs(self, chosen: np.ndarray) -> list[np.ndarray]:
+    def batches(self, chosen: np.ndarray) -> list[np.ndarray]:
         """The chosen margins, a few at a time."""
         (at,) = chosen.nonzero()
         work = ((self.size[0, at] + 2) * self.size[1, at]).cumsum() // NARROW_TABLES_AT_ONCE
@@ -258,9 +258,9 @@ def narrow_tail(margins: Margins, margin: np.ndarray, g: np.ndarray) -> np.ndarr
     low = np.ceil(np.maximum(mean - reach, 0)).astype(np.int64)
     boxes = Boxes(totals, drawn, low, np.minimum(mean + reach, totals[:2]).astype(int) - low + 1)
     tail = np.where(listable, 0.0, np.nan)
-    for run in boxes.runs(listable & (g <= MAX_G)):
-        margin, probability, found = boxes.tables(run)
-        tail[run] = 1 - np.bincount(margin, probability * (found < (g[run] - TIE).take(margin)))
+    for batch in boxes.batches(listable & (g <= MAX_G)):
+        margin, probability, found = boxes.tables(batch)
+        tail[batch] = 1 - np.bincount(margin, probability * (found < (g[batch] - TIE).take(margin)))
     return tail.take(which)
 
 
@@ -269,11 +269,11 @@ def narrow_nulls(sides: np.ndarray) -> list[Null | None]:
     totals, drawn = _oriented(sides)
     size = np.minimum(totals[:2], drawn) + 1
     boxes, nulls = Boxes(totals, drawn, np.zeros_like(size), size), {}
-    for run in boxes.runs(size.prod(axis=0) <= MAX_NARROW_TABLES):
-        margin, probability, g = boxes.tables(run)
+    for batch in boxes.batches(size.prod(axis=0) <= MAX_NARROW_TABLES):
+        margin, probability, g = boxes.tables(batch)
         (real,) = np.isfinite(g).nonzero()
-        ends = margin.take(real).searchsorted(np.arange(run.size + 1)).tolist()
-        for at, (a, b) in zip(run.tolist(), pairwise(ends), strict=True):
+        ends = margin.take(real).searchsorted(np.arange(batch.size + 1)).tolist()
+        for at, (a, b) in zip(batch.tolist(), pairwise(ends), strict=True):
             nulls[at] = Null.of_atoms(g.take(real[a:b]), probability.take(real[a:b]), TIE)
     return [nulls.get(at) for at in range(drawn.size)]
 

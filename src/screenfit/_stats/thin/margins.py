@@ -151,6 +151,7 @@ class RoundedSide(NamedTuple):
 
 
 def coarsen(margins: Margins) -> Rounded:
+    """Rounded margins for the tables whose null would hardly be moved by that."""
     rows = margins.levels.sum(axis=0)
     rounded = _leading_bits(rows)
     outside = rows - np.maximum(*(totals.max(axis=0) for totals in margins))

@@ -100,12 +100,12 @@ def _read(
         return look_up(nulls.get(margins), which, g, mean, own)
     found = Tails(np.empty(g.size), np.empty(g.size, bool), np.empty(g.size, bool))
     order, starts = which.argsort(), np.arange(0, margins.width, size)
-    runs = np.split(order, which.take(order).searchsorted(starts[1:]))
-    for start, run in zip(starts.tolist(), runs, strict=True):
+    batches = np.split(order, which.take(order).searchsorted(starts[1:]))
+    for start, batch in zip(starts.tolist(), batches, strict=True):
         built = nulls.get(margins.take(np.arange(start, min(start + size, margins.width))))
-        part = look_up(built, which[run] - start, g[run], mean[run], own)
+        part = look_up(built, which[batch] - start, g[batch], mean[batch], own)
         for whole, values in zip(found, part, strict=True):
-            whole[run] = values
+            whole[batch] = values
     return found
 
 
@@ -126,11 +126,11 @@ def build_nulls(margins: Margins) -> list[Null]:
         build(narrow_nulls, np.flatnonzero(narrow), sides[:, narrow])
     # The recursion deals out the side that can leave fewer remainders.
     states = np.log1p(sides[..., :-1]).sum(axis=2)
-    hopeful = ~narrow & (states.min(axis=0) < np.log(MAX_STATES + 0.5))
-    if hopeful.any():
+    exact = ~narrow & (states.min(axis=0) < np.log(MAX_STATES + 0.5))
+    if exact.any():
         oriented = np.where((states[1] < states[0] - 1e-9)[:, None], sides[::-1], sides)
-        hopeful[hopeful] = few_atoms(*oriented[:, hopeful])
-        for batch in _batches(oriented, hopeful, margins.width):
+        exact[exact] = few_atoms(*oriented[:, exact])
+        for batch in _batches(oriented, exact, margins.width):
             build(exact_nulls, *batch)
 
     rest = np.array([null is None for null in nulls]) & (lengths.min(axis=0) <= MAX_ROWS)

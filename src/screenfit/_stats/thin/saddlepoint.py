@@ -155,10 +155,10 @@ def cumulants(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
         # The last row's total follows from the others, so its parameter stays put.
         covariance = covariance[:-1, :-1].T + 1e-12 * np.eye(len(mean) - 1)
-        gap = p.rows - mean
-        step = np.zeros_like(gap)
-        step[:-1] = np.linalg.solve(covariance, gap[:-1].T[..., None])[..., 0].T
-        gain = _add(step * gap)
+        shortfall = p.rows - mean
+        step = np.zeros_like(shortfall)
+        step[:-1] = np.linalg.solve(covariance, shortfall[:-1].T[..., None])[..., 0].T
+        gain = _add(step * shortfall)
         decrement = np.abs(gain) + _add(p.long_count * np.abs(_add(variance * shift * shift)))
         done, going = decrement < CONVERGED, np.flatnonzero(decrement >= CONVERGED)
         value -= _add(p.alpha * p.rows) + gain / 2
@@ -230,14 +230,14 @@ def _long_columns(p: Problems) -> tuple[TiltedSums, np.ndarray, np.ndarray]:
     log_mean, spread = np.log(p.mean), 1 - TILTS[p.tilt]
     rho, rho_slope, dispersion = cell_terms(p.tilt, log_mean, p.normal)
     variance = dispersion * p.mean
-    column_variance, gap = _add(variance), p.long_total - _add(p.mean)
+    column_variance, shortfall = _add(variance), p.long_total - _add(p.mean)
     pull = p.alpha[:, None] - spread * (log_mean - np.log(p.long_total) - p.log_share[:, None])
     shift = pull + rho_slope
-    beta = (gap - _add(variance * shift)) / column_variance
+    beta = (shortfall - _add(variance * shift)) / column_variance
     shift += beta
     move = variance * shift
 
-    value = _add(p.mean * pull + rho + move * shift / 2) - (beta + spread) * gap
+    value = _add(p.mean * pull + rho + move * shift / 2) - (beta + spread) * shortfall
     value -= np.log(np.abs(column_variance) / p.long_total) / 2
     covariance = np.zeros((len(p.rows), *p.rows.shape))
     for cells, scale in zip(variance.swapaxes(0, 1), p.long_count / column_variance, strict=True):

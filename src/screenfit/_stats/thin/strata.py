@@ -60,7 +60,7 @@ class SummedNulls:
 def _terms(
     memo: MarginMemo, margins: Margins, chosen: np.ndarray, combine: np.ufunc, size: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Runs of features, and for each what the memo has for its chosen strata, combined."""
+    """Batches of features, and for each what the memo has for its chosen strata, combined."""
     counts = chosen.sum(axis=1)
     features = np.flatnonzero(counts)
     step = max(TERMS_AT_ONCE // (size * max(counts.max(), 1)), 1)
@@ -69,8 +69,8 @@ def _terms(
         feature, stratum = chosen[at].nonzero()
         tables = margins.take(at[feature] * chosen.shape[1] + stratum)
         first, which = group(tables.fingerprints())
-        runs = np.split(first, range(BUILT_AT_ONCE, first.size, BUILT_AT_ONCE))
-        built = np.array([one for run in runs for one in memo.get(tables.take(run))])
+        batches = np.split(first, range(BUILT_AT_ONCE, first.size, BUILT_AT_ONCE))
+        built = np.array([one for batch in batches for one in memo.get(tables.take(batch))])
         yield at, combine.reduceat(built[which], counts[at].cumsum() - counts[at])
 
 
