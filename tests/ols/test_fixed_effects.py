@@ -264,3 +264,38 @@ def test_memory_is_linear_in_the_rows(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 300 * len(y)
+
+
+@pytest.mark.parametrize(
+    ("formula", "cov", "few"),
+    [
+        ("y ~ on + x | firm + year", "CR1", 1),
+        ("y ~ on + x + C(firm) + C(year)", "CR1", 1),
+        ("y ~ on + x + C(year) | firm", "guarded", 4),
+    ],
+)
+def test_few_control_clusters_get_no_p_value(backend, formula, cov, few):
+    def untested(on):
+        options = {"cov": cov, "clusters": "firm", "device": backend.device}
+        return np.isnan(
+            sf.ols(formula, frame.assign(on=on), **options)[["on", "x"]].pvalue
+        ).tolist()
+
+    frame = panel()
+    assert untested((frame.firm >= few) & (frame.year > 2003)) == [True, False]
+    assert untested((frame.firm >= few) & (frame.year <= 2003)) == [True, False]
+    assert untested((frame.firm > few) & (frame.year > 2003)) == [False, False]
+    # Firms that are treated later are controls too.
+    assert untested((frame.firm >= few) & (frame.year > 2000 + frame.firm % 7)) == [False, False]
+
+
+def test_a_term_without_a_p_value_has_no_interval(backend):
+    frame, options = panel(), {"clusters": "firm", "device": backend.device}
+    fit = sf.ols("y ~ x + C(firm)", frame, **options)
+    assert (np.isnan(fit.conf_int()[:, 0]) == np.isnan(fit.pvalue)).all()
+    assert np.isnan(fit.pvalue).sum() == 60
+    assert np.isnan(fit.predict(frame, "confidence").lower).all()
+    for on in (frame.firm == 7, frame.firm != 7):
+        fit = sf.ols("y ~ x + on", frame.assign(on=on), **options)
+        band = fit.predict(frame.assign(on=on), "prediction")
+        assert (np.isnan(band.upper) == (frame.firm == 7)).all() and np.isfinite(band.mean).all()

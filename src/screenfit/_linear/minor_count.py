@@ -14,6 +14,7 @@ from .._backend import (
     Array,
     SparseRows,
     all_true,
+    any_true,
     cluster_sums,
     design_rows,
     namespace,
@@ -22,7 +23,9 @@ from .._backend import (
     to_host,
 )
 from .covariance import MIN_MINOR_COUNT
+from .estimates import StackFit
 from .rows import HEAD_ROWS, Rows, RowSums
+from .solve import heaviest_row
 from .stacks import RowBlock
 
 
@@ -41,12 +44,12 @@ def minor_count(x: Array, clusters: Array | None = None, enough: int = MIN_MINOR
     return xp.minimum(xp.count_nonzero(differs, axis=1)[:, 0], enough)
 
 
-def rare_terms(rows: Rows, may_be_rare: Array) -> Array | None:
+def rare_terms(rows: Rows, fit: StackFit, may_be_rare: Array) -> Array | None:
     """The terms (stack, 1 + p) that the covariance cannot test, looked for in the marked fits.
 
     A factor's reference level has no column, but it is rare just when the sum of the factor's
     dummies is. Then none of the contrasts with it can be tested, and nor can the intercept or
-    the factor's interactions.
+    the factor's interactions. `rows` are as they were before any fixed effects were swept out.
     """
     problem, device = rows.problem, rows.device
     layout, covariance = problem.model.layout, problem.model.options.covariance
@@ -54,11 +57,11 @@ def rare_terms(rows: Rows, may_be_rare: Array) -> Array | None:
         return None
     if not len(chosen := np.flatnonzero(to_host(may_be_rare))):
         return None
-    xp, rows = device.xp, rows.some(chosen)
+    xp, marked = device.xp, rows.some(chosen)
 
     def too_few(columns: Callable[[RowBlock], Array]) -> Array:
         ways = range(len(problem.clusters[:2])) or [None]
-        counts = (_minor_counts(rows, columns, way, covariance.least_minor_count) for way in ways)
+        counts = (_minor_counts(marked, columns, way, covariance.least_minor_count) for way in ways)
         return ~covariance.testable(reduce(xp.minimum, counts))
 
     rare = device.zeros((len(chosen), 1 + layout.width), xp.bool)
@@ -74,7 +77,49 @@ def rare_terms(rows: Rows, may_be_rare: Array) -> Array | None:
     for term, above in layout.containing().items():
         is_rare = xp.all(rare[:, 1 + term.columns.start : 1 + term.columns.stop], axis=1)
         rare |= is_rare[:, None] & device.put(np.isin(np.arange(-1, layout.width), above))
-    return put_cells(device.zeros((may_be_rare.shape[0], rare.shape[1]), xp.bool), (chosen,), rare)
+    rare = put_cells(xp.zeros_like(fit.design.kept), (chosen,), rare)
+    for way in range(len(problem.clusters[:2])):
+        rare[:, 1:] |= _has_few_controls(rows, fit, way, covariance.least_minor_count)
+    return rare
+
+
+def _has_few_controls(rows: Rows, fit: StackFit, way: int, enough: int) -> Array:
+    """Whether each column (stack, p) is measured against fewer than `enough` control clusters.
+
+    A treatment may switch on in every cluster but one, and so have a large minor count. Beside
+    effects of time, its estimate then rests on the one cluster in which it never changes. That
+    shows in what the other terms leave of the column: the controls hold most of its squares.
+    """
+    xp, value = fit.xp, heaviest_row(rows)[0][:, None, :]
+
+    def over_controls(rows: Rows, measure: Callable[[RowBlock], Array]) -> RowSums:
+        """The number of each column's controls, and their share of a measure of the rows."""
+
+        def tables(block: RowBlock, *clusters: Array) -> RowSums:
+            used = xp.astype(block.used()[:, :, None], xp.float64)
+            columns = _differs(block.x, block.used(), value), used, measure(block)
+            return tuple(cluster_sums(one, None, *clusters) for one in columns)
+
+        count = held = total = 0.0
+        for differing, size, sums in rows.sum_by_cluster(tables, way, 2 * value.shape[2]):
+            is_control = xp.astype(
+                (size > 0) & ((differing == 0) | (differing == size)), xp.float64
+            )
+            count, total = count + xp.sum(is_control, axis=1), total + xp.sum(sums, axis=1)
+            held += xp.sum(is_control * sums, axis=1)
+        return count, held / total
+
+    def left_squares(block: RowBlock) -> Array:
+        block = block if fit.effects is None else fit.effects.subtract(block)
+        return (fit.basis(fit.weighted(block)[0]) @ fit.factor[:, 1:, :].mT) ** 2
+
+    suspect = xp.count_nonzero(rows.head().x == value, axis=1) > 1  # which no measurement is
+    if any_true(suspect):
+        count = over_controls(rows, lambda block: block.y[:, :, :1])[0]
+        suspect &= (count > 0) & (count < enough)
+    if any_true(suspect):
+        suspect &= over_controls(rows.dense(), left_squares)[1] > 0.5
+    return suspect
 
 
 def _minor_counts(

@@ -81,7 +81,7 @@ def robust_errors(
     has_error = (design.kept & (df_test[:, None] > 0))[:, None, :]  # or the sums are rounding
     status = xp.where(df_test > 0, design.status, int(FitStatus.NO_RESIDUAL_DF))
     status = xp.maximum(status, design.status)
-    rare = rare_terms(rows if sweep is None else sweep.before, may_be_rare)
+    rare = rare_terms(rows if sweep is None else sweep.before, fit, may_be_rare)
     design = design._replace(df_test=df_test, status=status, rare=rare, n_clusters=n_clusters)
     response = fit.response._replace(stderr=xp.sqrt(xp.where(has_error, variance, xp.nan)))
     return design, response._replace(meats=xp.stack(meats, axis=2) if whole else None)

@@ -20,9 +20,9 @@ from .._backend import (
     Array,
     Entries,
     Sparse,
+    add_cluster_products,
     all_true,
     any_true,
-    cluster_sums,
     cluster_weights,
     column_squares,
     count_true,
@@ -42,6 +42,7 @@ MAX_ITERATIONS = 10_000
 RIDGE = 1e-12  # D'WD is singular, so rounding errors alone can leave its equations unsolvable
 MOSTLY_EXPLAINED = 1 - 1e-4  # past this share, what is left of a column is swept again
 ITERATION_NOISE = 1e-6  # of a swept column's length, which the iterations may have left in it
+SOLVER_BYTES = 64  # of work space for each level and column
 UNLINKED = 1e-5  # the sum of a row's probes from which its levels are not linked
 
 
@@ -129,24 +130,35 @@ def sweep_effects(rows: Rows) -> Sweep:
     del weights, levels, clusters
 
     def effects_in(table: Array) -> FittedEffects:
-        table = xp.where(has_rows[:, :, None], table, xp.nan)
-        x, y = (xp.asarray(one, copy=True) for one in (table[:, :, :p], table[:, :, p:]))
+        halves = table[:, :, :p], table[:, :, p:]
+        x, y = (xp.where(has_rows[:, :, None], one, xp.nan) for one in halves)
         return FittedEffects(x, y, equations.weights, probe)
 
-    def level_sums(block: RowBlock) -> RowSums:
-        values = shifted(xp.concat(block[:2], axis=2), block.weights, xp.zeros_like(origin))
-        roots = None if block.weights is None else xp.sqrt(block.weights)
-        sums = sum(cluster_sums(values, roots, one, count) for one in block.levels)
-        return sums, column_squares(values)
+    def level_sums() -> RowSums:
+        """What the effects so far leave of each column: its sums in the levels, and its squares."""
+        sums, squares = xp.zeros_like(table[:, :, None, :]), xp.zeros_like(origin)
+
+        def weighted(block: RowBlock) -> tuple[Array, ...]:
+            values = shifted(xp.concat(block[:2], axis=2), block.weights, xp.zeros_like(origin))
+            roots = xp.ones_like(values[:, :, :1]) * block.precisions() ** 0.5
+            return column_squares(values), roots, values, *block.levels
+
+        def add(_: slice, found: tuple[Array, ...]) -> None:  # in place, since the table is large
+            squares[...] += found[0]
+            for one in found[3:]:
+                add_cluster_products(sums, *found[1:3], one)
+
+        rows.adjusted(effects_in(table).subtract).each(weighted, 0, add)
+        return sums[:, :, 0, :], squares
 
     probe = equations.probe()
     table = device.zeros((rows.stack.height, count, p + rows.stack.width))
-    rows = rows.adjusted(effects_in(table).known)
+    rows = rows.adjusted(FittedEffects(None, None, equations.weights, probe).known)
     # To start from one of the rows removes any large offset, and makes a constant exactly 0.
     origin = xp.concat(heaviest_row(rows), axis=1)
     table[:, : edges[1], :] = origin[:, None, :]
     for is_first in (True, False):
-        sums, squares = rows.adjusted(effects_in(table).subtract).sum(level_sums, 0)
+        sums, squares = level_sums()
         if not all_true(xp.isfinite(squares)):
             raise out_of_range("large")
         if is_first:
@@ -154,8 +166,12 @@ def sweep_effects(rows: Rows) -> Sweep:
             total = squares - xp.sum(sums[:, : edges[1], :], axis=1) ** 2 / weight
             length = xp.sqrt(squares + weight * origin * origin)
             noise = LENGTH_NOISE * length + SPREAD_NOISE * xp.sqrt(squares)
-        step = equations.solve(sums, squares)
-        table, explained = table + step, _column_dots(step, sums)
+        explained = xp.zeros_like(squares)
+        for some in rows.problem.scheduler.split(table.shape[2], SOLVER_BYTES * has_rows.size):
+            step = equations.solve(sums[:, :, some], squares[:, some])
+            table[:, :, some] += step
+            explained[:, some] = _column_dots(step, sums[:, :, some])
+        del sums
         if all_true(explained <= MOSTLY_EXPLAINED * squares):
             break
     if equations.links is not None:

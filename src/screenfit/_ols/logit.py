@@ -170,7 +170,9 @@ class LogitResult(Result):
         """Wald's intervals for `coef`, as (terms, 2). Their exponentials are for `odds_ratio`."""
         level, device = check_fraction("level", level, 0.95), device_of(self.coef)
         with device.activate():
-            reach = float(special("ndtri", np.array((1 + level) / 2))) * self.stderr
+            reach = (
+                float(special("ndtri", np.array((1 + level) / 2))) * self.stderr + 0 * self.pvalue
+            )
             return device.xp.stack([self.coef - reach, self.coef + reach], axis=1)
 
     def predict(self, X_new: Any) -> Array:

@@ -73,7 +73,7 @@ def predict(
     if interval is not None and estimates.model.effects and estimates.covariance.is_robust:
         raise ValueError(
             "Absorbed fixed effects have no robust errors, so these predictions have no interval. "
-            "Write the factors as terms, as in 'y ~ x + C(firm)', or leave interval out."
+            "Leave interval out, or fit with cov='classical' if the rows are independent."
         )
     problem, estimates = _new_rows(estimates, scope, X, extras)
     mean = row_values.for_each_row(problem, estimates, row_values.predicted)

@@ -230,12 +230,17 @@ class OLSResult(Result):
         return self._estimates.public(hypotheses.covariance(self._with_covariances))
 
     def conf_int(self, level: float = 0.95) -> Array:
-        """Intervals of coverage `level`, from t: the shape of `coef`, then (lower, upper)."""
+        """Intervals of coverage `level`, from t: the shape of `coef`, then (lower, upper).
+
+        A term that is too rare for a p-value has no interval either.
+        """
         estimates, response = self._estimates, self._estimates.response
         level = check_fraction("level", level, 0.95)
         with estimates.home.activate():
             quantile = t_quantile((1 + level) / 2, estimates.design.df_test)
             half = response.stderr * estimates.by_response(quantile)[:, :, None]
+            if (rare := estimates.design.rare) is not None:
+                half = estimates.home.xp.where(estimates.by_response(rare), np.nan, half)
             ends = estimates.home.xp.stack([response.coef - half, response.coef + half], axis=3)
             return estimates.terms(ends)
 

@@ -11,6 +11,7 @@ from .._backend import (
     Array,
     all_true,
     design_rows,
+    device_of,
     length,
     matmul,
     namespace,
@@ -18,8 +19,9 @@ from .._backend import (
     put_cells,
     shifted,
     t_quantile,
+    to_host,
 )
-from .._data import Key, positions
+from .._data import ALL, Key, positions
 from .._linear import (
     Covariance,
     Estimates,
@@ -158,6 +160,23 @@ def undetermined(block: RowBlock, fit: StackFit) -> Array:
     return xp.astype(lost, xp.float64)
 
 
+def _rests_on_rare(block: RowBlock, fit: StackFit) -> Array:
+    """Whether each row is one of the exceptions of a term that is too rare to test.
+
+    Those lie over a standard deviation from the column's mean. A rare intercept is in every row.
+    """
+    xp, design, device = fit.xp, fit.design, device_of(fit.coef)
+    chosen = np.flatnonzero(to_host(design.rare).any(axis=0))
+    columns = device.put(1.0 * (np.arange(design.rare.shape[1])[:, None] == chosen))[None, :, :]
+    mean, square = (
+        one[:, None, :] @ columns / design.sums[:, None, :1]
+        for one in (design.sums, design.squares)
+    )
+    values = design_rows(block.x, None, design.origin) @ columns
+    is_far = (values - mean) ** 2 >= square - mean**2
+    return xp.any(is_far & pick(design.rare, ALL, chosen)[:, None, :], axis=2, keepdims=True)
+
+
 def margin(covariance: Covariance, level: float, of_new_row: bool) -> RowFunction:
     """Half the interval for the predicted mean, or for one more observation if `of_new_row`."""
 
@@ -166,6 +185,8 @@ def margin(covariance: Covariance, level: float, of_new_row: bool) -> RowFunctio
         each = [_variances(block, fit, at) for at in range(0 if meats is None else meats.shape[2])]
         found = covariance.combine(_variances(block, fit) * fit.noise, each)
         found = found + fit.noise / block.precisions() if of_new_row else found
+        if fit.design.rare is not None:
+            found = xp.where(_rests_on_rare(block, fit), xp.nan, found)
         return xp.sqrt(found) * t_quantile((1 + level) / 2, fit.design.df_test)[:, None, None]
 
     return half_width
@@ -203,8 +224,9 @@ def for_each_row(
                 blocks.append((some, values))
 
         if by_response or positions(stack.responses, model.responses.width)[0] == 0:
-            rows, aliased = fit.accurate(rows), len(fit.design.vanishing()[0])
-            cells = 2 * (stack.width + 2 * aliased) + rows.x_cells
+            rows, kept, rare = fit.accurate(rows), fit.design.kept, fit.design.rare
+            doubtful = to_host(~kept if rare is None else ~kept | rare).any(axis=0).sum()
+            cells = 2 * (stack.width + 2 * int(doubtful)) + rows.x_cells
             rows.each(lambda block: function(block, fit), cells, keep)
         return blocks
 
