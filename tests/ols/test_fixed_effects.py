@@ -299,3 +299,9 @@ def test_a_term_without_a_p_value_has_no_interval(backend):
         fit = sf.ols("y ~ x + on", frame.assign(on=on), **options)
         band = fit.predict(frame.assign(on=on), "prediction")
         assert (np.isnan(band.upper) == (frame.firm == 7)).all() and np.isfinite(band.mean).all()
+
+
+@pytest.mark.parametrize("options", [{"absorb": "firm"}, {"clusters": "firm"}, {"by": "state"}])
+def test_a_lag_across_the_units_of_a_panel_gets_a_warning(options):
+    with pytest.warns(sf.ScreenfitWarning, match=r"groupby\('firm'\)"):
+        sf.ols("y ~ lag(x)", panel(), **options)

@@ -144,9 +144,10 @@ def sweep_effects(rows: Rows) -> Sweep:
             return column_squares(values), roots, values, *block.levels
 
         def add(_: slice, found: tuple[Array, ...]) -> None:  # in place, since the table is large
-            squares[...] += found[0]
-            for one in found[3:]:
-                add_cluster_products(sums, *found[1:3], one)
+            own, roots, values, *levels = found
+            squares[...] += own
+            for one in levels:
+                add_cluster_products(sums, roots, values, one)
 
         rows.adjusted(effects_in(table).subtract).each(weighted, 0, add)
         return sums[:, :, 0, :], squares

@@ -1,19 +1,30 @@
-"""The public function: checks its options, fits, and reports what the user should know."""
+"""`ols`: checks its options, fits, and reports fits that are too large or that fail in some way."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .._backend import Device, to_host
-from .._data import check_choice, check_flag
-from .._linear import Estimates, FitOptions, FitStatus, Problem, fit_problem, read_covariance
-from .arguments import Extras, array_problem, formula_problem
-from .messages import check_size, report
+from .._backend import Array, Device, any_true, to_host
+from .._data import check_choice, check_flag, check_room, some, warn
+from .._linear import (
+    NEARLY_DEPENDENT,
+    Estimates,
+    FitOptions,
+    FitStatus,
+    Model,
+    Problem,
+    fit_problem,
+    read_covariance,
+)
+from .._report import plural
+from .arguments import Arguments
 from .result import OLSResult
 from .row_values import for_each_row, weight_used
+from .summary import describe
+
+MAX_TERMS = 20_000  # each terms x terms matrix then takes 3.2 GB
+COEFFICIENT_BYTES = 50  # with its tests
 
 
 def ols(
@@ -119,71 +130,121 @@ def ols(
     covariance = read_covariance(cov, clusters is not None, lags)
     check_choice("solver", solver, ("auto", "cholesky", "qr"))
     options = FitOptions(covariance, solver, device, n_jobs, check_flag("progress", progress))
-    extras = Extras(weights, clusters, by, absorb)
-    problem, estimates = read_and_fit(X, y, data, intercept, names, extras, options)
+    arguments = Arguments(X, y, data, intercept, names, options, clusters, weights, absorb, by)
+    problem, estimates = read_and_fit(arguments)
     return OLSResult(estimates, problem, problem.device.name)
 
 
-def read_and_fit(
-    X: Any,
-    y: Any,
-    data: Any,
-    intercept: bool,
-    names: Sequence[str] | None,
-    extras: Extras,
-    options: FitOptions,
-    classes: bool = False,
-    missing_value: float | str | None = None,
-) -> tuple[Problem, Estimates]:
-    """The problem that the arguments state, and its fit. With `classes`, y becomes 0 or 1."""
-    intercept, function = check_flag("intercept", intercept), "logit" if classes else "ols"
-    if isinstance(X, str):
-        if missing_value is not None:
-            raise ValueError("missing_value is not for a formula. Replace it by NaN in the data.")
-        if (y is None) == (data is None):
-            raise TypeError("A formula needs data=, a data frame, and no y: it names its response.")
-        if not intercept:
-            raise ValueError("A formula decides its own intercept: write 'y ~ 0 + ...' for none.")
-        read = partial(formula_problem, X, y if data is None else data, extras, options, classes)
-    elif y is None or data is not None:
-        raise TypeError(
-            f"Call {function}(X, y) with arrays or frames, or {function}('y ~ a + b', data=frame) "
-            f"with a formula; got X of type {type(X).__name__} and "
-            f"{'no y' if y is None else 'data='}."
-        )
-    else:
-        read = partial(array_problem, X, y, intercept, extras, options, classes, missing_value)
-    problem = read() if names is None else _renamed(read(), names)
-    check_size(problem.model, problem.home)
+def read_and_fit(arguments: Arguments) -> tuple[Problem, Estimates]:
+    """The problem that the arguments state, and its fit by least squares."""
+    problem = arguments.problem()
+    _check_size(model := problem.model, problem.home)
     estimates = fit_problem(problem)
-    if (used := _rows_that_set_levels(problem, estimates)) is not None:
-        problem = read(used)
-        estimates = fit_problem(problem)
-    report(estimates)
+    # A level may have got its dummy only from rows that were then left out.
+    has_dummies = model.layout.grouped is not None and any(model.layout.recipe.levels.values())
+    if has_dummies and (to_host(estimates.design.status) >= FitStatus.ALIASED).any():
+        weights = to_host(for_each_row(problem, estimates, weight_used, by_response=False))
+        lead = model.fits if problem.groups is None else 1
+        used = np.max(weights.reshape(lead, model.rows, -1) > 0, axis=(0, 2))
+        if 0 < used.sum() < model.rows:
+            estimates = fit_problem(problem := arguments.problem(used))
+    _report(estimates)
     return problem, estimates
 
 
-def _rows_that_set_levels(problem: Problem, estimates: Estimates) -> np.ndarray | None:
-    """The rows used, if a level may have got its dummy only from rows that were left out."""
-    model = problem.model
-    if model.layout.grouped is None or not any(model.layout.recipe.levels.values()):
-        return None
-    if not (to_host(estimates.design.status) >= FitStatus.ALIASED).any():
-        return None
-    weights = to_host(for_each_row(problem, estimates, weight_used, by_response=False))
-    lead = model.fits if problem.groups is None else 1
-    used = np.max(weights.reshape(lead, model.rows, -1) > 0, axis=(0, 2))
-    return used if 0 < used.sum() < model.rows else None
-
-
-def _renamed(problem: Problem, names: Sequence[str]) -> Problem:
-    layout = problem.model.layout
-    if layout.labels is not None:
-        raise ValueError("names is for arrays. A frame or a formula names its own columns.")
-    if isinstance(names, str) or len(names) != layout.width:
+def _check_size(model: Model, home: Device) -> None:
+    """Refuse, before any work, a model that has no unique fit or whose results are too large."""
+    terms = model.layout.width + model.intercept
+    if terms > model.rows and not model.batch:
+        raise _too_few_rows(model, model.rows)
+    if terms > MAX_TERMS:
         raise ValueError(
-            f"names needs one name for each of the {layout.width:,} columns of X, and none for "
-            f"the intercept; got {1 if isinstance(names, str) else len(names):,}."
+            f"The model has {terms:,} terms, and ols takes at most {MAX_TERMS:,}.{_widest(model)} "
+            "Use screen_and_fit to choose among them, or scan to test one at a time."
         )
-    layout = replace(layout, labels=tuple(map(str, names)))
-    return replace(problem, model=replace(problem.model, layout=layout))
+    needed = COEFFICIENT_BYTES * model.fits * terms * max(model.responses.width, terms // 6)
+    needed += 8 * model.fits * model.levels * (terms + model.responses.width + 2)
+    check_room(
+        f"{plural(model.fits, 'design')} of {plural(terms + model.levels, 'term')}, each with "
+        f"{plural(model.responses.width, 'response')},",
+        needed,
+        home,
+        "Fit them in portions, or use scan_hits to test single columns and keep only the hits.",
+    )
+
+
+def _widest(model: Model) -> str:
+    term = max(model.layout.grouped or (), key=lambda term: len(term.columns), default=None)
+    if term is None or 2 * len(term.columns) < model.layout.width or len(term.columns) < 10:
+        return ""
+    return (
+        f" {term.name!r} alone has {len(term.columns):,}: if it holds numbers stored as text, "
+        "convert it, and if it labels groups of rows, pass it in absorb= instead."
+    )
+
+
+def _too_few_rows(model: Model, rows: int) -> ValueError:
+    if model.effects and rows < model.rows:
+        return ValueError(
+            f"Only {rows:,} of the {model.rows:,} rows are complete and share their levels of "
+            f"{some(list(model.effects))} with other rows, which is too few for a fit. A factor "
+            "with a level for nearly every row cannot be absorbed."
+        )
+    lost = f" without a missing value or zero weight (of {model.rows:,})" * (rows < model.rows)
+    remedy = "Drop the columns with the most missing values, or use" if lost else "Use"
+    return ValueError(
+        f"The model has {plural(len(model.names), 'term')} but only {plural(rows, 'row')}{lost}, "
+        f"so it has no unique fit.{_widest(model)} {remedy} screen_and_fit to choose among the "
+        "columns."
+    )
+
+
+def _report(estimates: Estimates) -> None:
+    """Raise for a lone fit that failed. Otherwise warn once, of all that is not plain."""
+    model, design, home = estimates.model, estimates.design, estimates.home
+    with home.activate():
+        if not any_true(design.status):
+            return
+        status = to_host(estimates.by_response(design.status))
+        status = np.broadcast_to(status, estimates.response.rss.shape)
+        if not model.batch and (status == FitStatus.TOO_FEW_ROWS).all():
+            raise _too_few_rows(model, int(home.xp.max(design.n_obs)))
+        causes = {one: int((status == one).sum()) for one in FitStatus if one}
+        fitted = (design.status < int(FitStatus.TOO_FEW_ROWS))[:, :, None]
+        notes = []
+        if names := _named(model, ~design.kept & fitted):
+            effects = " and the fixed effects" * bool(model.effects)
+            notes.append(
+                f"Aliased, being constant or a combination of earlier columns{effects}: {names}. "
+                "The results are NaN there, and otherwise those of the fit without."
+            )
+        if design.confounded is not None and any_true(design.confounded):
+            anywhere = np.max(to_host(design.confounded), axis=(0, 1))[1:]
+            terms = [term.name for term in model.layout.terms if anywhere[term.columns].any()]
+            notes.append(
+                f"Coefficients of {some(terms)} are NaN too, since they would depend on which "
+                "level is aliased: a reference level is absent, or one term determines another. "
+                "Choose another reference, drop that term, or write a * b in place of a:b."
+            )
+        if names := _named(model, design.inflation() > NEARLY_DEPENDENT / design.kept.shape[2]):
+            notes.append(
+                f"Nearly dependent on the other columns, and so poorly determined: {names}. Centre "
+                "before taking powers, use poly(), or drop a column."
+            )
+    if causes[FitStatus.NO_RESIDUAL_DF]:
+        why = "as many terms as rows" + " or a single cluster" * model.clustered
+        notes.append(f"With {why} there are no standard errors.")
+    if causes[FitStatus.TOO_FEW_ROWS]:
+        notes.append("With fewer rows than terms all results are NaN.")
+    if status.size > 1:
+        counts = ", ".join(f"{count:,} {describe(one)}" for one, count in causes.items() if count)
+        notes.insert(
+            0, f"{sum(causes.values()):,} of {status.size:,} fits have a status: {counts}."
+        )
+    warn(" ".join(notes))
+
+
+def _named(model: Model, flagged: Array) -> str:
+    """The terms that are flagged in any fit, for an array (fits, patterns, 1 + p)."""
+    anywhere = np.max(to_host(flagged), axis=(0, 1))[1:]
+    return some(np.array(model.layout.names, dtype=object)[anywhere])

@@ -1,14 +1,12 @@
 """`logit`: one logistic model."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._backend import Array, Device, device_of, special, to_host
-from .._blocks import Scheduler
 from .._data import check_choice, check_flag, check_fraction, check_room, warn
 from .._linear import (
     Estimates,
@@ -21,13 +19,12 @@ from .._linear import (
 )
 from .._report import Result, Table, format_cell, format_label, format_pvalues, plural
 from .api import read_and_fit
-from .arguments import Extras
-from .predict import predict
+from .arguments import Arguments
+from .predict import Scope, predict
+from .summary import SHOWN_TERMS, title
 
 if TYPE_CHECKING:
     import pandas as pd
-
-SHOWN_TERMS = 40
 
 
 def logit(
@@ -81,10 +78,8 @@ def logit(
     check_choice("cov", cov, [None, "classical", "HC0", "HC1", "HC2", "HC3", "CR1", "guarded"])
     covariance = read_covariance(cov, clusters is not None)
     options = FitOptions(covariance, "auto", device, n_jobs, check_flag("progress", progress))
-    extras = Extras(None, clusters, None, None)
-    problem, linear = read_and_fit(
-        X, y, data, intercept, names, extras, options, True, missing_value
-    )
+    given = X, y, data, intercept, names, options, clusters
+    problem, linear = read_and_fit(Arguments(*given, missing_value=missing_value, is_logistic=True))
     model = problem.model
     if model.batch or model.effects:
         raise ValueError(
@@ -95,7 +90,7 @@ def logit(
     check_room(
         f"A design of {cells:,} cells", 40 * cells, problem.device, "Use fewer terms or rows."
     )
-    with Scheduler(problem.device, n_jobs).activate():
+    with problem.scheduler.activate():
         result = LogitResult.of(problem, fit_logit(problem, linear))
     if result.separated:
         warn(
@@ -137,7 +132,7 @@ class LogitResult(Result):
     cov: str
     device: str
     _estimates: Estimates
-    _scope: Mapping[str, Any] | None  # what a formula could see
+    _scope: Scope
 
     @classmethod
     def of(cls, problem: Problem, fit: LogitFit) -> "LogitResult":
@@ -177,8 +172,7 @@ class LogitResult(Result):
 
     def predict(self, X_new: Any) -> Array:
         """The probability of the second class for each new row. Frames are matched by name."""
-        nothing = Extras(None, None, None, None)
-        log_odds = predict(self._estimates, self._scope, X_new, None, 0.95, nothing)
+        log_odds = predict(self._estimates, self._scope, X_new, None, 0.95)
         with device_of(log_odds).activate():
             return probabilities(log_odds)[0] + 0 * log_odds
 
@@ -198,12 +192,9 @@ class LogitResult(Result):
 
     def _table(self) -> Table:
         model, frame = self._estimates.model, self.to_frame()[:SHOWN_TERMS]
-        columns: dict[str, Any] = {"term": frame["term"].to_numpy(object)}
-        columns |= {name: frame[name].to_numpy() for name in ("coef", "stderr", "odds_ratio")}
-        columns |= {
-            "2.5%": frame["odds_ratio_lower"].to_numpy(),
-            "97.5%": frame["odds_ratio_upper"].to_numpy(),
-        }
+        headings = {"odds_ratio_lower": "2.5%", "odds_ratio_upper": "97.5%"}
+        shown = "term", "coef", "stderr", "odds_ratio", *headings
+        columns = {headings.get(name, name): frame[name].to_numpy() for name in shown}
         columns["pvalue"] = format_pvalues(frame["log_pvalue"])
         lost, (first, second) = model.rows - self.n_obs, map(format_label, self.classes)
         header = [
@@ -212,15 +203,9 @@ class LogitResult(Result):
             f"y is 1 for '{second}' and 0 for '{first}'; "
             f"log-likelihood {format_cell(self.log_likelihood)}",
         ]
-        footer = ["The intervals are for the odds ratios."]
+        hidden = len(self.names) - len(frame)
+        footer = [f"and {hidden:,} more terms; to_frame() has them all"] if hidden else []
+        footer.append("The intervals are for the odds ratios.")
         if self.separated:
             footer.append("The terms separate the classes, so these are Firth's estimates.")
-        if len(self.names) > SHOWN_TERMS:
-            footer.insert(
-                0, f"and {len(self.names) - SHOWN_TERMS:,} more terms; to_frame() has them all"
-            )
-        subject = getattr(model.layout.recipe, "text", None)
-        title = "Logistic regression" + (
-            f": {''.join(map(format_cell, subject))}" if subject else ""
-        )
-        return Table(title, header, columns, footer)
+        return Table(title("Logistic regression", model), header, columns, footer)

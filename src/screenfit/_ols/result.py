@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._backend import Array, t_quantile
+from .._backend import Array, pick, t_quantile
 from .._data import check_choice, check_fraction
 from .._linear import Estimates, FitStatus, Problem, fit_problem, frozen, wald, wald_constraints
 from .._report import Result, Table
 from . import hypotheses, row_values, summary
-from .arguments import Extras
-from .hypotheses import FTest
+from .hypotheses import FTest, find_terms, read_constraints, read_equations
 from .predict import predict
-from .terms import find_terms, read_constraints, read_equations
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -178,12 +176,11 @@ class OLSResult(Result):
 
         That R2 is defined as the fit's `within_r2` is. The intercept gets NaN.
         """
-        estimates, design, xp = self._estimates, self._estimates.design, self._estimates.home.xp
-        factor, squares = design.kept_factor(), design.squares
+        estimates, design = self._estimates, self._estimates.design
+        inflation = estimates.home.xp.where(design.kept, design.inflation(), np.nan)
         if estimates.model.intercept:
-            squares = squares - design.sums**2 / design.sums[:, :, :1]
-        is_slope = design.kept & (estimates.home.arange(squares.shape[2]) > 0)
-        inflation = xp.where(is_slope, xp.vecdot(factor, factor) * squares, xp.nan)
+            inflation *= 1 - design.sums / design.sums[:, :, :1] * (design.sums / design.squares)
+        inflation[:, :, 0] = np.nan
         return estimates.terms(estimates.by_response(inflation))
 
     @on_demand
@@ -227,7 +224,17 @@ class OLSResult(Result):
     @on_demand
     def vcov(self) -> Array:
         """The coefficients' covariance: (..., terms, terms) or (..., responses, terms, terms)."""
-        return self._estimates.public(hypotheses.covariance(self._with_covariances))
+        estimates, first = self._with_covariances, int(not self._estimates.model.intercept)
+        home, xp, response = estimates.home, estimates.home.xp, estimates.response
+        outer = estimates.by_response(estimates.design.outer())
+        if response.meats is None:
+            matrix = outer @ outer.mT * response.noise[:, :, None, None]
+        else:
+            matrix = outer @ response.meats[:, :, -1, :, :] @ outer.mT
+        # Guarded errors are the largest of several, which only adds to the diagonal.
+        variance = response.stderr[:, :, :, None] * response.stderr[:, :, None, :]
+        matrix = xp.where((home.eye(outer.shape[2]) > 0) | xp.isnan(variance), variance, matrix)
+        return estimates.public(matrix[:, :, first:, first:])
 
     def conf_int(self, level: float = 0.95) -> Array:
         """Intervals of coverage `level`, from t: the shape of `coef`, then (lower, upper).
@@ -296,7 +303,7 @@ class OLSResult(Result):
         level = check_fraction("level", level, 0.95)
         estimates = self._estimates if interval is None else self._with_covariances
         scope = None if self._problem is None else self._problem.scope
-        return predict(estimates, scope, X_new, interval, level, Extras(weights, None, by, absorb))
+        return predict(estimates, scope, X_new, interval, level, weights, by, absorb)
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """A row for each fit, response and term, with intervals of coverage `level`."""
@@ -310,9 +317,7 @@ class OLSResult(Result):
         `kind` is "coefficients" (which takes `terms`, `level` and `intercept=True`), "residuals",
         "qq" or "leverage". `fit` and `response` pick one of many, by label or position.
         """
-        from .plots import plot_fit
-
-        return plot_fit(self, kind, fit, response, **options)
+        return summary.plot(self, kind, fit, response, **options)
 
     def _table(self) -> Table:
         return summary.table(self)
@@ -341,9 +346,10 @@ class OLSResult(Result):
 
 def _of_chosen(name: str) -> Any:
     def read(self: "Coefficients") -> Array:
-        values = summary.of_terms(self._fit, getattr(self._fit, name), self._chosen)
-        first = (*[slice(None)] * len(self._fit._estimates.model.batch), 0, ...)
-        return frozen(values[first] if self._is_single else values)
+        batch = [slice(None)] * len(self._fit._estimates.model.batch)
+        with self._fit._estimates.home.activate():
+            values = pick(getattr(self._fit, name), *batch, self._chosen)
+        return frozen(values[(*batch, 0, ...)] if self._is_single else values)
 
     return property(read, doc=f"The fit's `{name}` for these terms.")
 

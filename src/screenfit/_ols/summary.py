@@ -1,16 +1,26 @@
-"""A fit as a printed table and as a long frame."""
+"""A fit as a printed table, a long frame or a plot."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._backend import Array, device_of, pick, to_host
-from .._data import ALL
+from .._backend import Array, pick, to_host
+from .._data import ALL, check_choice, check_flag
 from .._linear import FitStatus, Model
-from .._report import Table, as_objects, format_cell, format_pvalues, plural
-from .messages import describe
+from .._report import (
+    AS_TEXT,
+    Result,
+    Table,
+    as_objects,
+    as_text,
+    format_cell,
+    format_pvalues,
+    plots,
+    plural,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,22 +31,34 @@ SHOWN_TERMS = 40
 SHOWN_AMONG_MANY = 12
 
 
+def describe(status: int) -> str:
+    """A status in plain words."""
+    return FitStatus(status).name.lower().replace("_", " ")
+
+
 def long_table(
     model: Model,
     terms: Sequence[Any] | None,
     arrays: Mapping[str, Array],
     most: int | None = None,
     every_key: bool = False,
-    item: str = "term",
 ) -> dict[str, Any]:
-    """Host columns for arrays shaped (batch..., [terms], [responses]), or their first rows.
+    """Host columns for arrays shaped (batch..., [terms], [responses]), or their `most` first rows.
 
     A key that has only one value is left out, unless `every_key` is set.
     """
-    count, responses = 1 if terms is None else len(terms), model.responses.width
-    total = model.fits * responses * count
-    shape = (model.fits, responses, count)
-    fit, response, term = np.unravel_index(np.arange(min(total, most or total)), shape)
+
+    def labelled(names: Sequence[Any], codes: np.ndarray) -> Any:
+        labels = np.fromiter(names, object, len(names))
+        if most is not None:
+            return labels[codes]
+        import pandas as pd
+
+        return pd.Index(labels.tolist()).array.take(codes)  # far quicker than converting each row
+
+    shape = model.fits, model.responses.width, 1 if terms is None else len(terms)
+    count = math.prod(shape) if most is None else min(math.prod(shape), most)
+    fit, response, term = np.unravel_index(np.arange(count), shape)
     columns: dict[str, Any] = {}
     if model.batch or every_key:
         columns["fit"] = fit if model.groups is None else model.groups[fit]
@@ -44,56 +66,54 @@ def long_table(
             columns["fit"] = as_objects(columns["fit"])
     if model.many or every_key:
         names = model.responses.labels
-        columns["response"] = response if names is None else _labelled(names, response, most)
+        columns["response"] = response if names is None else labelled(names, response)
     if terms is not None:
-        columns[item] = _labelled(terms, term, most)
-    for name, array in arrays.items():
-        home = device_of(array)
-        with home.activate():
-            array = home.xp.asarray(array)
-            # A value for the whole fit repeats.
-            own = count if math.prod(array.shape) == total else 1
-            array = home.xp.reshape(array, (model.fits, own, responses))
-            if most is not None:
-                columns[name] = to_host(pick(array, fit, term % own, response))
-                continue
-        columns[name] = np.broadcast_to(to_host(array).mT, shape).flatten()
+        columns["term"] = labelled(terms, term)
+    for name, array in arrays.items():  # a value for the whole fit repeats
+        cells = np.broadcast_to(to_host(array).reshape(model.fits, -1, shape[1]).mT, shape)
+        columns[name] = cells.flatten() if most is None else cells.flat[:most]
     return columns
 
 
-def _labelled(names: Sequence[Any], codes: np.ndarray, most: int | None) -> Any:
-    labels = np.fromiter(names, object, len(names))
-    if most is not None:
-        return labels[codes]
-    import pandas as pd
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LongResult(Result):
+    """A result whose fields are arrays of one shape, which make one long table."""
 
-    return pd.Index(labels.tolist()).array.take(codes)  # far quicker than converting each row
+    _title: str
+    _model: Model
+
+    def _columns(self, most: int | None) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each value, with columns that say which fit and response it is for."""
+        import pandas as pd
+
+        return pd.DataFrame(self._columns(None))
+
+    def _shown(self, columns: dict[str, Any], like: Array) -> Table:
+        hidden = math.prod(like.shape) - len(next(iter(columns.values())))
+        footer = [f"and {hidden:,} more; to_frame() has them all"] if hidden else []
+        return Table(self._title, [], columns, footer)
 
 
 def _by_term(fit: "OLSResult", chosen: np.ndarray, level: float, *more: str) -> dict[str, Array]:
     """The columns of a table, for the terms at the `chosen` positions."""
-    ends = fit.conf_int(level)
-    arrays = {name: getattr(fit, name) for name in ("coef", "stderr", "tvalue", *more)}
+    ends, axis = to_host(fit.conf_int(level)), len(fit._estimates.model.batch)
+    arrays = {name: to_host(getattr(fit, name)) for name in ("coef", "stderr", "tvalue", *more)}
     arrays.update(lower=ends[..., 0], upper=ends[..., 1])
-    return {name: of_terms(fit, array, chosen) for name, array in arrays.items()}
-
-
-def of_terms(fit: "OLSResult", array: Array, chosen: np.ndarray) -> Array:
-    """Some of the terms of an array that is shaped like `coef`."""
-    with fit._estimates.home.activate():
-        return pick(array, *[ALL] * len(fit._estimates.model.batch), chosen)
+    return {name: pick(array, *[ALL] * axis, chosen) for name, array in arrays.items()}
 
 
 def frame(fit: "OLSResult", chosen: np.ndarray, level: float) -> "pd.DataFrame":
     """A row for each fit, response and chosen term."""
     import pandas as pd
 
-    arrays = _by_term(fit, chosen, level, "pvalue", "log_pvalue")
-    arrays.update(aliased=of_terms(fit, fit.aliased, chosen), n_obs=fit.n_obs, status=fit.status)
+    arrays = _by_term(fit, chosen, level, "pvalue", "log_pvalue", "aliased")
+    arrays.update(aliased=arrays.pop("aliased"), n_obs=fit.n_obs, status=fit.status)
     model, names = fit._estimates.model, np.array(fit.names, object)[chosen].tolist()
     columns = long_table(model, names, arrays, every_key=True)
-    statuses = [describe(status) for status in FitStatus]
-    columns["status"] = pd.Categorical.from_codes(columns["status"], statuses)
+    columns["status"] = pd.Categorical.from_codes(columns["status"], [*map(describe, FitStatus)])
     return pd.DataFrame(columns, copy=False)
 
 
@@ -144,17 +164,17 @@ def table(fit: "OLSResult", chosen: np.ndarray | None = None) -> Table:
         units = "clusters" if model.clustered else "rows"
         footer.append(
             f"A term has no p-value if fewer than {least} {units} differ from its most common "
-            "value."
+            "value" + (", or are its controls." if model.clustered else ".")
         )
-    return Table(_title(fit), _single(fit) if count == 1 else _many(fit), columns, footer)
+    heading = title("Weighted least squares" if model.weighted else "Least squares", model)
+    return Table(heading, _single(fit) if count == 1 else _many(fit), columns, footer)
 
 
-def _title(fit: "OLSResult") -> str:
-    model = fit._estimates.model
+def title(method: str, model: Model) -> str:
+    """The method, and the formula or else the name of the response."""
     subject = getattr(model.layout.recipe, "text", None)
     if subject is None and not model.many and model.responses.labels:
         subject = model.responses.labels[0]
-    method = "Weighted least squares" if model.weighted else "Least squares"
     return f"{method}: {''.join(map(format_cell, subject))}" if subject else method
 
 
@@ -218,3 +238,49 @@ def _many(fit: "OLSResult") -> list[str]:
         counts = enumerate(np.bincount(status.reshape(-1)))
         lines.append("status: " + ", ".join(f"{n:,} {describe(one)}" for one, n in counts if n))
     return lines
+
+
+def plot(fit: "OLSResult", kind: str, which: Any, response: Any, **options: Any) -> Any:
+    """Draw the fit and the response that `which` and `response` pick."""
+    check_choice("kind", kind, ["coefficients", "residuals", "qq", "leverage"])
+    model, responses = fit._estimates.model, fit._estimates.model.responses
+    at = plots.position_of("fit", which, model.groups, model.fits)
+    column = plots.position_of("response", response, responses.labels, responses.width)
+
+    def own_rows(*names: str) -> Iterator[np.ndarray]:
+        groups = fit._inputs().groups
+        for name in names:
+            values = to_host(getattr(fit, name))
+            values = values.reshape(model.fits if groups is None else 1, model.rows, -1)
+            values = values[at % len(values), :, column % values.shape[2]]  # leverage may be shared
+            yield values if groups is None else np.where(groups.codes == at, values, np.nan)
+
+    if kind == "coefficients":
+        level, terms = options.setdefault("level", 0.95), len(model.names)
+        hidden = not check_flag("intercept", options.pop("intercept", False))
+        chosen = np.arange(int(hidden and model.intercept and terms > 1), terms)
+        if (named := options.pop("terms", None)) is not None or not terms:
+            chosen = fit[[] if named is None else named]._chosen
+        arrays = _by_term(fit, chosen, level)
+        coef, *ends = (
+            arrays[name].reshape(model.fits, len(chosen), -1)[at, :, column]
+            for name in ("coef", "lower", "upper")
+        )
+        labels = np.array(model.names, object)[chosen]
+        ax = plots.coefficients(coef, np.column_stack(ends), labels, **options)
+    elif kind == "residuals" and model.weighted:  # raw residuals are meant to differ in spread
+        options["name"] = "standardised residual"
+        ax = plots.residuals_by_fit(*own_rows("fitted", "standardized_residuals"), **options)
+    elif kind == "residuals":
+        ax = plots.residuals_by_fit(*own_rows("fitted", "residuals"), **options)
+    elif kind == "qq":
+        ax = plots.normal_qq(*own_rows("studentized_residuals"), **options)
+    else:
+        names = "leverage", "studentized_residuals", "cooks_distance"
+        ax = plots.influence(*own_rows(*names), **options)
+    parts = [f"fit {at}" if model.groups is None else f"group {as_text(model.groups[at])}"]
+    parts = parts * (model.fits > 1)
+    parts += [f"response {as_text(model.response_names[column])}"] * (responses.width > 1)
+    if parts:
+        ax.set_title(", ".join(parts), loc="left", size="medium", **AS_TEXT)
+    return ax
