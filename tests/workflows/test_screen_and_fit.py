@@ -13,7 +13,7 @@ from statsmodels.stats.multitest import multipletests
 
 import screenfit as sf
 from screenfit._backend.devices import to_host
-from screenfit._workflows import splits as split_runs
+from screenfit._workflows import screen_and_fit as split_runs
 from screenfit._workflows.study import Study
 from tests import datasets
 
@@ -446,6 +446,8 @@ def test_nothing_to_select(backend, splits, clusters):
         result = sf.screen_and_fit(backend(given), y, keep=keep, splits=splits, clusters=clusters)
         assert (backend.host(result.pvalue) == 1).all() and result.fit.names == ["Intercept"]
         assert "0 of 60" in repr(result) and not result.to_frame().selected.any()
+        mean = y[backend.host(result.fitting_rows)].mean()
+        np.testing.assert_allclose(backend.host(result.predict(backend(X[:3]))), [mean] * 3)
 
 
 def test_rows_with_gaps_beside_x_are_left_out():

@@ -1,6 +1,6 @@
 """The first split's model: its fit, the names of its columns, and how to make them for new rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from .._data import (
     ALL,
     Layout,
     MatrixRecipe,
-    Part,
     Source,
     in_days,
     match_columns,
@@ -20,99 +19,64 @@ from .._data import (
     some,
     take_columns,
 )
-from .._linear import (
-    CLASSICAL,
-    COVARIANCES,
-    Covariance,
-    FitOptions,
-    fit_logit,
-    fit_problem,
-    plain_problem,
-)
+from .._linear import fit_logit, fit_problem
 from .._ols import LogitResult, OLSResult, new_design
 from .._report import names_at
-from .filling import Filling
-from .selection import Selection
-from .terms import Terms
+from .inference import HeldOut
+from .terms import Coding
 
 
-@dataclass(frozen=True)
 class SplitModel:
-    """It holds no data of X, apart from what `fit` does."""
+    """The fit of the covariates and the selected terms. Only `fit` holds any data of X."""
 
-    fit: OLSResult | LogitResult
-    features: np.ndarray  # positions in X
-    terms: Terms
-    labels: list[np.ndarray | None]  # of each feature that is text or categorical
-    filling: Filling  # of the covariates and then the terms
-    covariate_layout: Layout
-    width: int  # of X
-    names: np.ndarray | None
-    missing_value: Any
-    notations: dict[int, str]  # of each feature that was read from text
+    def __init__(
+        self, source: Source, held_out: HeldOut, scheduler: Scheduler, missing_value: Any
+    ) -> None:
+        study, self._codings = held_out.selection.study, held_out.selection.codings
+        self._features = [one.position for one in self._codings]
+        self._filling, self._covariates = held_out.filling, study.covariate_layout
+        self._width, self._names, self._missing_value = source.shape[1], source.names, missing_value
+        self._labels, read = list(map(source.labels_of, self._features)), source.notations
+        self._notations = {at: read[one] for at, one in enumerate(self._features) if one in read}
+        layout = _layout(source, study.covariate_layout, self._codings)
+        problem = replace(held_out.problem(held_out.design, scheduler, layout), home=source.home)
+        self.fit: OLSResult | LogitResult
+        if study.is_logistic and study.classes is not None:
+            responses = Layout(1, recipe=tuple(study.classes.tolist()))
+            problem = replace(problem, model=replace(problem.model, responses=responses))
+            self.fit = LogitResult.of(problem, fit_logit(problem))
+        else:
+            self.fit = OLSResult(fit_problem(problem, full=True), problem, scheduler.device.name)
 
     def predict(self, X: Any, covariates: Any) -> Array:
-        if (covariates is None) != (self.covariate_layout.width == 0):
+        if (covariates is None) != (self._covariates.width == 0):
             raise ValueError(
-                f"The model has the covariates {some(self.covariate_layout.names)}, so predict "
-                "needs covariates= for the new rows."
+                f"The model has the covariates {some(self._covariates.names)}, so predict needs "
+                "covariates= for the new rows."
                 if covariates is None
                 else "The model has no covariates, so predict takes none. Leave covariates out."
             )
-        wanted = np.append(self.features, 0)[: max(len(self.features), 1)]  # to count the rows
-        chosen = take_columns(X, match_columns(X, wanted, self.width, self.names))
-        is_coded = [labels is not None for labels in self.labels] or None
-        options: dict[str, Any] = {"categorical": is_coded, "notations": self.notations}
-        source = in_days(read_predictors(chosen, self.missing_value, **options))
-        cells = source.read_floats(np.arange(len(self.features)), CPU)
-        for at, known in enumerate(self.labels):
-            cells[:, at] = _recoded(cells[:, at], source.labels_of(at), known, source.name_of(at))
-        given = np.zeros((len(cells), 0))
+        positions = np.array(self._features or [0])  # one column at least, to count the rows
+        chosen = take_columns(X, match_columns(X, positions, self._width, self._names))
+        is_coded = [labels is not None for labels in self._labels] or None
+        source = read_predictors(
+            chosen, self._missing_value, None, is_coded, notations=self._notations
+        )
+        cells, rows = in_days(source).read_floats(np.arange(len(positions)), CPU).T, source.shape[0]
+        design = np.zeros((rows, 0))
         if covariates is not None:
-            model = replace(self.fit._estimates.model, layout=self.covariate_layout)
-            given = new_design(model, covariates).read(ALL, ALL, ALL, CPU)[0]
-            if len(given) != len(cells):
-                raise ValueError(
-                    f"X_new has {len(cells):,} rows but covariates has {len(given):,}."
-                )
-        design = np.c_[
-            given, self.filling.fill(np.c_[given, self.terms.columns(cells)])[:, given.shape[1] :]
-        ]
+            model = replace(self.fit._estimates.model, layout=self._covariates)
+            design = new_design(model, covariates).read(ALL, ALL, ALL, CPU)[0]
+            if len(design) != rows:
+                raise ValueError(f"X_new has {rows:,} rows but covariates has {len(design):,}.")
+        for at, (coding, known) in enumerate(zip(self._codings, self._labels, strict=True)):
+            values = _recoded(cells[at], source.labels_of(at), known, source.name_of(at))
+            design = np.c_[design, coding.columns(values).T]
+        if not design.shape[1]:
+            return device_of(X).full(rows, float(self.fit.fitted[0]))
+        given = self._covariates.width  # a missing covariate is not filled
+        design[:, given:] = self._filling.fill(design)[:, given:]
         return self.fit.predict(device_of(X).put(design))
-
-
-def fit_model(
-    source: Source,
-    selection: Selection,
-    filling: Filling,
-    design: np.ndarray,
-    covariance: Covariance | None,
-    scheduler: Scheduler,
-    missing_value: Any,
-) -> SplitModel:
-    """Fit the covariates and the selected terms, whose `design` is given on the fitting rows."""
-    study, rows = selection.study, selection.split.fitting
-    clusters = None if study.clusters is None else study.clusters[rows]
-    chosen = covariance or (CLASSICAL if clusters is None else COVARIANCES["guarded"])
-    options = FitOptions(
-        chosen, device=scheduler.device, n_jobs=scheduler.workers, progress=scheduler.progress
-    )
-    layout = _layout(source, selection)
-    problem = plain_problem(design, study.y[rows], options, clusters=clusters, layout=layout)
-    problem = replace(problem, home=source.home)
-    if study.is_logistic:
-        assert study.classes is not None
-        responses = Layout(1, recipe=tuple(study.classes.tolist()))
-        problem = replace(problem, model=replace(problem.model, responses=responses))
-        fit: OLSResult | LogitResult = LogitResult.of(problem, fit_logit(problem))
-    else:
-        fit = OLSResult(fit_problem(problem, full=True), problem, scheduler.device.name)
-    features = np.array(selection.features, np.int64)
-    labels = [source.labels_of(position) for position in features]
-    read = source.notations
-    notations = {at: read[one] for at, one in enumerate(selection.features) if one in read}
-    known = study.covariate_layout, source.shape[1], source.names, missing_value, notations
-    return SplitModel(fit, features, selection.terms, labels, filling, *known)
 
 
 def _recoded(
@@ -125,14 +89,12 @@ def _recoded(
     found = (distinct if labels is None else labels[distinct.astype(int)]).tolist()
     if known is None:
         values = [one if isinstance(one, int | float) else None for one in found]
+        held, differs = "numbers", None in values
     else:
         values = list(map({label: code for code, label in enumerate(known.tolist())}.get, found))
-    if found and (
-        None in values
-        if known is None
-        else all(one is None for one in values) and type(found[0]) is not type(known[0])
-    ):
-        held = "numbers" if known is None else f"labels such as {some(known[:2])}"
+        held = f"labels such as {some(known[:2])}"
+        differs = set(values) == {None} and type(found[0]) is not type(known[0])
+    if differs:
         raise ValueError(
             f"Column {name!r} of X_new holds {some(found[:2])}, but held {held} in the fit. "
             "Convert it to match."
@@ -141,26 +103,23 @@ def _recoded(
     return cells
 
 
-def _layout(source: Source, selection: Selection) -> Layout:
+def _layout(source: Source, covariates: Layout, codings: list[Coding]) -> Layout:
     """A slope has its feature's name, and dummies are named as in `ols`."""
-    covariates, terms = selection.study.covariate_layout, selection.terms
     names, grouped = list(covariates.names), list(covariates.terms)
     if source.names is None and names == [f"x{at}" for at in range(len(names))]:
         names = [f"covariate{at}" for at in range(len(names))]
         grouped = [plain_term(name, at, 1) for at, name in enumerate(names)]
-    for at, position in enumerate(selection.features):
-        name = str(names_at(source.names, np.array([position]))[0])
-        own, column = terms.take(terms.feature == at), source.part_of(position)
-        grouped.append(plain_term(name, len(names), len(own.low)))
-        if np.isnan(own.low[0]):
+    for coding in codings:
+        name = str(names_at(source.names, np.array([coding.position]))[0])
+        grouped.append(plain_term(name, len(names), coding.width))
+        if coding.ranges is None:
             names.append(name)
             continue
-        for low, high in zip(_labels(own.low, *column), _labels(own.high, *column), strict=True):
+        part, column = source.part_of(coding.position)
+        for ends in part.label_values(coding.ranges, column).tolist():
+            low, high = (
+                int(one) if isinstance(one, float) and one.is_integer() else one for one in ends
+            )
             names.append(f"{name}[T.{low}]" if low == high else f"{name}[T.{low} to {high}]")
     recipe = MatrixRecipe(len(names), tuple(names), {}, True)  # `predict` then matches by name
     return Layout(len(names), tuple(names), tuple(grouped), recipe)
-
-
-def _labels(values: np.ndarray, part: Part, at: int) -> list[object]:
-    labels = part.label_values(values, at).tolist()
-    return [int(one) if isinstance(one, float) and one.is_integer() else one for one in labels]

@@ -1,7 +1,7 @@
 """The result of `screen_and_fit`."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,19 +19,10 @@ from .._report import (
     names_at,
     plural,
 )
-from .._screen import NO_PROXY, ScreenResult
+from .._screen import ScreenResult
 from .model import SplitModel
 
 SHOWN_DOUBTFUL = 3
-
-
-class FirstSplit(NamedTuple):
-    """On the host, one entry for each feature that the first split selected."""
-
-    selected: np.ndarray
-    terms: np.ndarray
-    log_pvalue: np.ndarray
-    log_alone: np.ndarray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,7 +67,7 @@ class ScreenFitResult(Result):
     device: str
     _df: np.ndarray  # of the interval of each of `selected`
     _model: SplitModel
-    _first: FirstSplit
+    _first: dict[int, tuple[int, float, float]]  # terms, and log p-values beside others and alone
     _header: tuple[str, ...]
     _footer: tuple[str, ...]
 
@@ -114,8 +105,9 @@ class ScreenFitResult(Result):
         """
         import pandas as pd
 
-        every, frequency = np.arange(self.pvalue.shape[0]), to_host(self.frequency)
-        first = self._of_first_split(every)
+        frequency = to_host(self.frequency)
+        first = np.tile([0, np.nan, np.nan], (len(frequency), 1))
+        first[list(self._first)] = np.reshape(list(self._first.values()), (-1, 3))
         return pd.DataFrame(
             {
                 "feature": self.names,
@@ -128,31 +120,22 @@ class ScreenFitResult(Result):
                 "coef": to_host(self.coef),
                 "stderr": to_host(self.stderr),
                 **dict(zip(("lower", "upper"), to_host(self.conf_int()).T, strict=True)),
-                "terms": first.terms,
-                "raw_pvalue": np.exp(first.log_pvalue),
-                "alone_pvalue": np.exp(first.log_alone),
+                "terms": first[:, 0].astype(int),
+                "raw_pvalue": np.exp(first[:, 1]),
+                "alone_pvalue": np.exp(first[:, 2]),
                 "proxy": np.append(self.names, [None])[to_host(self.proxy)],  # -1 is the None
             }
-        )
-
-    def _of_first_split(self, positions: np.ndarray) -> FirstSplit:
-        first = self._first
-        place = np.full(self.pvalue.shape[0], -1)
-        place[first.selected] = np.arange(len(first.selected))
-        blanks = (NO_PROXY, 0, np.nan, np.nan)
-        return FirstSplit(
-            *(np.append(one, gap)[place[positions]] for one, gap in zip(first, blanks, strict=True))
         )
 
     def _table(self) -> Table:
         hits, chosen = self.significant.shape[0], self.selected.shape[0]
         best = to_host(self.selected)[: min(hits or SHOWN_DOUBTFUL, 2 * SHOWN_ROWS)]
-        first, proxy = self._of_first_split(best), to_host(self.proxy)
+        names, proxy = self.screen._setting.names, to_host(self.proxy)
         effects = np.c_[to_host(self.coef), to_host(self.conf_int())][best]
         effect = "coef"
         if isinstance(self.fit, LogitResult):
             effect, effects = "odds_ratio", np.exp(np.minimum(effects, 700.0))
-        columns: dict[str, Any] = {"feature": names_at(self.screen._setting.names, best)}
+        columns: dict[str, Any] = {"feature": names_at(names, best)}
         for name, values in zip((effect, "2.5%", "97.5%"), effects.T.tolist(), strict=True):
             columns[name] = [Formatted("" if one != one else format_cell(one, 3)) for one in values]
         columns["pvalue"] = format_pvalues(to_host(self.log_pvalue)[best])
@@ -160,15 +143,13 @@ class ScreenFitResult(Result):
         if self.splits > 1:
             columns["frequency"] = to_host(self.frequency)[best]
             footer[0] += " frequency is the share of splits that chose one."
-        copies = [
-            names_at(self.screen._setting.names, np.flatnonzero(proxy == one)) for one in best
-        ]
+        copies = [names_at(names, np.flatnonzero(proxy == one)) for one in best]
         if any(map(len, copies)):
-            columns["stands_for"] = [_listed(names) for names in copies]
+            columns["stands_for"] = list(map(_listed, copies))
             footer.append(
                 "The data cannot tell a feature from those it stands for: any may be the cause."
             )
-        if np.isnan(effects[:, 0]).any() and (first.terms > 1).any():
+        if np.isnan(effects[:, 0]).any() and any(self._first.get(at, [0])[0] > 1 for at in best):
             footer.append("A feature without one effect has several dummies; see fit.")
         if not hits and chosen:
             footer.insert(

@@ -6,18 +6,17 @@ findings, and fits y almost as well in its place.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import CPU, to_host
+from .._backend import to_host
 from .._blocks import Scheduler, TopK
 from .._data import Source
-from .._linear import CLASSICAL, Covariates, LinearFit, fit_logistic, fit_numbers
-from .._scan import TestOptions, test_models
-from .columns import ColumnReader
-from .study import Study
-from .terms import Kinds, Terms, Units, plan_terms
+from .._linear import CLASSICAL, Covariates, LinearFit, fit_numbers
+from .._scan import TestOptions, Tests, test_models
+from .selection import GrowingFit
+from .study import Rows, Study, mean_filled, standardised
+from .terms import Coding, Kinds, column_reader
 
 LEAST_CORRELATION = 0.5
 MOST_LOSS = 10.0  # in deviance, on all rows
@@ -26,60 +25,42 @@ SHORTLIST, SHORTLIST_CORRELATION, SHORTLIST_CELLS = 200, 0.25, 1 << 22
 SAMPLED_ROWS, EXTREME_ROWS = 1_000, 20
 
 
-class Finding(NamedTuple):
-    position: int
-    terms: Terms  # as the first split that selected it coded it
-
-
 def find_rivals(
-    source: Source, study: Study, kinds: Kinds, findings: Sequence[Finding], scheduler: Scheduler
+    source: Source, study: Study, kinds: Kinds, findings: Sequence[Coding], scheduler: Scheduler
 ) -> dict[int, int]:
     """The position of each rival, and that of the finding which it could best replace."""
     if not findings:
         return {}
     rows, positions = study.usable, np.array([one.position for one in findings])
-    cells = ColumnReader(source, positions).read(positions)[rows]
-    terms = Terms.join(
-        one.terms._replace(feature=0 * one.terms.feature + at) for at, one in enumerate(findings)
-    )
-    columns, values = terms.filled(cells), _mean_filled(cells)
+    cells = column_reader(source, positions)(positions).take(rows, 1)
+    columns = [
+        standardised(one.columns(values)) for one, values in zip(findings, cells, strict=True)
+    ]
 
-    def without(at: int) -> LinearFit:
-        return LinearFit(np.c_[study.covariates[rows], columns[:, terms.feature != at]])
+    def others(at: int) -> np.ndarray:
+        return np.vstack([study.covariates[rows].T, *columns[:at], *columns[at + 1 :]]).T
 
     own = np.full((len(study.y), len(findings)), np.nan)
-    for at in range(len(findings)):
-        own[rows, at] = without(at).unit_residuals(values[:, at : at + 1])[0][:, 0]
+    for at, values in enumerate(mean_filled(cells)):
+        own[rows, at] = LinearFit(others(at)).unit_residuals(values[:, None])[0][:, 0]
     shortlists = [
-        one[~np.isin(one, positions)] for one in _shortlists(source, own, study, scheduler)
+        np.setdiff1d(one, positions) for one in _shortlists(source, own, study, scheduler)
     ]
-    reader, losses = (
-        ColumnReader(source, np.concatenate(shortlists)),
-        list[tuple[float, int, int]](),
-    )
+    read, losses = column_reader(source, np.concatenate(shortlists)), []
     for at, listed in enumerate(shortlists):
         if not len(listed):
             continue
-        others, cells = without(at), reader.read(listed)[rows]
-        partial = own[rows, at] @ others.unit_residuals(_mean_filled(cells))[0]
-        close = np.abs(partial).round(10) > LEAST_CORRELATION
-        listed, cells = listed[close], cells[:, close]
-        codings = _coded_like(findings[at].terms, cells, kinds.take(listed))
-        deviances = _deviances(study, others, [columns[:, terms.feature == at], *codings])
-        losses += zip(
-            deviances[1:] - deviances[0],
-            listed.tolist(),
-            [positions[at]] * len(listed),
-            strict=True,
-        )
-    return {
-        rival: int(finding) for loss, rival, finding in sorted(losses)[::-1] if loss < MOST_LOSS
-    }
-
-
-def _mean_filled(cells: np.ndarray) -> np.ndarray:
-    known = np.isfinite(cells)
-    return np.where(known, cells, np.where(known, cells, 0.0).sum(axis=0) / known.sum(axis=0))
+        cells, finding = read(listed).take(rows, 1), findings[at]
+        partial = own[rows, at] @ LinearFit(others(at)).unit_residuals(mean_filled(cells).T)[0]
+        fit = GrowingFit.of(study.y[rows], study.is_logistic, others(at))
+        best = fit.grown(columns[at]).deviance
+        for close in np.flatnonzero(np.abs(partial).round(10) > LEAST_CORRELATION):
+            # A rival has dummies if the finding has them and it can, or else a slope.
+            codings = kinds.codings(int(listed[close]), cells[close], Rows(rows))
+            for rival in codings[:1] if finding.ranges is None else codings[-1:]:
+                loss = fit.grown(standardised(rival.columns(cells[close]))).deviance - best
+                losses.append((loss, rival.position, finding.position))
+    return {rival: finding for loss, rival, finding in sorted(losses)[::-1] if loss < MOST_LOSS}
 
 
 def _shortlists(
@@ -101,47 +82,9 @@ def _shortlists(
             close = size > SHORTLIST_CORRELATION
             kept.add(-size[close], features[close])
 
+    def sizes(_: np.ndarray, tests: Tests) -> np.ndarray:
+        return np.abs(to_host(tests.correlation))
+
     models = list(fit_numbers(device.put(own), covariates, used, scheduler, plain=True))
-    options = TestOptions(CLASSICAL)
-    test_models(
-        source,
-        models,
-        options,
-        scheduler,
-        lambda _, tests: np.abs(to_host(tests.correlation)),
-        collect,
-    )
+    test_models(source, models, TestOptions(CLASSICAL), scheduler, sizes, collect)
     return [kept.best()[1] for kept in best]
-
-
-def _coded_like(finding: Terms, cells: np.ndarray, kinds: Kinds) -> list[np.ndarray]:
-    """The columns of each feature: dummies if the finding has them and it can, or else a slope."""
-    as_dummies = kinds.has_dummies & (~kinds.has_slope | ~np.isnan(finding.low[0]))
-    kinds = kinds._replace(has_slope=~as_dummies, has_dummies=as_dummies)
-    terms = Terms.join(plan_terms(cells, kinds, Units(len(cells), None)))
-    columns = terms.filled(cells)
-    return [columns[:, terms.feature == at] for at in range(cells.shape[1])]
-
-
-def _deviances(study: Study, others: LinearFit, additions: list[np.ndarray]) -> np.ndarray:
-    """The deviance of y on the others and each of the additions, over all usable rows."""
-    y, found = study.y[study.usable], []
-    width = max(one.shape[1] for one in additions)
-    y = y if study.is_logistic else others.unit_residuals(y[:, None])[0][:, 0]
-    size = 32 * len(y) * (width + others.basis.shape[1] * study.is_logistic)
-    for some in Scheduler(CPU, 1).split(len(additions), size):
-        padded = np.hstack(
-            [np.pad(one, ((0, 0), (0, width - one.shape[1]))) for one in additions[some]]
-        )
-        left = others.unit_residuals(padded)[0].T.reshape(-1, width, len(y)).mT
-        if study.is_logistic:
-            design = np.concatenate(
-                [np.broadcast_to(others.basis, (len(left), *others.basis.shape)), left], axis=2
-            )
-            found.append(fit_logistic(design, y, np.True_, 0.0, tolerance=1e-4).deviance)
-        else:
-            fitted = left @ np.linalg.solve(
-                left.mT @ left + 1e-12 * np.eye(width), left.mT @ y[:, None]
-            )
-            found.append(len(y) * np.log(np.sum((y - fitted[:, :, 0]) ** 2, axis=1) + 1e-20))
-    return np.concatenate(found)

@@ -5,34 +5,29 @@ forward selection. So a feature that matters only beside others is seen once tho
 share each pass over X, and the y of a split's fitting rows never enters its rounds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Device, f_tail, special, to_host
+from .._backend import CPU, f_tail, special, to_host
 from .._blocks import Scheduler, TopK
 from .._data import MISSING_CODE, Part, Response, Source, Vector, read_response, some
-from .._linear import (
-    Covariates,
-    LinearFit,
-    NullModel,
-    fit_classes,
-    fit_numbers,
-    infinite_cell,
-    null_device,
-)
+from .._linear import LinearFit, NullModel, infinite_cell
 from .._report import plural
 from .._scan import TestOptions, Tests, test_models
 from .._screen import (
     KEY_TIE,
+    NO_PROXY,
     AllScores,
     ClassMethod,
     Findings,
     Method,
     ScreenJob,
+    ScreenResult,
     Target,
     binned_residuals,
     candidates,
@@ -41,13 +36,12 @@ from .._screen import (
     rank,
     rank_key,
 )
-from .columns import ColumnReader
 from .selection import Candidates, Limits, Selection
 from .study import Split, Study
-from .terms import Kinds, plan_terms
+from .terms import Kinds, column_reader
 
 MAX_ROUNDS = 12
-# A round offers n / ln n features, but no more than selection can weigh quickly and in little room.
+# A round lists n / ln n features, but no more than selection can weigh quickly and in little room.
 MOST_CANDIDATES, LEAST_CANDIDATES, CANDIDATE_CELLS = 200, 16, 1 << 21
 RISK_GROUPS = 4
 RISK_LEVEL = 0.01  # strata cost power, so the covariates must first show that they matter
@@ -59,58 +53,56 @@ class Rounds:
     numbers: Source  # X with its text as codes, where the method needs numbers
     study: Study
     method: Method
-    keep: Any
+    keep: int | str | None
     alpha: float
     limits: Limits
 
+    def on_host(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        return Scheduler(CPU, self.job.scheduler.workers, progress=False).run(work, items)
+
     def select(self, splits: Sequence[Split]) -> tuple[Findings, Kinds, list[Selection]]:
         """The first split's first round, how features can be coded, and each split's selection."""
-        study, on_host = self.study, Scheduler(CPU, self.job.scheduler.workers, progress=False)
-        nulls = on_host.run(lambda split: self._null_model(split.screening), splits)
-        bases = [study.covariates if one is None else one.covariates.values for one in nulls]
-        every = [Selection(study, *pair, self.limits) for pair in zip(splits, bases, strict=True)]
-        first, lists = self._screen(every, nulls, is_first=True)
-        kinds, active = self._kinds(first), every
+        study = self.study
+        active = every = self.on_host(lambda split: Selection(study, split, self.limits), splits)
+        first, lists = self._screen(active, is_first=True)
+        kinds = self._kinds(first)
         for number in range(1, MAX_ROUNDS + 1):
-            reader = ColumnReader(self.job.source, np.concatenate(lists))
-            # Two classes are first screened by another test, so that round is never the last.
-            persists = number == 1 and study.is_logistic and bool(study.covariates.shape[1])
-            step = partial(self._step, reader, kinds, persists, number == MAX_ROUNDS)
-            grew = on_host.run(step, list(zip(active, lists, strict=True)))
-            if not (active := [one for one, more in zip(active, grew, strict=True) if more]):
+            read = column_reader(self.job.source, np.concatenate(lists))
+            step = partial(self._step, read, kinds, number)
+            if not (
+                active := list(
+                    compress(active, self.on_host(step, [*zip(active, lists, strict=True)]))
+                )
+            ):
                 break
-            lists = self._screen(active, [None] * len(active), is_first=False)[1]
+            lists = self._screen(active, is_first=False)[1]
         return first, kinds, every
-
-    def _null_model(self, rows: np.ndarray) -> NullModel | None:
-        return self.study.null_model(rows) if self.study.covariates.shape[1] else None
 
     def _step(
         self,
-        reader: ColumnReader,
+        read: Callable[[np.ndarray], np.ndarray],
         kinds: Kinds,
-        persists: bool,
-        is_last: bool,
-        offer: tuple[Selection, np.ndarray],
+        number: int,
+        task: tuple[Selection, np.ndarray],
     ) -> bool:
-        """Let a split choose among the features on offer, and say if it needs another round."""
-        selection, listed = offer
-        listed = listed[~np.isin(listed, [*selection.features, *selection.copies])]
+        """Let a split choose among the features listed, and say if it needs another round."""
+        study, (selection, listed) = self.study, task
+        listed = listed[~np.isin(listed, [*selection.values, *selection.copies])]
         listed = listed[: self._candidate_count(selection)]
         if selection.is_complete or not len(listed):
             return False
-        split, cells = selection.split, reader.read(listed)
-        if (infinite := np.isinf(cells) & kinds.has_slope[listed]).any():
-            if (infinite := infinite & self.study.mask(self.study.usable)[:, None]).any():
-                row, column = np.argwhere(infinite)[0].tolist()
+        cells = read(listed)
+        if (infinite := np.isinf(cells) & kinds.has_slope[listed, None]).any():
+            for row, column in np.argwhere((infinite & study.mask(study.usable)).T)[:1].tolist():
                 raise infinite_cell("X", row, self.job.source.name_of(listed[column]))
-            cells[np.isinf(cells)] = np.nan
-        terms = plan_terms(cells[split.fitting], kinds.take(listed), selection.fitting_units)
-        offered = Candidates(listed, cells, *terms, split.screening)
-        has_all = len(listed) + len(selection.features) >= self.limits.width
-        if (selection.grow(offered) or persists) and not (is_last or has_all):
+            cells[infinite] = np.nan
+        choices = Candidates(listed, cells, kinds, selection.split)
+        is_last = number == MAX_ROUNDS or len(listed) + len(selection.codings) >= self.limits.width
+        # Two classes are first screened by another test, so that round is never the last.
+        persists = number == 1 and study.is_logistic and bool(study.covariates.shape[1])
+        if (selection.grow(choices) or persists) and not is_last:
             return not selection.is_complete
-        selection.grow(offered, doubtful=True)
+        selection.grow(choices, doubtful=True)
         return False
 
     def _candidate_count(self, selection: Selection) -> int:
@@ -135,108 +127,82 @@ class Rounds:
         )
 
     def _screen(
-        self, selections: list[Selection], nulls: list[NullModel | None], is_first: bool
+        self, selections: list[Selection], is_first: bool
     ) -> tuple[Findings, list[np.ndarray]]:
         """All scores of the first selection's round, and the best features of each one's."""
         depth = max(
-            self._candidate_count(one) + len(one.features) + len(one.copies) for one in selections
+            self._candidate_count(one) + len(one.codings) + len(one.copies) for one in selections
         )
-        pairs = list(zip(selections, nulls, strict=True))
-        on_host = Scheduler(CPU, self.job.scheduler.workers, progress=False)
-        targets: list[Any]
-        if isinstance(self.method, ClassMethod) and (is_first or not self.study.is_logistic):
-            targets = on_host.run(lambda pair: self._target(*pair), pairs)
-            screen: Any = self._by_classes
-            alone = any(target.strata is not None for target in targets)
-        else:
-            targets = [self._model(one, is_first) for one in selections]
-            screen, alone = partial(self._by_scores, is_first=is_first), False
+        by_classes = isinstance(self.method, ClassMethod) and (
+            is_first or not self.study.is_logistic
+        )
+        targets = self.on_host(self._target if by_classes else self._model, selections)
+        rank_by = "tail" if self.study.is_logistic and not is_first else self.method.rank_by
+        rule = self.keep if isinstance(self.keep, str) else depth
         # A rule needs all the scores of each split, and each split has strata of its own.
-        batches = [[one] for one in targets] if alone or isinstance(self.keep, str) else [targets]
+        alone = rule != depth or (by_classes and any(one.strata is not None for one in targets))
         first, lists = None, list[np.ndarray]()
-        for batch in batches:
-            found, rank_by, others = screen(batch, depth)
-            rule = self.keep if isinstance(self.keep, str) else depth
+        for batch in [[one] for one in targets] if alone else [targets]:
+            if by_classes:
+                found, others = self._by_classes(batch, depth)
+            else:
+                found, others = self._by_scores(batch, depth, rank_by, is_first or rule != depth)
             rows = max(int(found.used.sum()), 2)
             admitted = candidates(found, rank(found.scores, rank_by), rule, rows, self.alpha)[0]
             first, lists = first or found, [*lists, to_host(admitted)[:depth], *others]
         assert first is not None
         return first, lists
 
-    def _by_classes(
-        self, targets: list[Target], depth: int
-    ) -> tuple[Findings, str, list[np.ndarray]]:
+    def _target(self, selection: Selection) -> Target:
+        """The classes to screen against: those of y, or bins of what a model leaves of it."""
+        study, bins, model = self.study, self.job.reading.bins, selection.model()
+        if study.classes is not None and not selection.codings:
+            codes = np.where(model.used, study.class_codes, MISSING_CODE)
+            response = Response(codes, study.classes, False)
+            if not study.covariates.shape[1] or self.method.needs_numbers:
+                return Target(response)  # the Kolmogorov filter has no strata
+            return _within_risk_groups(response, study.y, model)
+        if not selection.columns.shape[1] or np.isnan(model.lengths[0]):
+            seen = Vector(Part(np.where(model.used, study.y, np.nan)[:, None]))
+            return Target(read_response(seen, bins, False))
+        return Target(binned_residuals(model, study.y, bins, self.job.seed))
+
+    def _by_classes(self, targets: list[Target], depth: int) -> tuple[Findings, list[np.ndarray]]:
         assert isinstance(self.method, ClassMethod)
         first, others = targets[0], [one.response for one in targets[1:]]
         job = replace(self.job, source=self.numbers)
         scores, lists = self.method.screen_splits(job, self.study.usable, first, others, depth)
-        response, terms = first.response, self.study.covariates.shape[1]
-        notes = [response.describe()]
+        response, terms = first.response, plural(self.study.covariates.shape[1], "covariate term")
+        notes: tuple[str, ...] = (response.describe(),)
         if first.strata is not None:
-            notes.append(
-                f"tested within {first.n_strata} strata of {plural(terms, 'covariate term')}"
-            )
-        elif terms and response.binned:
-            notes.append(f"{plural(terms, 'covariate term')} regressed out of y")
-        found = Findings(
-            scores, None, response.codes != MISSING_CODE, response.labels, tuple(notes)
-        )
-        return found, self.method.rank_by, lists
+            notes += (f"tested within {first.n_strata} strata of {terms}",)
+        elif self.study.covariates.shape[1] and response.binned:
+            notes += (f"{terms} regressed out of y",)
+        return Findings(scores, None, response.codes != MISSING_CODE, response.labels, notes), lists
 
-    def _target(self, selection: Selection, null: NullModel | None) -> Target:
-        """The classes to screen against: those of y, or bins of what a model leaves of it."""
-        study, bins, rows = self.study, self.job.reading.bins, selection.split.screening
-        used = study.mask(rows)
-        if study.classes is not None and not selection.features:
-            response = Response(
-                np.where(used, study.class_codes, MISSING_CODE), study.classes, False
-            )
-            if null is None or self.method.needs_numbers:  # the Kolmogorov filter has no strata
-                return Target(response)
-            return _within_risk_groups(response, study.y, null)
-        if selection.features:
-            null = self._fitted(selection, CPU, plain=True)
-        if null is None or np.isnan(null.lengths[0]):
-            seen = Vector(Part(np.where(used, study.y, np.nan)[:, None]))
-            return Target(read_response(seen, bins, False))
-        return Target(binned_residuals(null, study.y, bins, self.job.seed))
-
-    def _model(self, selection: Selection, is_first: bool) -> NullModel:
-        device = null_device(self.job.scheduler.device, *selection.columns.shape)
-        model = self._fitted(selection, device, plain=not is_first)
-        if not (self.study.is_logistic and selection.features):
+    def _model(self, selection: Selection) -> NullModel:
+        model = selection.model()
+        if not (self.study.is_logistic and selection.codings):
             return model
         # The residuals already allow for the selected terms. Projecting those out of every feature
-        # too would multiply the work, and selection does it for the few that are offered.
-        names = self.study.covariate_layout.names
-        covariates = Covariates(device.put(self.study.covariates), names, None, model.used)
+        # too would multiply the work, and selection does it for the few that are listed.
+        covariates = replace(selection.null.covariates, values=self.study.covariates, curves=())
         fit = LinearFit(covariates.values, model.fit.weights)
         return replace(model, covariates=covariates, fit=fit, rank=int(fit.rank))
 
-    def _fitted(self, selection: Selection, device: Device, plain: bool) -> NullModel:
-        """The selection's model on its screening rows. Unless `plain`, its noise is studied too."""
-        used, scheduler = self.study.mask(selection.split.screening), Scheduler(device, 1)
-        names = ("",) * selection.columns.shape[1]
-        covariates = Covariates(device.put(selection.columns), names, None, used)
-        y = device.put(self.study.y)
-        if self.study.is_logistic:
-            return fit_classes(y, covariates, used, scheduler, plain=True)
-        return next(fit_numbers(y[:, None], covariates, used, scheduler, plain))
-
     def _by_scores(
-        self, models: list[NullModel], depth: int, is_first: bool
-    ) -> tuple[Findings, str, list[np.ndarray]]:
-        """Screen by the tests of `scan`. Only those that may be among the best get exact tails."""
-        study, width, device = self.study, self.limits.width, self.job.scheduler.device
-        rank_by = "tail" if study.is_logistic and not is_first else "score"
-        every, best = AllScores(width, device), [TopK(depth, KEY_TIE) for _ in models[1:]]
+        self, models: list[NullModel], depth: int, rank_by: str, all_tails: bool
+    ) -> tuple[Findings, list[np.ndarray]]:
+        """Screen by the tests of `scan`. Without `all_tails`, only the best get exact tails."""
+        classes, width, scheduler = self.study.classes, self.limits.width, self.job.scheduler
+        every, best = AllScores(width, scheduler.device), [TopK(depth, KEY_TIE) for _ in models[1:]]
         options = TestOptions(min_count=self.job.min_count, estimates=False)
-        if not (is_first or isinstance(self.keep, str)):
+        if not all_tails:
             least_z = -float(special("ndtri", np.array(min(depth / width, 0.025))))
             options = replace(options, least_z=least_z)
 
         def collect(features: np.ndarray, responses: np.ndarray, tests: Tests) -> None:
-            scores = correlation_scores(tests, study.classes is not None)
+            scores = correlation_scores(tests, classes is not None)
             if not responses[0]:
                 return every.add(features, scores)
             keys = to_host(rank_key(scores, rank_by))
@@ -244,18 +210,32 @@ class Rounds:
             return best[responses[0] - 1].add(keys[kept], features[kept])
 
         numbered = [replace(one, responses=np.array([at])) for at, one in enumerate(models)]
-        test_models(
-            self.numbers, numbered, options, self.job.scheduler, lambda _, tests: tests, collect
-        )
-        labels = np.zeros(0) if study.classes is None else study.classes
+        test_models(self.numbers, numbered, options, scheduler, lambda _, tests: tests, collect)
+        labels = np.zeros(0) if classes is None else classes
         read = f"2 classes ({some(labels)})" if len(labels) else "numbers"
         found = Findings(every.finish(), None, models[0].used, labels, (f"y was read as {read}",))
-        return found, rank_by, [kept.best()[1] for kept in best]
+        return found, [kept.best()[1] for kept in best]
+
+    def first_screen(self, found: Findings, first: Selection) -> ScreenResult:
+        """The first round, as `screen` would give it for the screening rows."""
+        source, method = self.numbers, self.method
+        ranking, rows = rank(found.scores, method.rank_by), len(first.split.screening)
+        admitted, most = candidates(found, ranking, self.keep, max(rows, 2), self.alpha)
+        selected, proxy = to_host(admitted)[:most], None
+        if self.limits.prune is not None:
+            proxy = np.full(source.shape[1], NO_PROXY)
+            proxy[list(first.copies)] = list(first.copies.values())
+            selected = to_host(admitted)[: most + len(first.copies)]
+            selected = selected[proxy[selected] == NO_PROXY][:most]
+        notes = (*found.notes, f"{plural(len(first.split.fitting), 'row')} held out")
+        found = found._replace(used=np.ones(rows, bool), notes=notes)
+        job = replace(self.job, source=replace(source, shape=(rows, source.shape[1])))
+        return ScreenResult.assemble(job, found, method, method.rank_by, ranking, selected, proxy)
 
 
 def _within_risk_groups(response: Response, y: np.ndarray, null: NullModel) -> Target:
     """A class has no residual to bin, so rows are compared with rows of like expected y."""
-    used, plain = null.used, LinearFit(null.covariates.values, null.used.astype(float))
+    used, plain = null.used, null.covariates.fit(null.used)
     left, terms = plain.residualize(y[:, None])[:, 0], max(null.rank - 1, 1)
     fvalue = (np.var(y[used]) / np.mean(left[used] ** 2) - 1) * null.df / terms
     if not f_tail(np.array([fvalue]), terms, max(null.df, 1))[0][0] < RISK_LEVEL:

@@ -1,7 +1,13 @@
 """Screens on one half of the rows and fits on the other, once or many times."""
 
+import statistics
+from collections import defaultdict
+from itertools import chain
 from typing import Any
 
+import numpy as np
+
+from .._backend import CPU
 from .._data import (
     check_choice,
     check_count,
@@ -13,24 +19,31 @@ from .._data import (
     read_outcomes,
     read_predictors,
     read_vector,
+    some,
 )
-from .._linear import COVARIANCES
+from .._linear import COVARIANCES, Covariance
+from .._report import plural
 from .._screen import (
     METHODS,
+    NO_PROXY,
     ScreenJob,
     check_keep,
     default_size,
     make_reading,
     make_scheduler,
 )
+from .inference import Combined, Components, FeatureTest, HeldOut
+from .model import SplitModel
 from .result import ScreenFitResult
+from .rivals import find_rivals
 from .rounds import Rounds
-from .selection import Limits
-from .splits import run_splits
+from .selection import Limits, Selection
 from .study import read_study
 
 MAX_SPLITS = 10_000
 MOST_BY_DEFAULT = 100  # features
+MOST_SPLITS = 64  # that share their passes over X
+ROW_BYTES = 400  # of work space, for each row of each of those splits
 
 
 def screen_and_fit(
@@ -140,7 +153,7 @@ def screen_and_fit(
         limits = Limits(features.shape[1], int(most or 0), prune)
         rounds = Rounds(job, numbers, study, chosen, keep, alpha, limits)
         covariance = None if study.is_logistic else COVARIANCES[cov or "guarded"]
-        return run_splits(rounds, covariance, splits, missing_value)
+        return _run_splits(rounds, covariance, splits, missing_value)
 
 
 def _check_options(keep: Any, method: str, cov: str | None, clustered: bool) -> None:
@@ -156,3 +169,112 @@ def _check_options(keep: Any, method: str, cov: str | None, clustered: bool) -> 
             f"cov={cov!r} {'would ignore' if clustered else 'needs'} clusters. Leave cov out: the "
             "default allows for clusters if they are given."
         )
+
+
+def _run_splits(
+    rounds: Rounds, covariance: Covariance | None, count: int, missing_value: Any
+) -> ScreenFitResult:
+    study, source, scheduler = rounds.study, rounds.job.source, rounds.job.scheduler
+    size = int(np.clip(CPU.work_bytes() // (ROW_BYTES * len(study.y)), 1, MOST_SPLITS))
+    by_split: list[list[FeatureTest]] = []
+    stand_ins: dict[int, list[int]] = defaultdict(list)  # of each feature that was pruned
+
+    def test_split(selection: Selection) -> list[FeatureTest]:
+        return HeldOut(selection, covariance).test_all(components)
+
+    for start in range(0, count, size):
+        splits = [study.split(rounds.job.seed, at) for at in range(start, min(start + size, count))]
+        found, own_kinds, selections = rounds.select(splits)
+        if not start:
+            screened, kinds, first = found, own_kinds, selections[0]
+            components = Components.of(source, kinds.is_text, study.usable)
+        by_split += rounds.on_host(test_split, selections)
+        for copy, stand_in in (pair for one in selections for pair in one.copies.items()):
+            stand_ins[copy].append(stand_in)
+
+    tests: dict[int, list[FeatureTest]] = defaultdict(list)
+    for test in chain.from_iterable(by_split):
+        tests[test.coding.position].append(test)
+    combined = {at: Combined.of(own, count) for at, own in tests.items()}
+    # Rounded, so that p-values tied by Holm's steps fall in the same order on every device.
+    selected = sorted(tests, key=lambda at: (round(combined[at].log_pvalue, 8), -len(tests[at])))
+    fields = np.repeat([[0.0], [0.0], [np.nan], [np.nan]], source.shape[1], axis=1)
+    table = np.reshape([combined[at] for at in selected], (-1, len(Combined._fields))).T
+    fields[:, selected], pvalue = table[:4], np.exp(table[0])
+    significant = np.array(selected, np.int64)[pvalue <= rounds.alpha]
+
+    proxy = np.full(source.shape[1], NO_PROXY)
+    for copy, others in stand_ins.items():  # it has a proxy if it was pruned more than selected
+        if len(others) > len(tests.get(copy, ())):
+            proxy[copy] = statistics.mode(sorted(others))
+    findings = [tests[at][0].coding for at in significant]
+    rivals = find_rivals(source, study, kinds, findings, scheduler)
+    proxy[list(rivals)], proxy[significant] = list(rivals.values()), NO_PROXY
+
+    held_out, put = HeldOut(first, covariance), source.home.put
+    pairs = zip(by_split[0], held_out.test_alone(), strict=True)
+    return ScreenFitResult(
+        pvalue=put(np.exp(fields[0])),
+        log_pvalue=put(fields[0]),
+        frequency=put(fields[1]),
+        coef=put(fields[2]),
+        stderr=put(fields[3]),
+        proxy=put(proxy),
+        selected=put(np.array(selected, np.int64)),
+        significant=put(significant),
+        screen=rounds.first_screen(screened, first),
+        screening_rows=put(first.split.screening.positions),
+        fitting_rows=put(first.split.fitting.positions),
+        splits=count,
+        alpha=rounds.alpha,
+        device=scheduler.device.name,
+        _df=table[4],
+        _model=SplitModel(source, held_out, scheduler, missing_value),
+        _first={
+            one.coding.position: (one.coding.width, one.log_pvalue, alone.log_pvalue)
+            for one, alone in pairs
+        },
+        _header=_header(rounds, first, covariance, count, components.scores.shape[1]),
+        _footer=_footer(rounds, first, by_split[0], count),
+    )
+
+
+def _header(
+    rounds: Rounds, first: Selection, covariance: Covariance | None, count: int, components: int
+) -> tuple[str, ...]:
+    study, (screening, fitting) = rounds.study, first.split
+    clusters = f" in {fitting.units:,} clusters" * (study.clusters is not None)
+    model = "a logistic model" if covariance is None else "least squares"
+    if covariance is not None and covariance.name != "guarded":
+        model += f" with {covariance.name} errors"
+    read = "y was read as numbers"
+    if study.classes is not None:
+        read = f"y was read as 2 classes, and {some(study.classes[1:])} counts as 1"
+        if covariance is not None and set(study.y[study.usable]) != {0, 1}:
+            read = "y was read as two numbers"
+    controls = [plural(terms := study.covariates.shape[1], "covariate term")] * (terms > 0)
+    controls += [plural(components, "principal component") + " of X"] * (components > 0)
+    return (
+        f"Chosen by iterative {rounds.method.title} on {len(screening):,} rows, and "
+        f"tested by {model} on the other {len(fitting):,}{clusters}",
+        f"{read}; {plural(count, 'split')}, on {rounds.job.scheduler.device.name}"
+        + f"; the tests allow for {' and '.join(controls)}" * bool(controls),
+    )
+
+
+def _footer(
+    rounds: Rounds, first: Selection, tests: list[FeatureTest], count: int
+) -> tuple[str, ...]:
+    lines, where = [], " in the first split" * (count > 1)
+    kept = plural(len(tests), "feature")
+    if untested := sum(np.isnan(one.log_pvalue) for one in tests):
+        lines.append(
+            f"{untested:,} could not be tested{where}: too rare on the fitting rows, or aliased."
+        )
+    if first.cut_short:
+        lines.append(f"Selection stopped at {kept}{where}: the fit could bear no more terms.")
+    elif len(tests) == rounds.limits.most and not isinstance(rounds.keep, int):
+        lines.append(f"Selection stopped at {kept}{where}. A larger number for keep allows more.")
+    if lost := len(rounds.study.y) - len(rounds.study.usable):
+        lines.append(f"{plural(lost, 'row')} left out for a missing y, covariate or cluster.")
+    return tuple(lines)

@@ -1,6 +1,7 @@
 """All that `screen_and_fit` knows of the rows apart from X, and how it divides them in two."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,10 +33,40 @@ MIN_CLUSTERS = 2 * MIN_MINOR_COUNT + 2  # so that each half has enough for a fea
 STREAM = 0x5F17  # keeps the splits apart from data that were simulated with the same seed
 
 
-@dataclass(frozen=True)
-class Split:
-    screening: np.ndarray  # positions of rows, rising
-    fitting: np.ndarray
+class Rows:
+    """Some rows, and their independent units: the rows themselves, or their clusters."""
+
+    def __init__(self, positions: np.ndarray, clusters: np.ndarray | None = None) -> None:
+        self.positions, self.units, self.clusters = positions, len(positions), None
+        if clusters is not None:
+            self.clusters = np.unique(clusters[positions], return_inverse=True)[1]
+            self.units = int(self.clusters.max()) + 1
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def reached(self, marked: np.ndarray) -> int:
+        """How many units have a marked row."""
+        counts = marked if self.clusters is None else np.bincount(self.clusters, marked)
+        return int(np.count_nonzero(counts))
+
+    def between(self, values: np.ndarray) -> float:
+        """The share of the values' variance that lies between clusters, beyond chance."""
+        if self.clusters is None or self.units == len(self):
+            return 0.0
+        centred = standardised(values)
+        share = np.bincount(self.clusters, centred) ** 2 @ (1 / np.bincount(self.clusters))
+        chance = (self.units - 1) / (len(self) - 1)
+        return max(float(share - chance) / (1 - chance), 0.0)
+
+    def repeats(self, between: Any) -> Any:
+        """Kish's design effect: how many rows say as much as one that is independent."""
+        return 1 + between * (len(self) / self.units - 1)
+
+
+class Split(NamedTuple):
+    screening: Rows
+    fitting: Rows
 
 
 @dataclass(frozen=True)
@@ -66,7 +97,7 @@ class Study:
             order = np.lexsort((rng.random(len(sizes)), sizes, totals))
             firsts = np.arange(len(sizes) % 2, len(sizes), 2)
             screened = np.isin(cluster, order[firsts + rng.integers(2, size=len(firsts))])
-        return Split(rows[screened], rows[~screened])
+        return Split(Rows(rows[screened], self.clusters), Rows(rows[~screened], self.clusters))
 
     @property
     def class_codes(self) -> np.ndarray:
@@ -75,13 +106,32 @@ class Study:
     def mask(self, rows: np.ndarray) -> np.ndarray:
         return np.bincount(rows, minlength=len(self.y)) > 0
 
-    def null_model(self, rows: np.ndarray) -> NullModel:
-        """The model of y given the covariates alone on some rows, with any curves that it needs."""
-        used, scheduler = self.mask(rows), Scheduler(CPU, 1)
-        covariates = Covariates(self.covariates, self.covariate_layout.names, None, used)
+    def null_model(self, rows: Rows, columns: np.ndarray | None = None) -> NullModel:
+        """The model of y on the covariates and any curves that it needs, or on plain `columns`."""
+        used, scheduler, plain = self.mask(rows.positions), Scheduler(CPU, 1), columns is not None
+        columns = self.covariates if columns is None else columns
+        covariates = Covariates(columns, ("",) * columns.shape[1], None, used)
         if self.is_logistic:
-            return fit_classes(self.y, covariates, used, scheduler)
-        return next(fit_numbers(self.y[:, None], covariates, used, scheduler))
+            return fit_classes(self.y, covariates, used, scheduler, plain)
+        return next(fit_numbers(self.y[:, None], covariates, used, scheduler, plain))
+
+
+def mean_filled(columns: np.ndarray) -> np.ndarray:
+    """Columns (..., rows), each with its mean wherever it is not finite."""
+    if (known := np.isfinite(columns)).all():
+        return columns
+    total = np.where(known, columns, 0.0).sum(axis=-1, keepdims=True)
+    return np.where(known, columns, total / np.maximum(known.sum(axis=-1, keepdims=True), 1))
+
+
+def standardised(columns: np.ndarray) -> np.ndarray:
+    """Columns (..., rows) at mean 0 and length 1. A constant one is 0, as is a missing value."""
+    columns = mean_filled(columns)
+    columns = columns - (mean := columns.mean(axis=-1, keepdims=True))
+    largest = np.maximum(columns.max(axis=-1, keepdims=True), -columns.min(axis=-1, keepdims=True))
+    columns /= np.where(largest > 1e-14 * np.abs(mean), largest, np.inf)  # keeps squares in range
+    columns /= np.maximum(np.sqrt(np.vecdot(columns, columns)), 1.0)[..., None]
+    return columns
 
 
 def read_study(

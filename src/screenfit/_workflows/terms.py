@@ -1,233 +1,170 @@
-"""The columns that can stand for a feature in a model. They depend on X alone.
+"""How features become the columns of a model, which depends on X alone.
 
 A number can be one column, its values. A feature of levels can be dummies, each of which marks a
 range of values, so that pooling levels needs no recoding. Whole numbers such as genotypes can be
 either, and selection chooses between the two.
+
+A missing value is filled by regression on the other columns. If a cause were filled with its mean,
+then its correlates would know more about those rows than it does, and so would seem to matter.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import CPU, sort_rows, sort_rows_by
-from .._blocks import Scheduler
-from .._data import Key
-from .._linear import MIN_MINOR_COUNT as MIN_ROWS
+from .._backend import CPU
+from .._data import Source
+from .._linear import MIN_MINOR_COUNT
+from .study import Rows
 
-SAMPLE_UNITS = 32
-
-
-class Terms(NamedTuple):
-    """One entry for each column. A feature's columns are adjacent."""
-
-    feature: np.ndarray  # its feature's place in a list of features
-    low: np.ndarray  # a dummy marks the values from `low` up to `high`; NaN for plain numbers
-    high: np.ndarray
-    mean: np.ndarray
-    between: np.ndarray  # the share of its variance that lies between clusters, beyond chance
-    df: np.ndarray  # of its feature's robust covariance, which rests on few rows if that is rare
-
-    @classmethod
-    def join(cls, parts: "Iterable[Terms]") -> "Terms":
-        empty = cls(np.zeros(0, np.int64), *np.zeros((5, 0)))
-        return cls(*map(np.concatenate, zip(empty, *parts, strict=True)))
-
-    def take(self, columns: Key) -> "Terms":
-        return Terms(*(one[columns] for one in self))
-
-    def columns(self, cells: np.ndarray) -> np.ndarray:
-        """The columns (rows, terms) for the features' cells, with NaN where those are missing."""
-        columns = cells.T[self.feature]
-        if len(dummies := np.flatnonzero(~np.isnan(self.low))):
-            own = columns[dummies]
-            marked = (own >= self.low[dummies, None]) & (own <= self.high[dummies, None])
-            columns[dummies] = np.where(np.isnan(own), np.nan, marked)
-        return columns.T
-
-    def filled(self, cells: np.ndarray) -> np.ndarray:
-        """The same, with each column's mean where its feature is missing."""
-        columns = self.columns(cells)
-        np.copyto(columns, self.mean, where=np.isnan(columns))
-        return columns
+MAX_STEPS, SETTLED = 25, 1e-3  # of the EM algorithm, and a change in correlation that ends it
+RIDGE = 1e-6
+BATCH_CELLS = 1 << 21
 
 
-class Units:
-    """The independent units of the fitting rows: the rows themselves, or their clusters."""
+def column_reader(source: Source, expected: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that reads any of some columns of X, with no pass over X for each call.
 
-    def __init__(self, rows: int, clusters: np.ndarray | None) -> None:
-        self.count, self.codes = rows, None
-        if clusters is not None:
-            self.codes = np.unique(clusters, return_inverse=True)[1]
-            self.count = int(self.codes.max()) + 1
-            self.order, self.sizes = sort_rows_by(self.codes, self.count)
+    It gives a new float64 array (columns, rows) on the host, with NaN for missing values.
+    """
+    source.hold(expected := np.unique(expected).astype(np.int64))
+    is_copied = len(expected) and any(part.is_sparse for part in source.parts)
+    held = source.take(expected) if is_copied else source
 
-    def one_row_of(self, count: int) -> slice | np.ndarray:
-        """A row from each of the first so many units."""
-        if self.codes is None:
-            return slice(count)
-        return self.order[(np.cumsum(self.sizes) - self.sizes)[:count]]
+    def read(positions: np.ndarray) -> np.ndarray:
+        if not len(positions):
+            return np.zeros((0, source.shape[0]))
+        columns = np.searchsorted(expected, positions) if is_copied else positions
+        with source.home.activate():
+            return np.ascontiguousarray(held.read_floats(columns, CPU).T)
 
-    def totals(self, cells: np.ndarray) -> np.ndarray:
-        starts = np.cumsum(self.sizes) - self.sizes
-        return np.add.reduceat(cells[self.order], starts, axis=0, dtype=float)
+    return read
 
-    def reached(self, marked: np.ndarray) -> np.ndarray:
-        """How many units have a marked row, in each column."""
-        return np.count_nonzero(marked if self.codes is None else self.totals(marked), axis=0)
 
-    def between(self, cells: np.ndarray, mean: np.ndarray) -> np.ndarray:
-        if self.codes is None or self.count == len(cells):
-            return np.zeros(cells.shape[1])
-        centred = np.nan_to_num(cells - mean)
-        share = (1 / self.sizes) @ self.totals(centred) ** 2 / np.sum(centred**2, axis=0)
-        chance = (self.count - 1) / (len(cells) - 1)
-        return np.maximum((share - chance) / (1 - chance), 0)
+class Coding(NamedTuple):
+    """One way in which a feature can enter a model."""
+
+    position: int  # in X
+    ranges: np.ndarray | None  # (dummies, 2): the values that each dummy marks; None for a slope
+    between: float  # the share of the feature's variance that lies between clusters
+
+    @property
+    def width(self) -> int:
+        return 1 if self.ranges is None else len(self.ranges)
+
+    def columns(self, values: np.ndarray) -> np.ndarray:
+        """The columns (width, rows) for the feature's values, with NaN where those are missing."""
+        if self.ranges is None:
+            return values[None, :]
+        marked = (values >= self.ranges[:, :1]) & (values <= self.ranges[:, 1:])
+        return np.where(np.isnan(values), np.nan, marked)
 
 
 class Kinds(NamedTuple):
-    """How each of some features may enter a model."""
+    """How each feature of X may enter a model."""
 
     has_slope: np.ndarray
     has_dummies: np.ndarray
     is_text: np.ndarray  # whether its levels are in no order
 
-    def take(self, features: np.ndarray) -> "Kinds":
-        return Kinds(*(one[features] for one in self))
+    def codings(self, position: int, values: np.ndarray, rows: Rows) -> list[Coding]:
+        """A feature's slope, its dummies, or both in that order, given its values on some rows.
 
-
-def plan_terms(cells: np.ndarray, kinds: Kinds, units: Units) -> tuple[Terms, Terms]:
-    """The slopes and the dummies of the features whose cells on the fitting rows are given.
-
-    A feature that hardly varies on those rows gets neither.
-    """
-    numbers, levels = np.flatnonzero(kinds.has_slope), np.flatnonzero(kinds.has_dummies)
-    slopes = dummies = Terms.join([])
-    if len(numbers):
-        slopes = _numbers(cells[:, numbers], units)
-        slopes = slopes._replace(feature=numbers[slopes.feature])
-    if len(levels):
-        dummies = _levels(cells[:, levels], kinds.is_text[levels], units)
-        dummies = dummies._replace(feature=levels[dummies.feature])
-    return slopes, dummies
-
-
-class _Values(NamedTuple):
-    """Each feature's distinct values in rising order, feature after feature."""
-
-    feature: np.ndarray
-    value: np.ndarray
-    size: np.ndarray
-    width: int
-
-    @classmethod
-    def of(cls, cells: np.ndarray) -> "_Values":
-        ordered = sort_rows(cells.T)
-        opens = np.ones(ordered.shape, bool)
-        np.not_equal(ordered[:, 1:], ordered[:, :-1], out=opens[:, 1:])
-        start = np.flatnonzero(opens)
-        size, value = np.diff(start, append=ordered.size), ordered.reshape(-1)[start]
-        known = ~np.isnan(value)
-        return cls(start[known] // len(cells), value[known], size[known], cells.shape[1])
-
-    def total(self, weights: np.ndarray) -> np.ndarray:
-        """Each feature's sum over its rows, for a weight on each value."""
-        return np.bincount(self.feature, self.size * weights, self.width)
-
-    def rows(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
-        """The rows with values from entry `first` up to entry `last`."""
-        running = np.cumsum(self.size)
-        return running[last] - running[first] + self.size[first]
-
-    def last_before(self, firsts: np.ndarray) -> np.ndarray:
-        """For rising entries, the last of the same feature that comes before the next one."""
-        ends = np.searchsorted(self.feature, self.feature[firsts], "right")
-        return np.minimum(ends, np.append(firsts[1:], len(self.size))) - 1
-
-
-def _numbers(cells: np.ndarray, units: Units) -> Terms:
-    missing = np.isnan(cells)
-    incomplete, ones = missing.any(), np.ones(len(cells))
-    known = np.where(missing, 0.0, cells) if incomplete else cells
-    mean = ones @ known / (len(cells) - (np.count_nonzero(missing, axis=0) if incomplete else 0))
-    leverage = np.where(missing, 0.0, known - mean) if incomplete else known - mean
-    leverage /= np.abs(leverage).max(axis=0)  # which keeps squares in range
-    leverage *= leverage
-    leverage /= ones @ leverage
-    leverage *= leverage
-    # A few units clear nearly every feature, which spares a sort of all its rows.
-    sample = cells[units.one_row_of(SAMPLE_UNITS)]
-    varies = _varies(sample, Units(len(sample), None))
-    if not varies.all():
-        varies[~varies] = _varies(cells[:, ~varies], units)
-    owner = np.flatnonzero(varies)
-    between, df = _spread(cells, mean, 1, ones @ leverage, units)
-    blank = np.full(len(owner), np.nan)
-    return Terms(owner, blank, blank, mean[owner], between[owner], df[owner])
-
-
-def _levels(cells: np.ndarray, is_text: np.ndarray, units: Units) -> Terms:
-    width, values = cells.shape[1], _Values.of(cells)
-    present = values.total(np.ones(1))
-    first, last = _dummies(cells, values, is_text, units)
-    owner = values.feature[first]
-    share = values.rows(first, last) / present[owner]
-    reference = 1 - np.bincount(owner, share, width)
-    squares = np.bincount(owner, (1 - share) ** 2 / share, width) + (1 - reference) ** 2 / reference
-    mean, count = values.total(values.value) / present, np.bincount(owner, minlength=width)
-    between, df = _spread(cells, mean, count, squares / present, units)
-    return Terms(owner, values.value[first], values.value[last], share, between[owner], df[owner])
-
-
-def _spread(
-    cells: np.ndarray,
-    mean: np.ndarray,
-    terms: np.ndarray | int,
-    leverage_squares: np.ndarray,
-    units: Units,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The `between` and `df` of features that have so many terms."""
-    between = np.nan_to_num(units.between(cells, mean))
-    repeats = 1 + between * (len(cells) / units.count - 1)
-    return between, terms * (terms + 1) / (2 * leverage_squares * repeats)
-
-
-def _varies(cells: np.ndarray, units: Units) -> np.ndarray:
-    """Whether each feature has a minor count of at least 5, in units."""
-    values = _Values.of(cells)
-    commonest, mode = np.zeros(values.width, np.int64), np.zeros(values.width)
-    np.maximum.at(commonest, values.feature, values.size)
-    tops = values.size == commonest[values.feature]
-    mode[values.feature[tops]] = values.value[tops]
-    return units.reached((cells != mode) & ~np.isnan(cells)) >= MIN_ROWS
+        A feature whose minor count is under 5 units gets neither.
+        """
+        known = ~np.isnan(values)
+        levels, sizes = np.unique(values[known], return_counts=True)
+        if (
+            not len(levels)
+            or rows.reached(known & (values != levels[sizes.argmax()])) < MIN_MINOR_COUNT
+        ):
+            return []
+        between = rows.between(values)
+        found = [Coding(position, None, between)] if self.has_slope[position] else []
+        if self.has_dummies[position]:
+            ranges = _dummies(values, levels, sizes, bool(self.is_text[position]), rows)
+            found += [Coding(position, ranges, between)] if len(ranges) > len(found) else []
+        return found
 
 
 def _dummies(
-    cells: np.ndarray, values: _Values, is_text: np.ndarray, units: Units
-) -> tuple[np.ndarray, np.ndarray]:
-    """The first and last of the `values` that each dummy marks.
+    values: np.ndarray, levels: np.ndarray, sizes: np.ndarray, is_text: bool, rows: Rows
+) -> np.ndarray:
+    """The lowest and highest value that each dummy marks.
 
     Neighbouring rare numbers are pooled, and join the level below if they are still rare. Rare
     text is pooled as the reference. Failing that, the lowest level is the reference.
     """
-    feature, rare = values.feature, values.size < MIN_ROWS
-    joins = rare & np.roll(rare, 1) & (np.diff(feature, prepend=-1) == 0) & ~is_text[feature]
-    first = np.flatnonzero(~joins)
-    last = values.last_before(first)
-    kept = values.rows(first, last) >= MIN_ROWS
-    first, last = first[kept], last[kept]
-    if units.codes is None:
-        pooled = values.total(rare)
-    else:
-        kept, left = np.ones(len(first), bool), ~np.isnan(cells)
-        for some in Scheduler(CPU, 1).split(len(first), 24 * len(cells)):
-            own = cells[:, feature[first[some]]]
-            marked = (own >= values.value[first[some]]) & (own <= values.value[last[some]])
-            kept[some] = units.reached(marked) >= MIN_ROWS
-            row, column = np.nonzero(marked & kept[some])
-            left[row, feature[first[some]][column]] = False
-        first, pooled = first[kept], units.reached(left)
-    owner = feature[first]
-    last = np.where(is_text[owner], first, values.last_before(first))
-    dummy = (np.diff(owner, prepend=-1) == 0) | (is_text & (pooled >= MIN_ROWS))[owner]
-    return first[dummy], last[dummy]
+    rare = (sizes < MIN_MINOR_COUNT).tolist()
+    starts = [at for at in range(len(rare)) if is_text or not (at and rare[at - 1] and rare[at])]
+    kept, pooled = [], ~np.isnan(values)
+    for start, stop in pairwise([*starts, len(levels)]):
+        if stop > start + 1 or not rare[start]:
+            marked = (values >= levels[start]) & (values <= levels[stop - 1])
+            if rows.reached(marked) >= MIN_MINOR_COUNT:
+                kept.append(start)
+                pooled ^= marked
+    ends = [
+        (start, start if is_text else stop - 1) for start, stop in pairwise([*kept, len(levels)])
+    ]
+    has_reference = is_text and rows.reached(pooled) >= MIN_MINOR_COUNT
+    return levels[np.array(ends if has_reference else ends[1:], int).reshape(-1, 2)]
+
+
+@dataclass(frozen=True)
+class Filling:
+    """The joint mean and spread of a design's columns, from which missing values are predicted."""
+
+    means: np.ndarray
+    scales: np.ndarray
+    precision: np.ndarray  # the inverse of the correlation matrix
+
+    @classmethod
+    def of(cls, columns: np.ndarray) -> "Filling":
+        """By maximum likelihood as if the columns were normal (Dempster, Laird and Rubin 1977)."""
+        missing, (rows, width) = np.isnan(columns), columns.shape
+        means = np.where(missing, 0.0, columns).sum(axis=0) / np.maximum((~missing).sum(axis=0), 1)
+        centred = np.where(missing, 0.0, columns - means)
+        scales = np.abs(centred).max(axis=0, initial=0.0)
+        scales[scales <= 1e-14 * np.abs(means)] = np.inf
+        centred /= scales
+        spread = np.maximum(centred.std(axis=0), 1e-100)
+        centred /= spread
+        covariance, unsure, centre = np.eye(width), np.zeros((width, width)), np.zeros(width)
+        for _ in range(MAX_STEPS):
+            before, covariance = covariance, (centred.T @ centred + unsure) / rows
+            precision = np.linalg.inv(covariance + RIDGE * np.eye(width))
+            if not missing.any() or np.abs(covariance - before).max() < SETTLED:
+                break
+            unsure = _fill(centred, missing, precision)
+            centre += (shift := centred.mean(axis=0))
+            centred -= shift
+        scales = np.where(np.isinf(scales), 1.0, scales * spread)
+        return cls(means + centre * scales, scales, precision)
+
+    def fill(self, columns: np.ndarray) -> np.ndarray:
+        """The columns, with each missing value predicted from the rest of its row."""
+        if not (missing := np.isnan(columns)).any():
+            return columns
+        centred = (columns - self.means) / self.scales
+        _fill(centred, missing, self.precision)
+        return np.where(missing, self.means + centred * self.scales, columns)
+
+
+def _fill(centred: np.ndarray, missing: np.ndarray, precision: np.ndarray) -> np.ndarray:
+    """Write the conditional means in place, and return the sum of the conditional covariances."""
+    counts, width = missing.sum(axis=1), len(precision)
+    centred[missing], unsure = 0.0, np.zeros(width * width)
+    for count in np.unique(counts[counts > 0]).tolist():
+        alike = np.flatnonzero(counts == count)
+        for rows in np.array_split(alike, 1 + len(alike) * count * count // BATCH_CELLS):
+            lost = np.nonzero(missing[rows])[1].reshape(len(rows), count)
+            cells = lost[:, :, None] * width + lost[:, None, :]
+            covariance = np.linalg.inv(precision.reshape(-1)[cells])
+            pull = np.take_along_axis(centred[rows] @ precision, lost, axis=1)
+            centred[rows[:, None], lost] = -(covariance @ pull[:, :, None])[:, :, 0]
+            unsure += np.bincount(cells.ravel(), covariance.ravel(), len(unsure))
+    return unsure.reshape(width, width)

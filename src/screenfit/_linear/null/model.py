@@ -121,7 +121,7 @@ def _moved(part: Any, device: Device) -> Any:
         part = copy(part)
         vars(part).update({name: _moved(one, device) for name, one in vars(part).items()})
         if isinstance(part, LinearFit):
-            part.kept = device.put(part.kept)
+            part.kept, part.rank = device.put(part.kept), device.put(part.rank)
     elif hasattr(part, "_make"):
         return part._make(_moved(one, device) for one in part)
     return device if isinstance(part, Device) else part
