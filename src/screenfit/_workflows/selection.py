@@ -67,13 +67,12 @@ class GrowingFit:
 
     def gains(self, columns: np.ndarray, least_share: float) -> tuple[np.ndarray, np.ndarray]:
         """The chi-square statistic and df of each of some sets of columns (sets, width, rows)."""
-        (count, width, rows), weighted = columns.shape, columns
+        (count, width, rows), weighted, basis = columns.shape, columns, self.basis
         if self.is_logistic:
-            weighted = columns * self.weights
-        cross = (weighted.reshape(-1, rows) @ self.basis).reshape(count, width, -1)
-        scores = (columns.reshape(-1, rows) @ self.residuals).reshape(count, 1, width)
-        whole = weighted @ columns.mT
-        gram = whole - cross @ cross.mT
+            weighted, basis = columns * self.weights, basis * self.weights[:, None]
+        cross = (columns.reshape(-1, rows) @ np.c_[basis, self.residuals]).reshape(count, width, -1)
+        whole, scores = weighted @ columns.mT, cross[:, None, :, -1]
+        gram = whole - cross[:, :, :-1] @ cross[:, :, :-1].mT
         new = gram.diagonal(0, 1, 2) > least_share * np.maximum(whole.diagonal(0, 1, 2), 1e-9)
         factor = inverse_cholesky(gram + 1e-9 * whole * np.eye(width), new)
         squares, df = np.nan_to_num(np.sum((scores @ factor) ** 2, axis=(1, 2))), new.sum(axis=1)
