@@ -15,7 +15,7 @@ from .._data import Source
 from .._linear import CLASSICAL, Covariates, LinearFit, fit_numbers
 from .._scan import TestOptions, Tests, test_models
 from .selection import GrowingFit
-from .study import Rows, Study, mean_filled, standardised
+from .study import Sample, Study, mean_filled, standardised
 from .terms import Coding, Kinds, column_reader
 
 LEAST_CORRELATION = 0.5
@@ -56,7 +56,7 @@ def find_rivals(
         best = fit.grown(columns[at]).deviance
         for close in np.flatnonzero(np.abs(partial).round(10) > LEAST_CORRELATION):
             # A rival has dummies if the finding has them and it can, or else a slope.
-            codings = kinds.codings(int(listed[close]), cells[close], Rows(rows))
+            codings = kinds.codings(int(listed[close]), cells[close], Sample(rows))
             for rival in codings[:1] if finding.ranges is None else codings[-1:]:
                 loss = fit.grown(standardised(rival.columns(cells[close]))).deviance - best
                 losses.append((loss, rival.position, finding.position))

@@ -33,7 +33,7 @@ MIN_CLUSTERS = 2 * MIN_MINOR_COUNT + 2  # so that each half has enough for a fea
 STREAM = 0x5F17  # keeps the splits apart from data that were simulated with the same seed
 
 
-class Rows:
+class Sample:
     """Some rows, and their independent units: the rows themselves, or their clusters."""
 
     def __init__(self, positions: np.ndarray, clusters: np.ndarray | None = None) -> None:
@@ -65,8 +65,8 @@ class Rows:
 
 
 class Split(NamedTuple):
-    screening: Rows
-    fitting: Rows
+    screening: Sample
+    fitting: Sample
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Study:
             order = np.lexsort((rng.random(len(sizes)), sizes, totals))
             firsts = np.arange(len(sizes) % 2, len(sizes), 2)
             screened = np.isin(cluster, order[firsts + rng.integers(2, size=len(firsts))])
-        return Split(Rows(rows[screened], self.clusters), Rows(rows[~screened], self.clusters))
+        return Split(Sample(rows[screened], self.clusters), Sample(rows[~screened], self.clusters))
 
     @property
     def class_codes(self) -> np.ndarray:
@@ -106,7 +106,7 @@ class Study:
     def mask(self, rows: np.ndarray) -> np.ndarray:
         return np.bincount(rows, minlength=len(self.y)) > 0
 
-    def null_model(self, rows: Rows, columns: np.ndarray | None = None) -> NullModel:
+    def null_model(self, rows: Sample, columns: np.ndarray | None = None) -> NullModel:
         """The model of y on the covariates and any curves that it needs, or on plain `columns`."""
         used, scheduler, plain = self.mask(rows.positions), Scheduler(CPU, 1), columns is not None
         columns = self.covariates if columns is None else columns

@@ -18,7 +18,7 @@ import numpy as np
 from .._backend import CPU
 from .._data import Source
 from .._linear import MIN_MINOR_COUNT
-from .study import Rows
+from .study import Sample
 
 MAX_STEPS, SETTLED = 25, 1e-3  # of the EM algorithm, and a change in correlation that ends it
 RIDGE = 1e-6
@@ -70,7 +70,7 @@ class Kinds(NamedTuple):
     has_dummies: np.ndarray
     is_text: np.ndarray  # whether its levels are in no order
 
-    def codings(self, position: int, values: np.ndarray, rows: Rows) -> list[Coding]:
+    def codings(self, position: int, values: np.ndarray, rows: Sample) -> list[Coding]:
         """A feature's slope, its dummies, or both in that order, given its values on some rows.
 
         A feature whose minor count is under 5 units gets neither.
@@ -91,7 +91,7 @@ class Kinds(NamedTuple):
 
 
 def _dummies(
-    values: np.ndarray, levels: np.ndarray, sizes: np.ndarray, is_text: bool, rows: Rows
+    values: np.ndarray, levels: np.ndarray, sizes: np.ndarray, is_text: bool, rows: Sample
 ) -> np.ndarray:
     """The lowest and highest value that each dummy marks.
 
