@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from threadpoolctl import threadpool_info
 
-from screenfit._blocks.scheduler import one_blas_thread
+from screenfit._blocks.scheduler import limit_blas
 
 
 def test_threads_and_joblib_workers(monkeypatch):
@@ -35,15 +35,15 @@ def test_blas_is_restored_when_the_first_caller_in_is_not_the_last_out():
     entered, may_leave = threading.Event(), threading.Event()
 
     def later_caller():
-        with one_blas_thread():
+        with limit_blas():
             entered.set()
             may_leave.wait(30)
 
-    with one_blas_thread():  # which loads every BLAS
+    with limit_blas():  # which loads every BLAS
         pass
     before = threadpool_info()
     with ThreadPoolExecutor(1) as pool:
-        with one_blas_thread():
+        with limit_blas():
             pool.submit(later_caller)
             assert entered.wait(30)
         may_leave.set()

@@ -130,7 +130,7 @@ def test_sums_over_chunks_of_rows_keep_their_digits(da, kind):
 
 
 def test_rounds_and_lazy_results(da, monkeypatch):
-    monkeypatch.setattr("screenfit._blocks.dask.FIRST_ROUND_CHUNKS", 2)
+    monkeypatch.setattr("screenfit._data.dask.FIRST_ROUND_CHUNKS", 2)
     X, y, _, _ = late_study()
     whole, store = sf.screen(X, y, keep=3), da.from_array(X, (150, 5))
     hits = sf.screen(store, da.from_array(y), top=6, keep=3)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from screenfit._backend.devices import CPU
-from screenfit._blocks import ROWS, Concat, Cost, Scheduler, Sum, TopK, map_blocks
+from screenfit._blocks import ROWS, Concat, Cost, Scheduler, TopK, map_blocks
 from screenfit._data import read_features
 from tests.stores import Chunked
 
@@ -15,7 +15,7 @@ def test_blocks_of_columns_concatenate_and_blocks_of_rows_add(limit_work_space, 
     X = np.random.default_rng(0).poisson(0.5, (60, 50))
     limit_work_space(4_000)
     source, scheduler = read_features(contain(X)), Scheduler(CPU)
-    side_by_side, added = Concat((50,), CPU), Sum()
+    side_by_side, added = Concat((50,), CPU), []
 
     def sums(block):
         return block.floats(np.arange(block.shape[1])).sum(axis=1)
@@ -26,8 +26,8 @@ def test_blocks_of_columns_concatenate_and_blocks_of_rows_add(limit_work_space, 
     map_blocks(
         lambda one: [([one.positions], [sums(one)])], source, cost, side_by_side.add, scheduler
     )
-    map_blocks(lambda one: [(sums(one),)], source, cost, added.add, scheduler, ROWS)
-    assert side_by_side.arrays[0].tolist() == added.totals[0].tolist() == X.sum(axis=0).tolist()
+    map_blocks(lambda one: [(sums(one),)], source, cost, added.append, scheduler, ROWS)
+    assert side_by_side.arrays[0].tolist() == sum(added).tolist() == X.sum(axis=0).tolist()
 
 
 @given(st.integers(0, 10**6), st.integers(1, 30), st.integers(1, 9))

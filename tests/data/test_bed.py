@@ -4,6 +4,7 @@ import pickle
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -146,6 +147,33 @@ def test_one_job_is_one_thread(write_bed, limit_work_space, monkeypatch):
     sf.ols(bed, y, n_jobs=1)
     assert set(asked) == {1}
     assert not started
+
+
+@pytest.mark.parametrize("kind", [str, int])
+@pytest.mark.parametrize("call", [sf.screen, sf.scan, sf.ols, sf.screen_and_fit])
+def test_an_index_of_the_sample_ids_must_be_in_their_order(write_bed, call, kind):
+    X, ids = genotypes(60, 8, 0)[:, 4:].copy(), np.arange(1000, 1060)
+    bed = write_bed(X, iid=ids.astype(str))
+    y = pd.Series(X[:, 1] + np.random.default_rng(0).normal(size=60), ids.astype(kind))
+    with pytest.raises(ValueError, match=r"not in their order.*y\.reindex\(X\.iid\)"):
+        call(bed, y[::-1])
+    for paired in (y, y.reset_index(drop=True), y.set_axis(np.arange(60)[::-1])):
+        assert_array_equal(call(bed, paired).pvalue, call(bed, y.to_numpy()).pvalue)
+
+
+def test_slips_with_files_and_ids_are_named(write_bed):
+    bed, y = write_bed(genotypes(50, 8)), pd.Series(np.arange(50) % 2)
+    for X, given, options, message in [
+        (str(bed.location), y, {}, r"open_bed\(path\)"),
+        (bed.location, y, {}, r"open_bed\(path\)"),
+        ([bed, bed], y, {}, "lists 2 .bed files.*a call for each"),
+        (bed, y.reindex(bed.iid), {"covariates": [None] * 50}, "y is missing in every.*dtype=str"),
+        (bed, y[:45], {}, "50 rows but y has 45.*reindex"),
+        (bed, y[:8], {}, "50 rows but y has 8.*transpose"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            sf.scan(X, given, **options)
+    assert sf.scan(bed, y, names=pd.DataFrame({"id": [*"abcdefgh"]})).names[2] == "c"
 
 
 def study_with_peaks(write_bed, count_A1=True):

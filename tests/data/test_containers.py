@@ -10,8 +10,8 @@ from scipy import sparse
 
 import screenfit as sf
 from screenfit._backend.devices import to_host
+from screenfit._data import Classes
 from screenfit._data.layouts.dense import count_values
-from screenfit._data.response import Classes
 from tests.reference import assert_same_screen, crosstab, mixed_columns
 
 

@@ -143,6 +143,7 @@ class Annotated:
 
     X = sparse.csr_array(X)
     var_names = pd.Index(["a", "b", "c"])
+    obs_names = pd.Index([f"cell{at}" for at in range(ROWS)])
     shape = X.shape
 
     def __len__(self):
@@ -157,6 +158,24 @@ def test_an_annotated_matrix_is_read_with_its_names():
     assert sf.Screener(1).fit(Annotated(), Y).get_support().tolist() == [True, False, False]
     assert_allclose(sf.scan(Annotated(), Y).coef, sf.scan(X, Y).coef)
     assert_allclose(sf.ols(Annotated(), Y).coef, sf.ols(X, Y).coef)
+    with pytest.raises(ValueError, match=r"y\.reindex\(X\.obs_names\)"):
+        sf.markers(Annotated(), pd.Series(TWO, Annotated.obs_names).sort_values())
+
+
+@pytest.mark.parametrize("words", [("control", "case"), ("Healthy", "COVID"), ("WT", "KO")])
+@pytest.mark.parametrize("form", [np.asarray, pd.Categorical])
+def test_a_reference_class_counts_as_zero_however_it_sorts(words, form):
+    y, events = form(np.where(LOST, None, np.array(words)[TWO])), np.where(LOST, np.nan, TWO)
+    for call in (
+        lambda one: sf.scan(Y, one).coef,
+        lambda one: sf.logit(Y, one).coef,
+        lambda one: sf.logit("g ~ x", {"g": one, "x": Y}).coef,
+        lambda one: sf.screen_and_fit(np.c_[Y, X], one).coef,
+        lambda one: sf.screen(Y, one, method="correlation").statistic,
+    ):
+        assert_allclose(call(y), call(events))
+    ordered = pd.Categorical(y, words[::-1], ordered=True)
+    assert_allclose(sf.scan(Y, ordered).coef, sf.scan(Y, 1 - events).coef)
 
 
 @pytest.mark.parametrize("function", [sf.screen, sf.scan, sf.ols, sf.screen_and_fit])

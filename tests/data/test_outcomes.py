@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from screenfit._data.outcomes import read_outcomes
+from screenfit._data import read_outcomes
 
 ROWS = 240
 THREE = np.arange(ROWS) % 3

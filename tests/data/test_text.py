@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import screenfit as sf
-from screenfit._data.notation import read_spelled
+from screenfit._data.text import read_spelled
 from tests.reference import assert_same_screen
 
 pytestmark = pytest.mark.filterwarnings("error::screenfit.ScreenfitWarning")

@@ -4,6 +4,7 @@ from .devices import (
     CPU,
     Array,
     Device,
+    DevicePool,
     Namespace,
     available_cores,
     choose_device,

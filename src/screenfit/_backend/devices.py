@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -59,10 +60,6 @@ class Device:
         """
         return np.errstate(all="ignore")
 
-    def thread_initializer(self) -> Callable[[], None] | None:
-        """For a pool whose threads are to share the calling thread's device and stream."""
-        return None
-
     def work_bytes(self) -> int:
         """The memory that all blocks in flight may use together."""
         return WORK_BYTES
@@ -78,6 +75,21 @@ class Device:
 CPU = Device("cpu", np, "cpu", kernels="cpu")
 
 
+class DevicePool(ThreadPoolExecutor):
+    """Threads whose tasks run on the device and stream of the thread that submits them."""
+
+    def __init__(self, device: Device, threads: int | None, initializer: Any = None) -> None:
+        super().__init__(threads, "screenfit", initializer)
+        self.device = device
+
+    def submit(self, task: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future:
+        def run(context: AbstractContextManager[Any]) -> Any:
+            with context:
+                return task(*arguments, **options)
+
+        return super().submit(run, self.device.activate())
+
+
 def device_of(array: Array) -> Device:
     """The device that holds a dense or sparse array. Anything else is on the CPU."""
     if isinstance(array, _HOST_TYPES):
@@ -88,13 +100,9 @@ def device_of(array: Array) -> Device:
         array = array.data
     if compat.is_cupy_array(array):
         return _cuda_device(array.device.id)
-    if compat.is_array_api_strict_namespace(_own_namespace(array)):
+    if type(array).__module__.startswith("array_api_strict"):
         return Device(str(array.device), array.__array_namespace__(), array.device)
     return CPU
-
-
-def _own_namespace(array: Array) -> Namespace:
-    return array.__array_namespace__() if hasattr(type(array), "__array_namespace__") else np
 
 
 def namespace(array: Array) -> Namespace:

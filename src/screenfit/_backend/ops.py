@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .devices import CPU, TRACED, Array, device_of, namespace, to_host
-from .dispatch import EVERY_AXIS, LOOKUP, fusable, fused
+from .dispatch import EVERY_AXIS, fusable, fused
 
 # A gap between distribution functions is counted in these units, and shares an int64 with a class.
 GAP_UNITS, GAP_CLASSES = 2.0**44, 1 << 18
@@ -127,29 +127,20 @@ def stable_argsort(keys: Array, slack: float = 0) -> Array:
     """
     device = device_of(keys)
     xp, count = device.xp, keys.shape[0]
-    if device is not CPU or not 512 < count < 1 << 31:
-        order = xp.argsort(keys, stable=True)
-        if not slack or count < 2:
-            return order
-        steps = device.zeros(count, xp.int64)
-        steps[1:] = _steps(order[:-1], order[1:], keys, float(slack))
-        return xp.sort(xp.cumulative_sum(steps) * count + order) % count
-    # Two vectorised sorts are several times faster than one merge sort.
-    order = np.argsort(keys)
-    ordered = keys[order]
-    tie_group = np.zeros(count, np.int64)
-    np.cumsum(ordered[1:] > (ordered[:-1] + slack if slack else ordered[:-1]), out=tie_group[1:])
-    tie_group <<= 32
-    tie_group |= order
-    tie_group.sort()
-    tie_group &= 0xFFFFFFFF
-    return tie_group
+    if count < 2 or not (slack or (device is CPU and 512 < count < 1 << 31)):
+        return xp.argsort(keys, stable=True)
+    # On the CPU, two vectorised sorts are also several times faster than one merge sort.
+    order = argsort_rows(keys[None, :])[0, :]
+    ordered, steps = xp.take(keys, order), device.zeros(count, xp.int64)
+    steps[1:] = _rises(ordered[:-1], ordered[1:], float(slack) or 0)
+    bits = count.bit_length()
+    return xp.sort(xp.cumulative_sum(steps) << bits | order, stable=False) & (1 << bits) - 1
 
 
-@fused(EVERY_AXIS, keys=LOOKUP)
-def _steps(before: Array, after: Array, keys: Array, slack: float) -> Array:
+@fused(EVERY_AXIS)
+def _rises(before: Array, after: Array, slack: float) -> Array:
     xp = namespace(before)
-    return xp.astype(xp.take(keys, after) > xp.take(keys, before) + slack, xp.int64)
+    return xp.astype(after > before + slack, xp.int64)
 
 
 def running_max(values: Array) -> Array:
@@ -205,9 +196,8 @@ def put_cells(target: Array, keys: tuple[Any, ...], values: Array) -> Array:
 
     def assign(_: Any, target: Array, values: Array) -> Array:
         put = device_of(target).put
-        target[tuple(key if key is ... or isinstance(key, slice) else put(key) for key in keys)] = (
-            values
-        )
+        index = (key if key is ... or isinstance(key, slice) else put(key) for key in keys)
+        target[tuple(index)] = values
         return target
 
     return native(assign, target, values)
@@ -238,7 +228,7 @@ def all_true(mask: Array) -> bool:
     return not holds(mask, False)
 
 
-@fusable("ops", when=lambda *_: False)
+@fusable("device", when=lambda *_: False)
 def holds(mask: Array, truth: bool) -> bool:
     """Whether any value is true, or whether any is false."""
     xp = namespace(mask)

@@ -1,7 +1,6 @@
-"""The three ways in which what blocks find is put together: side by side, added up, or sifted."""
+"""Puts together what blocks find: side by side, or by keeping the best."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -26,17 +25,6 @@ class Concat:
             self.arrays = self.arrays or [device.empty(self.shape, one.dtype) for one in arrays]
             pairs = zip(self.arrays, arrays, strict=True)
             self.arrays = [put_cells(whole, keys, values) for whole, values in pairs]
-
-
-class Sum:
-    """Adds up arrays that come in tuples, or joins each with the next by another `merge`."""
-
-    def __init__(self, merge: Callable[[Array, Array], Array] = operator.add) -> None:
-        self.merge = merge
-        self.totals: tuple[Array, ...] = ()
-
-    def add(self, *arrays: Array) -> None:
-        self.totals = tuple(map(self.merge, self.totals, arrays)) if self.totals else arrays
 
 
 class TopK:

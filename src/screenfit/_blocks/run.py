@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, length, within_job
-from .._data import Block, DaskStore, Part, Source, block_of
+from .._data import Block, Part, Source, block_of
 from .scheduler import Scheduler
 
 ROWS, COLUMNS = 0, 1
@@ -91,13 +91,11 @@ def map_blocks(
     for part in filter(has_sections, source.parts):
         store = part.data
         with scheduler.progress_bar(store.shape[axis], ("row", "column")[axis]) as advance:
-            if isinstance(store, DaskStore) and store.runs_as_tasks(axis):
-                from .dask import run_tasks
-
+            if done := store.run_tasks(partial(on_worker, part), axis, device, scheduler.workers):
                 with device.activate():
-                    for done, found in run_tasks(partial(on_worker, part), store, axis, scheduler):
+                    for where, found in done:
                         hand_over(None, found)
-                        advance(done)
+                        advance(length(where))
                 continue
             with (
                 closing(store.sections(axis)) as sections,

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cache
 from itertools import pairwise
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Device, available_cores
+from .._backend import Device, DevicePool, available_cores
 
 PROGRESS_DELAY_SECONDS = 1.0
 WORTH_THREADS_BYTES = 16 << 20
@@ -41,7 +41,7 @@ class Scheduler:
     @contextmanager
     def activate(self) -> Iterator[None]:
         """For a whole call: its device is current, and `n_jobs=1` holds between its runs too."""
-        with self.device.activate(), one_blas_thread() if self.is_single else nullcontext():
+        with self.device.activate(), limit_blas() if self.is_single else nullcontext():
             yield
 
     def split(
@@ -93,7 +93,7 @@ class Scheduler:
         with ExitStack() as stack:
             stack.enter_context(self.device.activate())
             if self.device.threaded and (len(items) > 1 or self._capped):
-                stack.enter_context(_limit_blas(1 if len(items) > 1 else self.workers))
+                stack.enter_context(limit_blas(1 if len(items) > 1 else self.workers))
             outcomes = stack.enter_context(closing(self._outcomes(work, items, load)))
             advance = stack.enter_context(self.progress_bar(len(items)))
             for item, outcome in zip(items, outcomes, strict=True):
@@ -117,16 +117,11 @@ class Scheduler:
 
     def ahead(self, task: Callable, items: Iterable[Any], depth: int = 1) -> Generator:
         """Yield `task(item)` in order, from threads that stay at most `depth` items ahead."""
-
-        def in_context(context: Any, item: Any) -> Any:
-            with context:
-                return task(item)
-
-        pool = ThreadPoolExecutor(self.workers, "screenfit", _limit_openmp)
+        pool = DevicePool(self.device, self.workers, _limit_openmp)
         pending: deque[Future] = deque()
         try:
             for item in items:
-                pending.append(pool.submit(in_context, self.device.activate(), item))
+                pending.append(pool.submit(task, item))
                 if len(pending) > depth:
                     yield pending.popleft().result()
             while pending:
@@ -170,8 +165,11 @@ _limiting = threading.Lock()
 
 
 @contextmanager
-def _limit_blas(threads: int) -> Iterator[None]:
-    """BLAS's own count is global, so only the first thread to come sets and restores it."""
+def limit_blas(threads: int = 1) -> Iterator[None]:
+    """Limit BLAS's threads, which once woken would spin and starve our own.
+
+    Its count is global, so only the first thread to come sets and restores it.
+    """
     with ExitStack() as stack:
         stack.enter_context(_limit_openmp(threads))
         if _limiting.acquire(blocking=False):
@@ -191,10 +189,3 @@ def _thread_pools(kind: str) -> Any:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api=kind)
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """For the steps between runs: BLAS threads, once woken, spin and starve the next run's."""
-    with _limit_blas(1):
-        yield

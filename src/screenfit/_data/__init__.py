@@ -23,7 +23,6 @@ from .containers import (
     settle,
     take_columns,
 )
-from .datatable import DataTable
 from .design import (
     INTERCEPT,
     Dummies,
@@ -36,8 +35,10 @@ from .design import (
 )
 from .frames import frame_of_fields, has_fields, is_frame, is_pandas
 from .groups import (
+    Classes,
     Clusters,
     Groups,
+    Labelings,
     group_codes,
     number_clusters,
     number_levels,
@@ -61,10 +62,7 @@ from .levels import (
     read_levels,
 )
 from .loci import NO_LOCI, Loci
-from .outcomes import Outcomes, read_outcomes
-from .response import Classes, Labelings, Response, are_many_labels, interval_labels, read_response
-from .source import MISSING_CODE, Part, Source, Vector, as_floats, in_days, one_column
-from .stacks import (
+from .matrices import (
     Matrix,
     Numbers,
     StoredStack,
@@ -74,5 +72,21 @@ from .stacks import (
     read_stack,
     row_entries,
 )
-from .stores import ALL, DaskStore, Key, as_matrix
-from .variables import levels_as_numbers, parse_terms, read_numbers, read_predictors, read_vector
+from .response import (
+    Outcomes,
+    Response,
+    are_many_labels,
+    interval_labels,
+    read_outcomes,
+    read_response,
+)
+from .source import MISSING_CODE, Part, Source, Vector, as_floats, in_days, one_column
+from .stores import ALL, Key
+from .variables import (
+    DataTable,
+    levels_as_numbers,
+    parse_terms,
+    read_numbers,
+    read_predictors,
+    read_vector,
+)

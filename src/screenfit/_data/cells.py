@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count, pairwise, repeat
+from itertools import count, repeat
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
 from .._backend import Array, is_kind
-from .notation import MARKS
 from .source import MISSING_CODE, Part
 from .stores import joined
 
@@ -20,6 +19,16 @@ Coded = tuple[np.ndarray, Any]  # positions (or MISSING_CODE) in distinct labels
 
 EXACT_FLOATS = 2**53  # float64 holds every whole number up to here
 BLOCK_CELLS = 1 << 18  # text is coded a block at a time, as its first codes take 8 bytes each
+
+# Strings that stand for a missing value.
+MARKS_AMONG_WORDS = frozenset(
+    {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?", "."}
+)
+# These could be levels among words: sodium, a strand, or the mildest of symptoms.
+MARKS = MARKS_AMONG_WORDS | {
+    *("na", "Na", "n.a.", "N.A.", "NAN", "NaT", "Null", "None", "NONE", "missing", "Missing"),
+    *("MISSING", "-", "--", "..", "\N{EN DASH}", "\N{EM DASH}", "#DIV/0!", "#VALUE!", "#NUM!"),
+}
 
 # What pandas infers for a column of objects, and how it is then read.
 _OBJECT_KINDS = {
@@ -91,12 +100,18 @@ def _joined(parts: list[Any]) -> Part:
     return replace(parts[0], data=cells, columns=columns[order], labels=labels)
 
 
-def sharing_labels(part: Part) -> Iterator[tuple[np.ndarray, slice]]:
-    """The labels of a part, each with the adjacent columns that share that very array."""
-    assert part.labels is not None
-    changes = np.flatnonzero(np.diff([*map(id, part.labels)])) + 1
-    for start, stop in pairwise([0, *changes.tolist(), part.width]):
-        yield part.labels[start], slice(start, stop)
+def sharing_labels(part: Any) -> Iterator[Any]:
+    """A part with labels, cut into the parts whose columns share one array of them."""
+    changes, columns = np.flatnonzero(np.diff([*map(id, part.labels)])) + 1, part.positions()
+    for some in map(slice, [0, *changes], [*changes, part.width]):
+        yield replace(part.take(some), columns=columns[some])
+
+
+def without_codes(part: Any, is_lost: np.ndarray) -> Part:
+    """Columns that share their labels, with those for which `is_lost` holds made missing."""
+    if not is_lost.any():
+        return part
+    return replace(part, data=np.where(is_lost[part.data], MISSING_CODE, part.data))
 
 
 def text_parts(code: Callable[[slice], Coded], rows: int, columns: np.ndarray) -> list[Part]:

@@ -5,10 +5,11 @@ import os
 import warnings
 from collections.abc import Collection, Sequence
 from importlib import import_module
+from itertools import pairwise
 from numbers import Integral, Real
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,15 +97,38 @@ def check_room(what: str, needed: float, device: Device, remedy: str) -> None:
         )
 
 
+class RowIds(NamedTuple):
+    """The names that a .bed file or an AnnData object has for its rows, in place of an index."""
+
+    ids: np.ndarray
+    attribute: str  # where users find them
+
+    def check(self, holder: str, name: str, index: Any) -> None:
+        """Refuse a pandas index that holds these IDs in another order. Any other is no guide."""
+        if np.array_equal(index, np.arange(len(index))):
+            return
+        own, ids = index.get_level_values(-1).astype(str), self.ids.astype(str)
+        if own.isin(ids).mean() > 0.5 and not np.array_equal(own, ids):
+            raise ValueError(
+                f"The index of {name} holds the IDs in {holder}.{self.attribute}, but not in their "
+                f"order, so the rows would not match. Make the index text and align it with "
+                f"{name}.reindex({holder}.{self.attribute}), or pass {name}.to_numpy() to pair "
+                "rows by position."
+            )
+
+
 def check_rows(**inputs: Any) -> None:
     """Refuse inputs (each with `shape` and `index`, or None) whose lengths or indexes differ."""
     given = {name: one for name, one in inputs.items() if one is not None}
     first, rows = next((name, one.shape[0]) for name, one in given.items())
     for name, one in given.items():
         if one.shape[0] != rows:
+            remedy = "if they have IDs, match them with reindex"
+            if given[first].shape[-1] == one.shape[0]:
+                remedy = f"if {first} has features as rows, transpose it"
             raise ValueError(
                 f"{first} has {rows:,} rows but {name} has {one.shape[0]:,}. Both need one row "
-                f"for each observation; if {first} has features as rows, transpose it."
+                f"for each observation; {remedy}."
             )
     check_indexes(**{name: one.index for name, one in given.items()})
 
@@ -112,9 +136,10 @@ def check_rows(**inputs: Any) -> None:
 def check_indexes(**indexes: Any) -> None:
     """Refuse pandas indexes that differ, since rows are paired by position. None is skipped."""
     labelled = [(name, index) for name, index in indexes.items() if index is not None]
-    for name, index in labelled[1:]:
-        first, reference = labelled[0]
-        if reference.equals(index):
+    for (first, reference), (name, index) in pairwise(labelled):
+        if isinstance(reference, RowIds) and not isinstance(index, RowIds):
+            reference.check(first, name, index)
+        if RowIds in (type(reference), type(index)) or reference.equals(index):
             continue
         strays = np.asarray(index.difference(reference, sort=False), dtype=object)
         how = f"{name} has the labels {some(strays)}" if len(strays) else "the order differs"

@@ -11,12 +11,17 @@ from typing import Any
 import numpy as np
 
 from .._backend import CPU, Array, device_of, host_scalar, is_kind, item_bytes, pick, sparse
-from .cells import array_parts, check_real, sharing_labels
-from .checks import check_room, some
+from .cells import array_parts, check_real, join_parts, sharing_labels, without_codes
+from .checks import RowIds, check_room, some
 from .frames import as_frame, column_names, has_fields, is_frame, is_pandas, read_frame, row_labels
 from .loci import Loci
-from .source import MISSING_CODE, Part, Source, positions_by_name
-from .stores import ALL, MISSING_CALL, BedStore, DaskStore, Store, dense
+from .source import Part, Source, positions_by_name
+from .stores import ALL, MISSING_CALL, BedStore, Store, dense
+
+CONTAINERS = (
+    "Pass an array, sparse matrix, data frame or list. A file must be opened first, as with "
+    "bed_reader.open_bed(path)."
+)
 
 
 def is_bed(data: Any) -> bool:
@@ -58,19 +63,28 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
         store: Store = BedStore(data)
         part = Part(store, missing_value=MISSING_CALL)
         names = None if data.sid is None else data.sid.astype(object)
-        return Source((_near(part),), store.shape, CPU, names, loci=Loci.of_bed(data))
+        return Source(
+            (_near(part),), store.shape, CPU, names, _row_ids(data, "iid"), Loci.of_bed(data)
+        )
     if not (is_sliced(data) and len(data.shape) == 2 and np.dtype(data.dtype).kind in "biuf"):
         return None
     if data.shape[1] == 1:
         return None
     if is_dask(data):
         check_shape_known(data, argument)
+        from .dask import DaskStore
+
         store = DaskStore(data)
         return Source((Part(store),), store.shape, store.home)
     # A CSR matrix on disk, as in a backed AnnData object, can only be read in whole rows.
     whole_rows = (1, data.shape[1]) if getattr(data, "format", None) == "csr" else None
     store = Store(data, data.dtype, getattr(data, "chunks", whole_rows))
     return Source((_near(Part(store)),), store.shape, CPU)
+
+
+def _row_ids(data: Any, attribute: str) -> RowIds | None:
+    ids = getattr(data, attribute, None)
+    return None if ids is None else RowIds(np.asarray(ids), attribute)
 
 
 def _near(part: Part) -> Part:
@@ -130,7 +144,7 @@ def mark_missing(features: Source, missing_value: Any) -> Source:
         raise TypeError(
             f"missing_value must be one number or string, such as -127; got {missing_value!r}."
         )
-    return replace(features, parts=tuple(_mark(part, missing_value) for part in features.parts))
+    return features.with_parts(_mark(part, missing_value) for part in features.parts)
 
 
 def as_array(data: Any, argument: str) -> Array:
@@ -142,12 +156,16 @@ def as_array(data: Any, argument: str) -> Array:
     if isinstance(data, list | tuple) and data and (home := device_of(data[0])) is not CPU:
         with home.activate():
             return home.xp.stack([home.put(one) for one in data])
+    if isinstance(data, list | tuple) and data and is_bed(data[0]):
+        raise TypeError(
+            f"{argument} lists {len(data)} .bed files, but a call reads one. Make a call for each, "
+            "and join the results' to_frame() with pandas.concat."
+        )
     # NumPy would walk through any other object that has a length, which can take hours.
     protocols = "__array__", "__array_interface__", "__float__"
     if not (isinstance(data, Sequence) or any(hasattr(data, name) for name in protocols)):
         raise TypeError(
-            f"{argument} has the type {type(data).__name__}, which is not understood. Pass an "
-            "array, sparse matrix, data frame or list."
+            f"{argument} has the type {type(data).__name__}, which is not understood. {CONTAINERS}"
         )
     try:
         array = np.asarray(data)
@@ -179,7 +197,8 @@ def _read(data: Any, argument: str, lazily: bool) -> Source:
         names = np.fromiter([0 if data.name is None else data.name], object)
         return replace(_read(data.to_numpy(), argument, lazily), names=names, index=data.index)
     if is_annotated(data):
-        return with_names(_read(data.X, f"{argument}.X", lazily), data.var_names.tolist())
+        features = with_names(_read(data.X, f"{argument}.X", lazily), data.var_names.tolist())
+        return replace(features, index=_row_ids(data, "obs_names"))
     if is_pydata_sparse(data) and data.ndim == 2 and data.fill_value == 0:
         data = data.asformat("coo").to_scipy_sparse()
     if sparse.is_sparse(data):
@@ -198,7 +217,7 @@ def _read(data: Any, argument: str, lazily: bool) -> Source:
         arrived = f"shape {array.shape}" if array.ndim else f"a {type(data).__name__}"
         raise ValueError(
             f"{argument} must have one row for each observation and at most two axes; got "
-            f"{arrived}. Pass an array, sparse matrix, data frame or list."
+            f"{arrived}. {CONTAINERS}"
         )
     if array.ndim == 1:
         array = array[:, None]
@@ -217,15 +236,10 @@ def _mark(part: Part, missing_value: Any) -> Part:
         forms = {missing_value, str(missing_value).strip()}
         if not isinstance(missing_value, str):  # text may spell the number
             forms |= {f"{float(missing_value)}", f"{float(missing_value)}".removesuffix(".0")}
-        cells = part.data
-        for labels, columns in sharing_labels(part):
-            marked = np.array([*map(forms.__contains__, labels.tolist()), False])
-            if marked.any():
-                cells = cells.copy("K") if cells is part.data else cells
-                cells[:, columns] = np.where(
-                    marked[cells[:, columns]], MISSING_CODE, cells[:, columns]
-                )
-        return replace(part, data=cells)
+        return join_parts(
+            without_codes(one, np.array([*map(forms.__contains__, one.labels[0])], bool))
+            for one in sharing_labels(part)
+        )[0]
     if isinstance(missing_value, str) or part.dates or part.is_boolean or np.isnan(missing_value):
         return part
     if part.missing_value not in (None, missing_value):
@@ -243,6 +257,7 @@ def _mark(part: Part, missing_value: Any) -> Part:
 def with_names(features: Source, names: Any) -> Source:
     if names is None:
         return features
+    names = np.ravel(names) if len(getattr(names, "shape", ())) == 2 else names  # one column
     count = len(names) if hasattr(names, "__len__") and not isinstance(names, str) else None
     if count != features.shape[1]:
         arrived = repr(names) if count is None else f"{count:,} names"

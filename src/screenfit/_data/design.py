@@ -10,8 +10,8 @@ import numpy as np
 
 from .._backend import CPU, Array, Device, Sparse, namespace, pick, sparse_rows
 from .checks import some
+from .matrices import Matrix, Numbers, row_entries
 from .source import MISSING_CODE, Part, Source, Vector
-from .stacks import Matrix, Numbers, row_entries
 from .stores import ALL, Key
 
 INTERCEPT = "Intercept"

@@ -1,15 +1,25 @@
-"""Labels of rows as codes: of groups to fit apart, of clusters, and of fixed effects."""
+"""Labels of rows as codes: groups to fit apart, clusters, fixed effects, and classes to count."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .._backend import sort_rows_by, to_host
+from .._backend import (
+    Array,
+    Device,
+    device_of,
+    in_c_order,
+    namespace,
+    sort_rows_by,
+    sum_by,
+    to_host,
+)
 from .containers import as_array
+from .matrices import Numbers
 from .source import MISSING_CODE, Part, Vector
-from .stacks import Numbers
 from .variables import read_vector
 
 
@@ -106,3 +116,116 @@ def number_levels(factors: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.
         np.where(codes == MISSING_CODE, starts[-1], codes + start)
         for (codes, _), start in zip(factors, starts, strict=False)
     )
+
+
+class Classes:
+    """Class codes in the forms that counting needs. Rows coded MISSING_CODE are not counted."""
+
+    def __init__(self, codes: np.ndarray, count: int, device: Device) -> None:
+        self.on_host = codes.astype(np.int32)
+        self.count = count
+        self.device = device
+        self.totals_on_host = np.bincount(self.on_host + 1, minlength=count + 1)[1:]
+        self.rows = int(self.totals_on_host.sum())
+
+    @cached_property
+    def codes(self) -> Array:
+        return self.device.put(self.on_host)
+
+    @cached_property
+    def totals(self) -> Array:
+        return self.device.put(self.totals_on_host.astype(np.int32))
+
+    @cached_property
+    def order(self) -> Array:
+        """The counted rows, class by class."""
+        narrow = self.on_host.astype(np.min_scalar_type(-self.count))  # these sort by radix
+        skipped = len(narrow) - self.rows
+        return self.device.put(np.argsort(narrow, kind="stable")[skipped:].astype(np.int32))
+
+    def rows_of(self, classes: slice) -> Array:
+        """The rows of a run of classes."""
+        first, last = (
+            int(self.totals_on_host[:edge].sum()) for edge in (classes.start, classes.stop)
+        )
+        return self.order[first:last]
+
+    @cached_property
+    def counted(self) -> Array | None:
+        """The counted rows in input order, or None if all are."""
+        if self.rows == len(self.on_host):
+            return None
+        return self.device.put(np.flatnonzero(self.on_host != MISSING_CODE))
+
+    @cached_property
+    def without_last(self) -> "Classes":
+        """The same classes, except that the rows of the last one are not counted."""
+        last = self.count - 1
+        return Classes(
+            np.where(self.on_host == last, MISSING_CODE, self.on_host), last, self.device
+        )
+
+    @cached_property
+    def compact(self) -> "Classes":
+        """The classes of the counted rows alone."""
+        if self.counted is None:
+            return self
+        return Classes(self.on_host[self.on_host != MISSING_CODE], self.count, self.device)
+
+
+@dataclass(frozen=True)
+class Labelings:
+    """Many assignments of the same rows to classes, all with the same class totals.
+
+    They are permutations of y, or splits of the rows, in which the last class is held out.
+    """
+
+    codes: Array  # (labelings, rows), negative on rows that no labeling counts
+    count: int
+    holds_out_last: bool = False
+    _forms: dict[Any, Any] = field(default_factory=dict)
+
+    @cached_property
+    def on_host(self) -> np.ndarray:
+        return to_host(self.codes)
+
+    @cached_property
+    def totals(self) -> Array:
+        """How many rows each class has."""
+        xp = namespace(self.codes)
+        counts = sum_by(xp.astype(self.codes[0, :], xp.int64) + 1, self.count + 1)
+        return xp.astype(counts[1:], xp.int32)
+
+    def form(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Something derived from the codes that all blocks need, made once."""
+        if key not in self._forms:
+            self._forms[key] = make()
+        return self._forms[key]
+
+    def onehot(self, dtype: Any) -> Array:
+        """((classes - 1) x labelings, rows). The last class follows from the totals."""
+        device = device_of(self.codes)
+        xp = device.xp
+
+        def make() -> Array:
+            classes = device.arange(self.count - 1, dtype=self.codes.dtype)[:, None, None]
+            return xp.reshape(xp.astype(self.codes == classes, dtype), (-1, self.codes.shape[1]))
+
+        return self.form(dtype, make)
+
+    def by_row(self, dtype: Any) -> Array:
+        """The transpose of `onehot`, in C order."""
+        xp = device_of(self.codes).xp
+        return self.form(
+            ("by row", dtype), lambda: xp.astype(in_c_order(self.onehot(xp.bool).T), dtype)
+        )
+
+    def on_rows(self, key: Any, rows: Array | None) -> "Labelings":
+        """The labelings of some rows, which are remembered under `key`. None is all rows."""
+        if rows is None:
+            return self
+        xp = device_of(rows).xp
+        return self.form(
+            key,
+            lambda: Labelings(xp.take(self.codes, rows, axis=1), self.count, self.holds_out_last),
+        )

@@ -1,20 +1,152 @@
-"""Reads a response as classes."""
+"""The one reading of y: each response holds numbers, two classes or several classes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Device, device_of, in_c_order, namespace, sum_by, to_host
-from .checks import as_text, some, warn
+from .._backend import Array, namespace, to_host
+from .checks import as_text, check_flag, some, warn
+from .containers import count_axes, read_features, settle
+from .frames import is_pandas
 from .levels import MAX_WHOLE_LEVELS, OrderedColumns, dense_codes, read_levels
-from .source import MISSING_CODE, Vector
+from .source import MISSING_CODE, Part, Source, Vector, in_days, one_column
+from .stores import ALL
+from .text import Role, parse_text
+from .variables import warn_of_codes
 
+FIRST_ROWS = 100  # which show that most responses have more than two values
 LABEL_FILL = 0.9  # the share of the numbers up to the largest label that must be in use
 MOST_PLAIN_LABELS = 25  # more labels of about equal counts could as well be an even score
 THIN_TAIL_ROWS = 3
+# The usual words for the class that the other is compared with, in lower case.
+REFERENCE_WORDS = frozenset(
+    {"control", "controls", "ctrl", "ctl", "unaffected", "healthy", "normal", "wt", "wildtype"}
+    | {"wild type", "wild-type", "placebo", "untreated", "unexposed", "uninfected", "non-case"}
+)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One or many responses. `shape` is (rows, responses), also where y was a vector.
+
+    A response with exactly two distinct values has two classes, whatever its type. With more,
+    text and categories are classes, and numbers are numbers unless they were declared classes.
+    """
+
+    source: Source
+    is_vector: bool  # whether y had one axis, so that results need no axis of responses
+    declared: bool | None  # the caller's `categorical_y`
+    numeric: bool  # whether three or more ordered categories count 0, 1, 2
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.source.shape
+
+    @property
+    def index(self) -> Any:
+        return self.source.index
+
+    def vector(self) -> Vector:
+        """The only response. Several are refused."""
+        return one_column(self.source, "y")
+
+    def groups(self, column: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's class (MISSING_CODE if it has none) and the classes' labels, on the host."""
+        return self.source.column(column).groups()
+
+    @cached_property
+    def n_classes(self) -> np.ndarray:
+        """For each response, its number of classes, or 0 if it holds numbers or is constant."""
+        counts, home = np.zeros(self.shape[1], np.int64), self.source.home
+        for part in self.source.parts:
+            columns = part.positions()
+            if part.labels is not None or self.declared:
+                found = np.array([len(self.groups(at)[1]) for at in columns])
+                is_scale = self.numeric and part.is_ordered and not self.declared
+                counts[columns] = np.where((found < 2) | ((found > 2) & is_scale), 0, found)
+            elif self.declared is None:
+                with home.activate():
+                    first = part.read_floats(ALL, home, slice(0, min(FIRST_ROWS, self.shape[0])))
+                    few = np.flatnonzero(_count_up_to_three(first) < 3)
+                    if len(few):
+                        cells = part.read_floats(few, home)
+                        counts[columns[few]] = 2 * (_count_up_to_three(cells) == 2)
+        return counts
+
+    @cached_property
+    def values(self) -> Array:
+        """The responses as numbers where y lives, with NaN for missing. Do not write to them.
+
+        Numbers keep their values (and their dtype, if all share one), and dates count in days.
+        Classes of text or categories count 0, 1, 2 in the order of their labels.
+        """
+        source = in_days(self.source)
+        first = source.parts[0]
+        with source.home.activate():
+            if len(source.parts) == 1 and first.labels is None and first.missing_value is None:
+                return first.read(ALL, source.home)
+            values = source.read_floats(np.arange(self.shape[1]), source.home)
+        for part in source.parts:  # only host data have labels
+            for at in part.positions() if part.labels is not None else ():
+                if self.n_classes[at]:
+                    codes = self.groups(at)[0]
+                    values[:, at] = np.where(codes == MISSING_CODE, np.nan, codes)
+        return values
+
+    def refuse_several_classes(self, remedy: str = "Use screen(X, y)") -> None:
+        """For a model that needs numbers or two classes. `remedy` says what takes more."""
+        if len(several := np.flatnonzero(self.n_classes > 2)):
+            labels = self.groups(several[0])[1]
+            raise ValueError(
+                f"{self.source.describe(several[0], 'y')} has the classes {some(labels)}, but must "
+                f"be numeric or have two classes. {remedy}, or test one class against the rest, "
+                f"as in y == {some(labels[-1:])} on the rows where y is known."
+            )
+
+
+def read_outcomes(y: Any, categorical_y: bool | None = None, numeric: bool = False) -> Outcomes:
+    """Read y, of shape (n,) or (n, m). `numeric` is for a model that uses its values."""
+    role = Role.NUMBERS if numeric else Role.RESPONSE
+    if categorical_y is not None:
+        categorical_y = check_flag("categorical_y", categorical_y)
+        role = Role.DECLARED if categorical_y else Role.NUMBERS
+    remedy = "make y a categorical" if numeric else "pass categorical_y=True"
+    source = parse_text(read_features(y := settle(y, "y"), "y"), "y", role, remedy)
+    if is_pandas(y) and not np.any(y.count()):
+        raise ValueError(
+            "y is missing in every row, so it has no values to test. If it came from reindex or "
+            "merge, no ID matched: check that the IDs on both sides are text, as with dtype=str."
+        )
+    source = source.with_parts(map(reference_first, source.parts))
+    if not categorical_y:
+        warn_of_codes(source, "y")
+    return Outcomes(source, count_axes(y) == 1, categorical_y, role == Role.NUMBERS)
+
+
+def reference_first(part: Part) -> Part:
+    """Of two classes, one such as "control" comes first and counts as 0, however they sort."""
+    if part.labels is None or part.is_ordered:
+        return part
+    codes, labels = part.data, part.labels.copy()
+    for at, own in enumerate(part.labels):
+        if REFERENCE_WORDS.isdisjoint(words := [str(label).lower() for label in own]):
+            continue
+        used = np.flatnonzero(np.bincount(codes[:, at] + 1)[1:])
+        if [words[code] in REFERENCE_WORDS for code in used] == [False, True]:
+            codes, labels[at] = codes.copy("K") if codes is part.data else codes, own[::-1]
+            codes[:, at] = np.where(codes[:, at] < 0, MISSING_CODE, len(own) - 1 - codes[:, at])
+    return replace(part, data=codes, labels=labels)
+
+
+def _count_up_to_three(cells: Array) -> np.ndarray:
+    """How many distinct values each column has, where 3 stands for more, and 1 for none."""
+    xp, present = namespace(cells), cells == cells
+    low = xp.min(xp.where(present, cells, xp.inf), axis=0)
+    high = xp.max(xp.where(present, cells, -xp.inf), axis=0)
+    between = xp.any((cells > low) & (cells < high), axis=0)
+    return to_host(1 + xp.astype(low < high, xp.int8) + xp.astype(between, xp.int8))
 
 
 @dataclass(frozen=True)
@@ -104,116 +236,3 @@ def interval_labels(lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
         if len(set(labels)) == len(labels):
             break
     return np.array(labels, dtype=object)
-
-
-class Classes:
-    """Class codes in the forms that counting needs. Rows coded MISSING_CODE are not counted."""
-
-    def __init__(self, codes: np.ndarray, count: int, device: Device) -> None:
-        self.on_host = codes.astype(np.int32)
-        self.count = count
-        self.device = device
-        self.totals_on_host = np.bincount(self.on_host + 1, minlength=count + 1)[1:]
-        self.rows = int(self.totals_on_host.sum())
-
-    @cached_property
-    def codes(self) -> Array:
-        return self.device.put(self.on_host)
-
-    @cached_property
-    def totals(self) -> Array:
-        return self.device.put(self.totals_on_host.astype(np.int32))
-
-    @cached_property
-    def order(self) -> Array:
-        """The counted rows, class by class."""
-        narrow = self.on_host.astype(np.min_scalar_type(-self.count))  # these sort by radix
-        skipped = len(narrow) - self.rows
-        return self.device.put(np.argsort(narrow, kind="stable")[skipped:].astype(np.int32))
-
-    def rows_of(self, classes: slice) -> Array:
-        """The rows of a run of classes."""
-        first, last = (
-            int(self.totals_on_host[:edge].sum()) for edge in (classes.start, classes.stop)
-        )
-        return self.order[first:last]
-
-    @cached_property
-    def counted(self) -> Array | None:
-        """The counted rows in input order, or None if all are."""
-        if self.rows == len(self.on_host):
-            return None
-        return self.device.put(np.flatnonzero(self.on_host != MISSING_CODE))
-
-    @cached_property
-    def without_last(self) -> "Classes":
-        """The same classes, except that the rows of the last one are not counted."""
-        last = self.count - 1
-        return Classes(
-            np.where(self.on_host == last, MISSING_CODE, self.on_host), last, self.device
-        )
-
-    @cached_property
-    def compact(self) -> "Classes":
-        """The classes of the counted rows alone."""
-        if self.counted is None:
-            return self
-        return Classes(self.on_host[self.on_host != MISSING_CODE], self.count, self.device)
-
-
-@dataclass(frozen=True)
-class Labelings:
-    """Many assignments of the same rows to classes, all with the same class totals.
-
-    They are permutations of y, or splits of the rows, in which the last class is held out.
-    """
-
-    codes: Array  # (labelings, rows), negative on rows that no labeling counts
-    count: int
-    holds_out_last: bool = False
-    _forms: dict[Any, Any] = field(default_factory=dict)
-
-    @cached_property
-    def on_host(self) -> np.ndarray:
-        return to_host(self.codes)
-
-    @cached_property
-    def totals(self) -> Array:
-        """How many rows each class has."""
-        xp = namespace(self.codes)
-        counts = sum_by(xp.astype(self.codes[0, :], xp.int64) + 1, self.count + 1)
-        return xp.astype(counts[1:], xp.int32)
-
-    def form(self, key: Any, make: Callable[[], Any]) -> Any:
-        """Something derived from the codes that all blocks need, made once."""
-        if key not in self._forms:
-            self._forms[key] = make()
-        return self._forms[key]
-
-    def onehot(self, dtype: Any) -> Array:
-        """((classes - 1) x labelings, rows). The last class follows from the totals."""
-        device = device_of(self.codes)
-        xp = device.xp
-
-        def make() -> Array:
-            classes = device.arange(self.count - 1, dtype=self.codes.dtype)[:, None, None]
-            return xp.reshape(xp.astype(self.codes == classes, dtype), (-1, self.codes.shape[1]))
-
-        return self.form(dtype, make)
-
-    def by_row(self, dtype: Any) -> Array:
-        """The transpose of `onehot`, in C order."""
-        xp = device_of(self.codes).xp
-        return self.form(
-            ("by row", dtype), lambda: xp.astype(in_c_order(self.onehot(xp.bool).T), dtype)
-        )
-
-    def on_rows(self, key: Any, rows: Array | None) -> "Labelings":
-        """The labelings of some rows, which are remembered under `key`. None is all rows."""
-        if rows is None:
-            return self
-        xp = device_of(rows).xp
-        return self.form(
-            key,
-            lambda: Labelings(xp.take(self.codes, rows, axis=1), self.count, self.holds_out_last),
-        )

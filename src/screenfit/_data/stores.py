@@ -1,4 +1,4 @@
-"""Matrices that are read a little at a time: h5py datasets, Zarr and Dask arrays, and .bed files.
+"""Matrices that are read a little at a time, such as h5py datasets, Zarr arrays and .bed files.
 
 A pass reads *sections*: adjacent whole chunks along one axis, with all of the other axis. A section
 is an ordinary matrix in memory, so the functions that work on blocks never meet a store.
@@ -11,9 +11,7 @@ import tempfile
 import threading
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +65,8 @@ class Store:
             picked = [self._held[at][rows] for at in columns.tolist()]
             return np.array(picked).T if picked else np.empty((self.shape[0], 0), self.dtype)[rows]
         if isinstance(rows, slice):
-            return dense(self.read(*map(_bounded, (rows, columns), self.shape)))
+            ends = map(slice.indices, (rows, columns), self.shape)
+            return dense(self.read(*(slice(start, stop) for start, stop, _ in ends)))
         with self._lock:
             if self._copy is None:  # or else every gather of rows would decode every chunk
                 matrices = (dense(cells) for _, cells in self.sections(0) if cells is not None)
@@ -108,6 +107,13 @@ class Store:
             )
             for first in range(0, len(sections), count):
                 yield from self._spilled(axis, sections[first : first + count])
+
+    def run_tasks(self, task: Any, axis: int, device: Device, threads: int) -> Iterator | None:
+        """None, unless the store takes the work to its sections: see `DaskStore`."""
+        return None
+
+    def cluster_threads(self) -> int:
+        return 0
 
     def chunk_groups(self, axis: int, line: int) -> Iterator[slice]:
         """Groups of whole chunks that each make a section, if a row or column has `line` cells."""
@@ -151,7 +157,8 @@ class Store:
                 chunks = self.read(*oriented(axis, group, within))
                 for where, own in zip(sections, places, strict=True):
                     own.append(file.tell())
-                    pickle.dump(portion(chunks, axis, where, group.start), file, protocol=5)
+                    some = slice(where.start - group.start, where.stop - group.start)
+                    pickle.dump(chunks[oriented(axis, some, ALL)], file, protocol=5)
                 del chunks
                 yield slice(0, 0), None
 
@@ -219,79 +226,8 @@ class BedStore(Store):
         return self.source.read((rows, columns), dtype="int8", num_threads=1)
 
 
-class DaskStore(Store):
-    """A Dask array, whose chunks may be dense or sparse, and on the host or on a GPU."""
-
-    picks_columns = True
-
-    def __init__(self, source: Any) -> None:
-        self._is_sparse = sparse.is_sparse(source._meta)
-        if self._is_sparse:  # not every format can be indexed
-            source = source.map_blocks(as_matrix, meta=as_matrix(source._meta))
-        super().__init__(source, source.dtype, source.chunks)
-        self.home = device_of(source._meta)
-
-    def runs_as_tasks(self, axis: int) -> bool:
-        """Whether work goes to the chunks, in place of sections coming here.
-
-        To divide chunks Dask holds all that span the other axis, and only a cluster can spill them.
-        """
-        return self._on_cluster() or all(self.fits(axis, one) for one in self.chunks_along(axis))
-
-    def cluster_threads(self) -> int:
-        """How many threads the cluster has at the moment, or 0 if there is no cluster."""
-        return sum(self._scheduler().__self__.nthreads().values()) if self._on_cluster() else 0
-
-    def _on_cluster(self) -> bool:
-        return self._scheduler().__module__.startswith("distributed")
-
-    def fits(self, axis: int, group: slice) -> bool:
-        return self._is_sparse or super().fits(axis, group)
-
-    def chunks_along(self, axis: int) -> list[slice]:
-        """The place of each chunk on the axis, unless it is empty."""
-        return [slice(*pair) for pair in pairwise(self.edges[axis]) if pair[0] < pair[1]]
-
-    def delayed_sections(self, axis: int, sections: list[slice]) -> list[Any]:
-        """Adjacent sections, as Dask's delayed objects."""
-        some = self.source[oriented(axis, slice(sections[0].start, sections[-1].stop), ALL)]
-        chunks = {axis: tuple(map(length, sections)), 1 - axis: -1}
-        return some.rechunk(chunks, method="tasks").to_delayed().ravel().tolist()
-
-    def compute(self, tasks: Any, device: Device, threads: int | None = None) -> Any:
-        """The values of delayed objects, from whichever scheduler the user has set up."""
-        import dask.threaded
-
-        options = {}
-        with ExitStack() as stack:
-            if self._scheduler() is dask.threaded.get and dask.config.get("pool", None) is None:
-                # Leaving this pool waits for its threads, which Dask's own would leave running.
-                threads = dask.config.get("num_workers", None) or threads
-                pool = ThreadPoolExecutor(threads, "screenfit", device.thread_initializer())
-                options["pool"] = stack.enter_context(pool)
-            # The graph holds y and its permutations, so that it outlives any worker.
-            stack.enter_context(
-                dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"})
-            )
-            return dask.compute(tasks, **options)[0]
-
-    def _scheduler(self) -> Any:
-        from dask.base import get_scheduler
-
-        return get_scheduler(collections=[self.source])
-
-    def _slice(self, rows: slice, columns: Key) -> Any:
-        grid = self.compute(self.source[rows, columns].to_delayed().tolist(), self.home)
-        return joined([joined([*map(as_matrix, row)], 1) for row in grid], 0)
-
-
 def oriented(axis: int, along: slice, across: slice) -> tuple[slice, slice]:
     return (across, along) if axis else (along, across)
-
-
-def portion(cells: Any, axis: int, where: slice, origin: int) -> Any:
-    """Some rows or columns of a matrix whose first row or column is number `origin`."""
-    return cells[oriented(axis, slice(where.start - origin, where.stop - origin), ALL)]
 
 
 def as_matrix(cells: Any) -> Any:
@@ -318,7 +254,3 @@ def dense(cells: Array) -> np.ndarray:
     if isinstance(cells, np.ma.MaskedArray):
         return np.ma.filled(cells.astype(np.result_type(cells.dtype, np.float32)), np.nan)
     return to_host(cells.toarray() if sparse.is_sparse(cells) else cells)
-
-
-def _bounded(where: slice, count: int) -> slice:
-    return slice(*where.indices(count)[:2])

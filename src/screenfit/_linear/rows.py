@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._backend import CPU, Array, Device, length, pick, sort_rows_by, within_job
-from .._blocks import ROWS, Cost, map_blocks, one_blas_thread
+from .._blocks import ROWS, Cost, limit_blas, map_blocks
 from .._data import ALL, MISSING_CODE, Block, Key, Matrix, Source, as_numbers
 from .problem import Problem
 from .stacks import BLOCK_BYTES, CELL_BYTES, Gathered, RowBlock, Stack, read_block
@@ -50,7 +50,7 @@ def run_stacks(
     serial = model.layout.width < MANY_TERMS or model.options.n_jobs is not None
     for stack in (one for one in stacks if one.streamed):
         is_sparse = stack.height == 1 and problem.sparse_entries is not None
-        with problem.device.activate(), one_blas_thread() if serial else nullcontext():
+        with problem.device.activate(), limit_blas() if serial else nullcontext():
             collect(stack, work(Rows(problem, stack, None, is_sparse)))
 
 

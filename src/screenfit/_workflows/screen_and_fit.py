@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import CPU
-from .._blocks import one_blas_thread
+from .._blocks import limit_blas
 from .._data import (
     check_choice,
     check_count,
@@ -146,7 +146,7 @@ def screen_and_fit(
     job.check_room(remedy, copies=2)
     chosen.check_source(job)
     numbers = levels_as_numbers(features) if chosen.needs_numbers else features
-    with scheduler.activate(), one_blas_thread():
+    with scheduler.activate(), limit_blas():
         study = read_study(response, given, groups, linear=cov is not None)
         most = keep
         if keep is None or isinstance(keep, str):

@@ -1,6 +1,6 @@
 """A CUDA device: its streams, its free memory, fast uploads to it, and compiling kernels for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -36,15 +36,6 @@ class CudaDevice(Device):
             finally:
                 before.use()
 
-    def thread_initializer(self) -> Callable[[], None]:
-        stream = cupy.cuda.get_current_stream(self.handle.id)
-
-        def share_stream() -> None:
-            self.handle.use()
-            stream.use()
-
-        return share_stream
-
     def put(self, array: Array, dtype: Any = None) -> Array:
         array = super().put(array)
         if dtype is None or array.dtype == dtype:
@@ -74,7 +65,7 @@ class CudaDevice(Device):
         out = cupy.empty(array.shape, array.dtype)
         # The pool may hand out memory that queued kernels have yet to finish with.
         allocated = cupy.cuda.get_current_stream().record()
-        pieces = _pieces(array, out)
+        copies = _copies(array, out)
 
         def copy_share(share: list[tuple[np.ndarray, Array]]) -> None:
             with cupy.cuda.Device(self.handle.id):
@@ -94,17 +85,17 @@ class CudaDevice(Device):
                 for stream in streams:
                     stream.synchronize()
 
-        count = min(available_cores(), MAX_UPLOAD_THREADS, len(pieces))
+        count = min(available_cores(), MAX_UPLOAD_THREADS, len(copies))
         with ThreadPoolExecutor(count) as pool:
-            list(pool.map(copy_share, [pieces[first::count] for first in range(count)]))
+            list(pool.map(copy_share, [copies[first::count] for first in range(count)]))
         return out
 
 
-def _pieces(source: np.ndarray, target: Array) -> list[tuple[np.ndarray, Array]]:
+def _copies(source: np.ndarray, target: Array) -> list[tuple[np.ndarray, Array]]:
     """Matching parts of two arrays, each contiguous in `target` and small enough to stage."""
     step = STAGING_BYTES // (source.nbytes // len(source))
     if step == 0:
-        return [piece for pair in zip(source, target, strict=True) for piece in _pieces(*pair)]
+        return [copy for pair in zip(source, target, strict=True) for copy in _copies(*pair)]
     return [(source[at : at + step], target[at : at + step]) for at in range(0, len(source), step)]
 
 
@@ -154,3 +145,13 @@ def c_type(dtype: np.dtype) -> str:
         return {4: "float", 8: "double"}[dtype.itemsize]
     width = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
     return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {width}"
+
+
+_mark = cupy.ElementwiseKernel(
+    "T value, bool truth", "raw bool found", "if (bool(value) == truth) found[0] = true;", "mark"
+)
+
+
+def holds(mask: Array, truth: bool) -> bool:
+    """A test of a whole mask in one launch. CuPy's reductions take two, and seconds to compile."""
+    return bool(_mark(mask, truth, cupy.zeros(1, bool)))

@@ -15,11 +15,11 @@ import pandas as pd
 from formulaic import Formula
 
 from ..checks import some, warn
-from ..datatable import DataTable
 from ..design import Dummies, Layout, Term, side_by_side
+from ..matrices import Matrix
 from ..source import MISSING_CODE, Vector
-from ..stacks import Matrix
 from ..stores import ALL
+from ..variables import DataTable
 from .factors import Evaluator, Factor
 from .parse import FormulaRecipe
 

@@ -14,12 +14,12 @@ from formulaic.transforms.contrasts import Contrasts, CustomContrasts
 
 from ..._backend import CPU
 from ..checks import some
-from ..datatable import DataTable
 from ..design import Dummies, as_numbers, code_levels
+from ..matrices import Matrix
+from ..response import reference_first
 from ..source import MISSING_CODE, Part, Vector
-from ..stacks import Matrix
 from ..stores import ALL
-from ..variables import read_vector
+from ..variables import DataTable, read_vector
 from .expressions import Categorical, Evaluation, functions
 from .parse import FormulaRecipe, quote_dotted
 
@@ -93,7 +93,9 @@ class Evaluator:
     def __call__(self, code: str, method: str) -> Factor:
         if method == "lookup":
             if self._is_column(code):
-                return self._read(code, self._vector(code, self.is_response))
+                vector = self._vector(code, self.is_response)
+                part = reference_first(vector.part) if self.is_response else vector.part
+                return self._read(code, Vector(part))
             if not hasattr(self.recipe.constants.get(code, self.names.get(code)), "__len__"):
                 self.table.column(code)  # which raises, naming the columns that there are
             return self._factor(code, self.look_up(code))

@@ -27,8 +27,8 @@ from ..._backend import (
     sparse,
     true_cells,
 )
+from ..groups import Classes, Labelings
 from ..levels import Levels, OrderedColumns
-from ..response import Classes, Labelings
 from ..source import Part
 
 EXACT_ROWS = 1 << 24  # float32 holds every count up to here

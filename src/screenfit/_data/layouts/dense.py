@@ -29,8 +29,8 @@ from ..._backend import (
     sparse,
     true_cells,
 )
+from ..groups import Classes, Labelings
 from ..levels import FEW_LEVELS, Levels, OrderedColumns, dense_codes, guess_values
-from ..response import Classes, Labelings
 from ..source import as_floats
 from .block import (
     EXACT_ROWS,

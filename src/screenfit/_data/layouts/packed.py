@@ -23,7 +23,7 @@ from ..._backend import (
     pick,
     true_cells,
 )
-from ..response import Classes
+from ..groups import Classes
 from ..source import as_floats
 from ..stores import MISSING_CALL
 from .block import Block, Products, Weighting, tiles

@@ -30,8 +30,8 @@ from ..._backend import (
     sum_by,
     to_host,
 )
+from ..groups import Classes, Labelings
 from ..levels import Levels, OrderedColumns, entry_codes, guess_values
-from ..response import Classes, Labelings
 from ..source import as_floats
 from .block import (
     Block,

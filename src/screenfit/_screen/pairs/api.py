@@ -9,7 +9,6 @@ import numpy as np
 from ..._backend import CPU
 from ..._data import (
     FEW_LEVELS,
-    DaskStore,
     check_choice,
     check_count,
     check_fraction,
@@ -149,8 +148,8 @@ def _check_time(levels: np.ndarray, tabulator: Tabulator) -> None:
     seconds += CELL_SECONDS * classes.count * few.sum() ** 2 / 2
     seconds /= 1 if scheduler.device.threaded else GPU_CORES
     seconds += ROW_SECONDS * classes.rows * (pairs - math.comb(len(few), 2))
-    store = tabulator.job.source.parts[0].data
-    seconds /= (isinstance(store, DaskStore) and store.cluster_threads()) or scheduler.workers
+    part = tabulator.job.source.parts[0]
+    seconds /= (part.is_stored and part.data.cluster_threads()) or scheduler.workers
     if seconds > DAY:
         hour = int(len(levels) * math.sqrt(3600 / seconds))
         raise ValueError(

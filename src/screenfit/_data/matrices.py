@@ -1,4 +1,4 @@
-"""Numbers that are read in blocks: a matrix, or a stack of matrices with any batch axes."""
+"""The numbers that a regression reads in blocks: a matrix, or a stack with any batch axes."""
 
 import math
 from dataclasses import dataclass, replace
