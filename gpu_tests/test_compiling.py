@@ -25,7 +25,6 @@ def raw_kernels(capability):
     yield counts._source(np.dtype("i1"), 3, 2, aligned=False), {}
     yield counts._source(np.dtype("f4"), 3, 2, aligned=True), {}
     yield gram.SUMS, sums
-    yield gram.DOTS + gram.INVERSE_CHOLESKY, {"SIZE": 4}
     yield MODULES["packed"]._COUNT, {"CLASSES": 2}
     yield transposing._TRANSPOSE + MODULES["permutations"]._MATCHES, {"T": "float"}
     yield transposing._TRANSPOSE + MODULES["int8_scan"]._FILLED, {"T": "signed char"}

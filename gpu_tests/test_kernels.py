@@ -83,10 +83,10 @@ CASES = {
     "a logistic scan of bytes": scanning(BYTES[:601], ROWS % 3 == 0, missing_value=5),
     "a scan of too many bytes for an int32": scanning(BYTES[:, :2], np.cos(np.arange(len(BYTES)))),
     "a scan of many responses": scanning(np.asfortranarray(GAPPY[:, :139]), WAVES),
-    "small fits": fitting("cross_products", "inverse_cholesky", "matmul", "row_dots", "t_tail"),
-    "close fits": fitting("matmul", y=STACK[:, :, :2] + 1e-4 * RESPONSES),
+    "small fits": fitting("cross_products", "t_tail"),
+    "close fits": fitting("cross_products", y=STACK[:, :, :2] + 1e-4 * RESPONSES),
     "robust fits": fitting("cross_products", cov="HC3", weights=RANDOM.random(301)),
-    "clustered fits": fitting("matmul", clusters=ROWS[:301] // 7),
+    "clustered fits": fitting("cross_products", clusters=ROWS[:301] // 7),
 }
 
 

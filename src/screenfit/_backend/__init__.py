@@ -43,9 +43,7 @@ from .hypergeometric import expected_gains
 from .linalg import (
     count_true,
     diagonal,
-    dots,
     inverse_cholesky,
-    matmul,
     orthonormalize,
     precise_dots,
     row_dots,

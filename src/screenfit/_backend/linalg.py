@@ -5,15 +5,12 @@ failures and its stacked QR is such a loop, so off the CPU the factorisations ar
 """
 
 from contextlib import suppress
-from functools import cache
-from importlib import import_module
-from typing import Any
 
 import numpy as np
 
 from .devices import CPU, Array, device_of, namespace
-from .dispatch import fusable
-from .ops import all_true, native
+from .dispatch import FIRST_AXIS, fusable, fused
+from .ops import native
 
 # Between these orders factors are built from halves by matmul. SciPy's LAPACK has a thread pool of
 # its own, whose fight with NumPy's would cost more than it saves.
@@ -21,43 +18,24 @@ DIRECT_ORDER, LARGE_ORDER = 48, 832
 MANY = 1024  # the height of a stack from which one loop beats a LAPACK call for each matrix
 
 
-def _on_gpu_only(*_: Any) -> bool:
-    return False
-
-
-@fusable("gram", when=_on_gpu_only)
-def matmul(left: Array, right: Array) -> Array:
-    """`left @ right` for two stacks with the same leading axes."""
-    return left @ right
-
-
-@fusable("gram", when=_on_gpu_only)
 def row_dots(left: Array, right: Array) -> Array:
-    """The sum of `left * right` over the last axis, for two stacks of one shape."""
-    return namespace(left).vecdot(left, right)
-
-
-def dots(left: Array, right: Array) -> Array:
-    """`row_dots` for two arrays (stack, columns)."""
-    return row_dots(left[..., None, :], right[..., None, :])[..., 0]
+    """The sum of `left * right` over the last axis. CuPy's `vecdot` is slow for many short rows."""
+    if isinstance(left, np.ndarray):
+        return np.vecdot(left, right)
+    return namespace(left).sum(left * right, axis=-1)
 
 
 def count_true(mask: Array) -> Array:
     """The number of true values in each row of (stack, columns), as floats."""
     xp = namespace(mask)
     floats = xp.astype(mask, xp.float64)
-    return dots(floats, floats)
+    return row_dots(floats, floats)
 
 
 def diagonal(stack: Array) -> Array:
     if hasattr(stack, "diagonal"):  # the method starts ten times faster
         return stack.diagonal(0, -2, -1)
     return namespace(stack).linalg.diagonal(stack)
-
-
-@cache
-def _lapack() -> Any:
-    return import_module("scipy.linalg.lapack")
 
 
 def _has_many(gram: Array, _: Array) -> bool:
@@ -71,20 +49,26 @@ def inverse_cholesky(gram: Array, kept: Array) -> Array:
     The other rows and columns of T are zero. Where `gram` is not positive definite, T holds NaN
     or infinity.
     """
-    device = device_of(gram)
-    xp, size = device.xp, gram.shape[-1]
-    if device is CPU and len(gram) == 1 and not DIRECT_ORDER < size < LARGE_ORDER:
+    size, on_host = gram.shape[-1], isinstance(gram, np.ndarray)
+    if on_host and len(gram) == 1 and not DIRECT_ORDER < size < LARGE_ORDER:
         return _by_lapack(gram[0], kept[0])[None]
-    both = kept[:, :, None] & kept[:, None, :]
-    if device is CPU and size <= DIRECT_ORDER:
+    if on_host and size <= DIRECT_ORDER:
+        both = kept[:, :, None] & kept[:, None, :]
         with suppress(np.linalg.LinAlgError):
             upper = np.linalg.cholesky(np.where(both, gram, np.eye(size)), upper=True)
             return np.linalg.inv(upper) * both
-    if size == 1:
-        return xp.where(both, 1 / xp.sqrt(gram), 0.0)
-    gram, half = xp.where(both, gram, 0.0), size // 2
+    return _by_halves(gram, kept)
+
+
+@fused(FIRST_AXIS)
+def _by_halves(gram: Array, kept: Array) -> Array:
+    xp, half = namespace(gram), gram.shape[-1] // 2
+    if not half:
+        return xp.where(kept[:, :, None], 1 / xp.sqrt(gram), 0.0)
     first = inverse_cholesky(gram[:, :half, :half], kept[:, :half])
-    link = first.mT @ gram[:, :half, half:]
+    link = first.mT @ xp.where(
+        kept[:, :half, None] & kept[:, None, half:], gram[:, :half, half:], 0.0
+    )
     second = inverse_cholesky(gram[:, half:, half:] - link.mT @ link, kept[:, half:])
     factor = xp.zeros_like(gram)
     factor[:, :half, :half] = first
@@ -101,21 +85,20 @@ def whiten(gram: Array, kept: Array, least: Array | float = 0.0) -> tuple[Array,
     xp, size = namespace(gram), gram.shape[-1]
     kept = xp.reshape(xp.broadcast_to(kept, gram.shape[:-1]), (-1, size))
     factor = xp.reshape(inverse_cholesky(xp.reshape(gram, (-1, size, size)), kept), gram.shape)
-    return factor, dots(row_dots(factor, factor), xp.maximum(diagonal(gram), least))
+    return factor, row_dots(row_dots(factor, factor), xp.maximum(diagonal(gram), least))
 
 
 def _by_lapack(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    lower = gram.T.copy(order="F")
-    left_out = None if all_true(kept) else np.flatnonzero(~kept)
-    if left_out is not None:
-        lower[left_out] = lower[:, left_out] = 0.0
-        lower[left_out, left_out] = 1.0
-    lower, failed = _lapack().dpotrf(lower, lower=True, overwrite_a=True)
+    from scipy.linalg import lapack
+
+    lower, left_out = gram.T.copy(order="F"), np.flatnonzero(~kept)
+    lower[left_out] = lower[:, left_out] = 0.0
+    lower[left_out, left_out] = 1.0
+    lower, failed = lapack.dpotrf(lower, lower=True, overwrite_a=True)
     if failed:
         return np.full(gram.shape, np.nan)
-    factor = _lapack().dtrtri(lower, lower=True, overwrite_c=True)[0].T
-    if left_out is not None:
-        factor[left_out, left_out] = 0.0
+    factor = lapack.dtrtri(lower, lower=True, overwrite_c=True)[0].T
+    factor[left_out, left_out] = 0.0
     return factor
 
 
@@ -144,7 +127,7 @@ def _reflect(joined: Array, size: int) -> Array:
         length = xp.copysign(xp.sqrt(row_dots(mirror, mirror)), mirror[:, :, 0])
         mirror[:, :, 0] = mirror[:, :, 0] + length
         half_square = (length * mirror[:, :, 0])[:, :, None]
-        along = matmul(mirror, joined[:, at:, at:]) / xp.where(half_square > 0, half_square, 1.0)
+        along = (mirror @ joined[:, at:, at:]) / xp.where(half_square > 0, half_square, 1.0)
         joined[:, at:, at:] -= mirror.mT * along
         if at + 1 < joined.shape[1]:
             joined[:, at + 1 :, at] = 0.0
@@ -175,8 +158,8 @@ def orthonormalize(matrix: Array, noise: Array) -> tuple[Array, Array, Array]:
         sweep(start, middle)
         done = xp.where(kept[..., start:middle, None], vectors[..., start:middle, :], 0.0)
         for _ in range(2):  # the second round removes the rounding errors of the first
-            along = matmul(vectors[..., middle:stop, :rows], done[..., :rows].mT)
-            vectors[..., middle:stop, :] -= matmul(along, done)
+            along = vectors[..., middle:stop, :rows] @ done[..., :rows].mT
+            vectors[..., middle:stop, :] -= along @ done
         sweep(middle, stop)
 
     sweep(0, size)

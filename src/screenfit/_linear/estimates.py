@@ -20,7 +20,6 @@ from .._backend import (
     SparseRows,
     all_true,
     device_of,
-    matmul,
     namespace,
     pick,
     quadratic_forms,
@@ -182,7 +181,7 @@ class StackFit:
 
     def basis(self, design: Array) -> Array:
         """The rows q. Sparse rows would fill in, so they stay z, which `variances` allows for."""
-        return design if isinstance(design, SparseRows) else matmul(design, self.factor)
+        return design if isinstance(design, SparseRows) else design @ self.factor
 
     def variances(self, basis: Array, sandwich: int | None = None) -> Array:
         """q'q (stack, rows, 1), or q' M q for each response's meat M of one of the sandwiches."""

@@ -8,12 +8,12 @@ import numpy as np
 from .._backend import (
     FIRST_AXIS,
     Array,
+    any_true,
     count_true,
     device_of,
     diagonal,
     fused,
     length,
-    matmul,
     namespace,
     put_block,
     row_dots,
@@ -29,8 +29,9 @@ from .solve import (
     MissingValues,
     Moments,
     Solution,
-    has_enough_rows,
+    candidates,
     measure,
+    out_of_range,
     polish,
     solve,
 )
@@ -90,8 +91,12 @@ def _fit_stack(rows: Rows, full: bool) -> tuple[ByDesign, ByResponse]:
     sweep = sweep_effects(rows) if model.effects else None
     rows, noise, absorbed = (sweep.after, sweep.noise, sweep.df) if sweep else (rows, 0.0, 0.0)
     moments = measure(rows)
-    factors, solution, refined = solve(rows, moments, noise)
-    of_design, of_response = _classical(moments, factors, solution, absorbed, model.intercept)
+    kept, enough, underflows = candidates(moments, noise, model.intercept)
+    if any_true(underflows):
+        raise out_of_range("small")
+    factors, solution, refined = solve(rows, moments, kept, noise)
+    terms = float(model.layout.width + model.intercept)
+    of_design, of_response = _classical(moments, factors, solution, enough, terms, absorbed)
     sums = moments.origin, moments.gram[:, 0, :], diagonal(moments.gram)
     design = ByDesign(*sums, *factors[:2], moments.n_obs, moments.log_weights, *of_design)
     response = ByResponse(moments.y_origin, moments.cross, *of_response)
@@ -116,23 +121,27 @@ def _fit_stack(rows: Rows, full: bool) -> tuple[ByDesign, ByResponse]:
 
 @fused(FIRST_AXIS)
 def _classical(
-    moments: Moments, factors: Factors, solution: Solution, absorbed: Array | float, intercept: bool
+    moments: Moments,
+    factors: Factors,
+    solution: Solution,
+    enough: Array,
+    terms: float,
+    absorbed: Array,
 ) -> tuple[RowSums, RowSums]:
     """The fields of `ByDesign` from `rank` to `status`, and of `ByResponse` from `level` on."""
     xp, kept, origin = namespace(moments.gram), factors.kept, moments.origin
-    fitted, enough = count_true(kept), has_enough_rows(moments, intercept)
-    rank = fitted + absorbed
+    rank = count_true(kept) + absorbed
     df = xp.where((rank > 0) & (moments.n_obs > rank), moments.n_obs - rank, xp.nan)
     status = xp.astype(solution.inflation > NEARLY_DEPENDENT, xp.int8)
-    status = xp.where(fitted < origin.shape[1] + intercept, int(FitStatus.ALIASED), status)
+    status = xp.where(rank < terms + absorbed, int(FitStatus.ALIASED), status)
     status = xp.where(df > 0, status, int(FitStatus.NO_RESIDUAL_DF))
     status = xp.where(enough, status, int(FitStatus.TOO_FEW_ROWS))
     sums = solution.coef[:, :, 0], solution.ess, solution.rss
     level, ess, rss = (xp.where(enough[:, None], one, xp.nan) for one in sums)
     # The intercept is the fitted value at x = 0, where z is [1, -origin].
     zero = xp.concat([xp.ones_like(moments.gram[:, :1, :1]), -origin[:, None, :]], axis=2)
-    at_zero, coef = matmul(zero, factors.factor), xp.where(kept[:, None, :], solution.coef, xp.nan)
-    coef[:, :, 0] += matmul(solution.coef[:, :, 1:], zero[:, :, 1:].mT)[:, :, 0] + moments.y_origin
+    at_zero, coef = zero @ factors.factor, solution.coef + xp.where(kept, 0.0, xp.nan)[:, None, :]
+    coef[:, :, 0] += row_dots(solution.coef[:, :, 1:], zero[:, :, 1:]) + moments.y_origin
     unscaled = xp.concat([row_dots(at_zero, at_zero), solution.variance[:, 1:]], axis=1)
     noise, scale = rss / df[:, None], xp.sqrt(xp.where(kept, unscaled, xp.nan))
     stderr = xp.sqrt(noise)[:, :, None] * scale[:, None, :]

@@ -91,6 +91,13 @@ class Problem:
         """X, if it is read from a store."""
         return self.x.part if isinstance(self.x, Numbers) and self.x.part.is_stored else None
 
+    @property
+    def cells(self) -> int:
+        """The size of X and y over all the fits, which says if kernels are worth loading."""
+        model = self.model
+        rows = model.rows * (model.fits if self.groups is None else 1)
+        return rows * (model.layout.width + model.responses.width)
+
     @cached_property
     def sparse_entries(self) -> int | None:
         """The entries in a row of a large X, if they are so few that passes skip the rest."""

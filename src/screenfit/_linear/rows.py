@@ -45,8 +45,12 @@ def run_stacks(
     def load(stack: Stack) -> Rows:
         return Rows(problem, stack, read_block(problem, stack, slice(0, stack.rows)))
 
+    def as_part(rows: Rows) -> Any:
+        with within_job(problem.cells):
+            return work(rows)
+
     model, stacks = problem.model, list(stacks)
-    problem.scheduler.run(work, [one for one in stacks if not one.streamed], collect, load)
+    problem.scheduler.run(as_part, [one for one in stacks if not one.streamed], collect, load)
     serial = model.layout.width < MANY_TERMS or model.options.n_jobs is not None
     for stack in (one for one in stacks if one.streamed):
         is_sparse = stack.height == 1 and problem.sparse_entries is not None
@@ -168,12 +172,12 @@ class Rows:
 
     def _map(self, function: Callable, block: RowBlock, cells: int, start: int) -> Iterator[Any]:
         """`function` of a few of the block's rows at a time, each with their place in the stack."""
-        model, (height, rows, columns) = self.problem.model, block.x.shape
+        height, rows, columns = block.x.shape
         row_bytes = 8 * height * cells
         # The rows must be so many that adding up their sums costs little.
         size = max(CACHED_BYTES, row_bytes * max(128, 4 * columns))
         for some in self.problem.scheduler.split(rows, row_bytes, size):
-            with within_job(model.rows * (columns + 1)):
+            with within_job(self.problem.cells):
                 found = function(block.rows(some))
             yield slice(start + some.start, start + some.stop), found
 

@@ -16,7 +16,6 @@ from .._backend import (
     cluster_weights,
     column_squares,
     count_true,
-    matmul,
     namespace,
     row_dots,
     rows_of_each_fit,
@@ -107,7 +106,7 @@ class ScoreSums:
     @cached_property
     def _inverse(self) -> Array:
         """What turns a row's score into its pull on the coefficients."""
-        return matmul(self.fit.factor, self.outer.mT)
+        return self.fit.factor @ self.outer.mT
 
     def _products(self, scores: Array) -> Array:
         """The sum over units of the products of their scores (stack, units, r, 1 + p)."""
@@ -116,8 +115,8 @@ class ScoreSums:
             pulls = xp.reshape(self._inverse.mT[:, None, :, :] @ scores.mT, (height, count, -1))
             return xp.reshape(column_squares(pulls), (height, size, width)).mT
         scores = xp.reshape(xp.permute_dims(scores, (0, 2, 1, 3)), (height, -1, size))
-        scores = xp.reshape(matmul(scores, self.fit.factor), (height * width, count, size))
-        return xp.reshape(matmul(scores.mT, scores), (height, width, size, size))
+        scores = xp.reshape(scores @ self.fit.factor, (height * width, count, size))
+        return xp.reshape(scores.mT @ scores, (height, width, size, size))
 
     def variances(self, sums: Array) -> Array:
         """The coefficients' variances, from any of the sums."""
@@ -140,7 +139,7 @@ class ScoreSums:
             high = count_true(leverage[:, :, 0] > HIGH_LEVERAGE)
             if self.whole:
                 return weighted_grams(basis, weights), high
-            return ((matmul(basis, self.outer.mT) ** 2).mT @ weights).mT, high
+            return (((basis @ self.outer.mT) ** 2).mT @ weights).mT, high
 
         if not rows.is_sparse:
             return rows.sum(sums, 3 * (size + width) + self.whole * width * size)
@@ -183,9 +182,9 @@ class ScoreSums:
         gram = device.zeros(factor.shape)
         trace = squares = total = residual_squares = 0.0
         for sums, residual_sums in self.rows.sum_by_cluster(tables, way, size + width):
-            sizes, q = sums[:, :, 0], matmul(sums, factor)
+            sizes, q = sums[:, :, 0], sums @ factor
             absorbed = row_dots(q, q)
-            gram += matmul(q.mT, q)
+            gram += q.mT @ q
             total += xp.sum(sizes, axis=1, keepdims=True)
             trace += xp.sum(sizes - absorbed, axis=1, keepdims=True)
             squares += xp.sum(sizes * (sizes - 2 * absorbed), axis=1, keepdims=True)
@@ -204,7 +203,7 @@ class ScoreSums:
             return meat + within[:, :, None, None] * device.eye(size), df_between
         own, shared = (row_dots(one, self.outer) for one in (self.outer, self.outer @ gram))
         parts = xp.stack([within, between], axis=2)
-        return matmul(parts, xp.stack([own, shared], axis=1)), df_between
+        return parts @ xp.stack([own, shared], axis=1), df_between
 
     def of_neighbours(self, lags: int) -> Array:
         """Newey and West's sum, in which rows d apart count 1 - d / (lags + 1) times.

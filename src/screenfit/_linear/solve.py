@@ -23,11 +23,9 @@ from .._backend import (
     cross_products,
     design_rows,
     diagonal,
-    dots,
     fused,
     has_gram_kernel,
     inverse_cholesky,
-    matmul,
     namespace,
     orthonormalize,
     pick,
@@ -147,7 +145,7 @@ def design_and_residuals(block: RowBlock, origin: Array, y_origin: Array, coef: 
     """A block's weighted design z and residuals e = v - z coef', for coef (stack, r, 1 + p)."""
     design = design_rows(block.x, block.weights, origin)
     residuals = shifted(block.y, block.weights, y_origin)
-    residuals -= matmul(design, coef.mT)
+    residuals -= design @ coef.mT
     return design, residuals
 
 
@@ -166,7 +164,7 @@ class Factors(NamedTuple):
 
     factor: Array  # T (stack, 1 + p, 1 + p), zero in the rows and columns that are not kept
     kept: Array  # (stack, 1 + p)
-    effects: Array  # c (stack, r, 1 + p)
+    effects: Array = None  # c (stack, r, 1 + p), if it is more exact than the moments would give
     dependence: Array = None  # in each aliased column, the combination of columns that vanishes
 
 
@@ -182,22 +180,19 @@ class Solution(NamedTuple):
     cancels: Array  # whether so many digits cancelled that the residuals must be fitted (stack, r)
 
 
-def solve(rows: Rows, moments: Moments, noise: Array | float) -> tuple[Factors, Solution, bool]:
+def solve(
+    rows: Rows, moments: Moments, kept: Array, noise: Array | float
+) -> tuple[Factors, Solution, bool]:
     """Solve the normal equations, and read the rows again only where that loses digits.
 
-    A column that is no longer than its `noise` is aliased. The last result says whether the
-    solution had to be refined.
+    `kept` and `noise` are as in `candidates`. The last result says if the solution was refined.
     """
     model, xp = rows.problem.model, rows.device.xp
     limit = QR_LIMITS[model.options.solver]
     if limit > 0:
         usual = INFLATION_PER_TERM * model.layout.width
         limit = max(limit, SPARSE_QR_LIMIT if rows.is_sparse else usual)
-    kept, underflows = _candidates(moments, noise, model.intercept)
-    if any_true(underflows):
-        raise out_of_range("small")
-    factor = inverse_cholesky(moments.gram, kept)
-    factors = Factors(factor, kept, matmul(moments.cross, factor))
+    factors = Factors(inverse_cholesky(moments.gram, kept), kept)
     found = _solution(moments, factors, limit)
     if is_hard := not all_true(found.is_easy):
         factors = _factor_again(rows, moments, factors, found.is_easy, noise, limit)
@@ -205,47 +200,42 @@ def solve(rows: Rows, moments: Moments, noise: Array | float) -> tuple[Factors, 
     if not (is_hard or any_true(found.cancels)):
         return factors, found, False
     cross, squares = residual_sums(rows, moments.origin, moments.y_origin, found.coef)
-    effects = matmul(cross, factors.factor)
-    coef = found.coef + matmul(effects, factors.factor.mT)
+    effects = cross @ factors.factor
+    coef = found.coef + effects @ factors.factor.mT
     rss = xp.maximum(squares - row_dots(effects, effects), 0.0)
     return factors, found._replace(coef=coef, rss=rss), True
 
 
-def _lengths(moments: Moments) -> Array:
-    """The squared length of each column of [1, x], to within a small factor."""
-    xp, squares = namespace(moments.gram), diagonal(moments.gram)
-    origin = xp.concat([xp.zeros_like(squares[:, :1]), moments.origin], axis=1)
-    return squares + squares[:, :1] * origin * origin
-
-
-def has_enough_rows(moments: Moments, intercept: bool) -> Array:
-    """Columns of zeros do not count, so that they can pad a stack of designs of unequal width."""
-    terms = count_true(_lengths(moments) > 0) - int(not intercept)
-    return (moments.n_obs >= terms) & (moments.n_obs > 0)
-
-
 @fused(FIRST_AXIS)
-def _candidates(moments: Moments, noise: Array | float, intercept: bool) -> RowSums:
-    """The columns to fit, and those of z and v whose squares vanished although they vary."""
+def candidates(moments: Moments, noise: Array | float, intercept: bool) -> RowSums:
+    """The columns to fit, the fits with enough rows, and the columns whose squares underflow.
+
+    A column that is no longer than its `noise` is aliased.
+    """
     xp, squares = namespace(moments.gram), diagonal(moments.gram)
-    kept = (squares > LEAST_SQUARE + noise * noise) & has_enough_rows(moments, intercept)[:, None]
+    # Columns of zeros do not count, so that they can pad a stack of designs of unequal width.
+    terms = count_true((squares[:, 1:] > 0) | (moments.origin != 0)) + intercept
+    enough = (moments.n_obs >= terms) & (moments.n_obs > 0)
+    kept = (squares > LEAST_SQUARE + noise * noise) & enough[:, None]
     if not intercept:
         kept[:, 0] = False
     sums = xp.concat([moments.gram[:, 0, :], moments.cross[:, :, 0]], axis=1)
-    return kept, (xp.concat([squares, moments.y_squares], axis=1) < LEAST_SQUARE) & (sums != 0)
+    underflows = (xp.concat([squares, moments.y_squares], axis=1) < LEAST_SQUARE) & (sums != 0)
+    return kept, enough, underflows
 
 
 @fused(FIRST_AXIS)
 def _solution(moments: Moments, factors: Factors, limit: float) -> Solution:
     xp, (factor, _, effects, _) = namespace(moments.gram), factors
+    effects = moments.cross @ factor if effects is None else effects
     squares, variance = diagonal(moments.gram), row_dots(factor, factor)
-    inflation = dots(variance, squares)
+    inflation = row_dots(variance, squares)
     # A column also needs QR if its spread is near the rounding of its values.
-    offsets = dots(variance[:, 1:], (1e-11 * moments.origin) ** 2) * squares[:, 0]
+    offsets = row_dots(variance[:, 1:], (1e-11 * moments.origin) ** 2) * squares[:, 0]
     is_easy = (inflation <= limit) & (offsets <= MAX_OFFSETS)
-    coef, ess = matmul(effects, factor.mT), row_dots(effects[:, :, 1:], effects[:, :, 1:])
+    coef, ess = effects @ factor.mT, row_dots(effects[:, :, 1:], effects[:, :, 1:])
     rss = moments.y_squares - effects[:, :, 0] ** 2 - ess
-    reach = matmul(xp.abs(coef), xp.sqrt(squares)[:, :, None])[:, :, 0] ** 2
+    reach = (xp.abs(coef) @ xp.sqrt(squares)[:, :, None])[:, :, 0] ** 2
     allowed = xp.minimum(MAX_ERROR_GROWTH / inflation, MAX_AMPLIFICATION)[:, None]
     cancels = (reach + 1e-280 > allowed * rss) | (inflation[:, None] > QR_LIMITS["auto"])
     return Solution(variance, inflation, is_easy, coef, ess, rss, cancels)
@@ -258,7 +248,9 @@ def _factor_again(
     xp, stack, gram = rows.device.xp, rows.stack, moments.gram
     about_mean = diagonal(gram) - gram[:, 0, :] * (gram[:, 0, :] / gram[:, 0, :1])
     spreads = xp.sqrt(xp.where(about_mean > 0, about_mean, 0.0))
-    noise = noise + LENGTH_NOISE * xp.sqrt(_lengths(moments)) + SPREAD_NOISE * spreads
+    origin = xp.concat([xp.zeros_like(spreads[:, :1]), moments.origin], axis=1)
+    lengths = xp.sqrt(diagonal(gram) + gram[:, 0, :1] * origin * origin)  # within a small factor
+    noise = noise + LENGTH_NOISE * lengths + SPREAD_NOISE * spreads
     cells = stack.height * stack.rows * gram.shape[1]
     may_skip_qr = limit > 0 and cells * QUICK_QR_BYTES > CPU.work_bytes()
     is_mendable = may_skip_qr and all_true(_solution(moments, found, MENDABLE).is_easy)
@@ -270,7 +262,8 @@ def _factor_again(
     arrays = moments.origin, moments.y_origin, found.kept, found.factor if is_mendable else noise
     method = _by_second_cholesky if is_mendable else _by_reflections
     parts = method(rows.some(hard).dense(), *(pick(one, hard) for one in arrays))
-    pairs = zip(found._replace(dependence=xp.zeros_like(gram)), parts, strict=True)
+    wholes = found.factor, found.kept, moments.cross @ found.factor, xp.zeros_like(gram)
+    pairs = zip(wholes, parts, strict=True)
     return Factors(*(put_cells(whole, (hard,), part) for whole, part in pairs))
 
 
@@ -285,11 +278,11 @@ def _by_second_cholesky(
 
     gram, cross = rows.sum(sums)
     mend = inverse_cholesky(gram, kept)
-    return Factors(matmul(factor, mend), kept, matmul(cross, mend), rows.device.zeros(gram.shape))
+    return Factors(factor @ mend, kept, cross @ mend, rows.device.zeros(gram.shape))
 
 
 def _without_dependent(
-    rows: Rows, moments: Moments, candidates: Array, noise: Array, limit: float
+    rows: Rows, moments: Moments, eligible: Array, noise: Array, limit: float
 ) -> Factors | None:
     """The factors of one fit, if it is easy but for aliased columns.
 
@@ -298,17 +291,16 @@ def _without_dependent(
     """
     device, gram, squares = rows.device, moments.gram, diagonal(moments.gram)
     xp, size = device.xp, squares.shape[1]
-    ridged = inverse_cholesky(gram + device.eye(size) * (RIDGE * squares[:, None, :]), candidates)
-    kept = candidates & (matmul(squares[:, None, :], ridged * ridged)[:, 0, :] < 0.01 / RIDGE)
-    suspects = np.flatnonzero(to_host(candidates & ~kept)[0])
+    ridged = inverse_cholesky(gram + device.eye(size) * (RIDGE * squares[:, None, :]), eligible)
+    kept = eligible & ((squares[:, None, :] @ (ridged * ridged))[:, 0, :] < 0.01 / RIDGE)
+    suspects = np.flatnonzero(to_host(eligible & ~kept)[0])
     factor = inverse_cholesky(gram, kept)
-    found = Factors(factor, kept, matmul(moments.cross, factor))
-    if not (len(suspects) and all_true(_solution(moments, found, limit).is_easy)):
+    if not (len(suspects) and all_true(_solution(moments, Factors(factor, kept), limit).is_easy)):
         return None
     places = device.put(suspects)[None, :, None] - device.arange(size)
 
     def on_earlier(cross: Array) -> Array:
-        return xp.where(places > 0, matmul(cross, factor), 0.0)
+        return xp.where(places > 0, cross @ factor, 0.0)
 
     def left_over(block: RowBlock) -> RowSums:
         design = design_rows(block.x, block.weights, moments.origin)
@@ -316,19 +308,19 @@ def _without_dependent(
         return (design.mT @ left).mT, column_squares(left)
 
     effects = on_earlier(pick(gram, ALL, suspects))
-    weights = xp.astype(places == 0, xp.float64) - matmul(effects, factor.mT)
+    weights = xp.astype(places == 0, xp.float64) - effects @ factor.mT
     cross, lengths = rows.sum(left_over, 3 * (len(suspects) + rows.x_cells))
     effects = on_earlier(cross)
-    weights = weights - matmul(effects, factor.mT)
-    allowed = matmul(xp.abs(weights), noise[:, :, None])[:, :, 0]
+    weights = weights - effects @ factor.mT
+    allowed = (xp.abs(weights) @ noise[:, :, None])[:, :, 0]
     if not all_true(lengths - row_dots(effects, effects) <= allowed * allowed):
         return None
     dependence = put_cells(xp.zeros_like(factor), (ALL, ALL, suspects), weights.mT)
-    return found._replace(dependence=dependence)
+    return Factors(factor, kept, None, dependence)
 
 
 def _by_reflections(
-    rows: Rows, origin: Array, y_origin: Array, candidates: Array, noise: Array
+    rows: Rows, origin: Array, y_origin: Array, eligible: Array, noise: Array
 ) -> Factors:
     """Householder's QR, which never squares z."""
     xp, first = rows.device.xp, int(not rows.problem.model.intercept)
@@ -340,16 +332,16 @@ def _by_reflections(
     def merge(upper: RowSums, lower: RowSums) -> RowSums:
         return triangularize(*(xp.concat(pair, axis=1) for pair in zip(upper, lower, strict=True)))
 
-    upper, rotated = rows.sum(factorise, 5 * (candidates.shape[1] + y_origin.shape[1]), merge)
+    upper, rotated = rows.sum(factorise, 5 * (eligible.shape[1] + y_origin.shape[1]), merge)
     if first:
         upper = xp.concat([xp.zeros_like(upper[:, :, :1]), upper], axis=2)
-    upper = xp.where(candidates[:, None, :], upper, 0.0)
+    upper = xp.where(eligible[:, None, :], upper, 0.0)
     basis, combinations, kept = orthonormalize(upper, noise)
     factor = xp.where(kept[:, None, :], combinations, 0.0)
     # Dropping a column leaves the rest to Gram-Schmidt, whose basis is less than orthogonal.
-    mend = inverse_cholesky(matmul(basis.mT, basis), kept)
+    mend = inverse_cholesky(basis.mT @ basis, kept)
     dependence = xp.where(kept[:, None, :], 0.0, combinations)
-    return Factors(matmul(factor, mend), kept, matmul(rotated.mT, matmul(basis, mend)), dependence)
+    return Factors(factor @ mend, kept, rotated.mT @ (basis @ mend), dependence)
 
 
 def polish(rows: Rows, factors: Factors, coef: Array, origin: Array) -> Array:
@@ -371,12 +363,12 @@ def polish(rows: Rows, factors: Factors, coef: Array, origin: Array) -> Array:
     residuals = residuals if weights is None else residuals * weights[:, None, :]
     cross = precise_dots(designs.mT, residuals[:, :, None, :])
     cross[:, :, 1:] -= cross[:, :, :1] * origin[:, None, :]
-    step = matmul(matmul(cross, factors.factor), factors.factor.mT)
+    step = cross @ factors.factor @ factors.factor.mT
     return coef + outer_factor(step.mT, origin).mT
 
 
 def outer_factor(factor: Array, origin: Array) -> Array:
     """Columns of coefficients of z, such as those of T, as coefficients of [1, x] itself."""
     slopes = factor[..., 1:, :]
-    intercept = factor[..., :1, :] - matmul(origin[..., None, :], slopes)
+    intercept = factor[..., :1, :] - origin[..., None, :] @ slopes
     return namespace(factor).concat([intercept, slopes], axis=-2)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, SparseRows, any_true, device_of, length, matmul, to_host
+from .._backend import Array, SparseRows, any_true, device_of, length, to_host
 from .._data import ALL, Key, Matrix, positions
 from .problem import Problem
 
@@ -225,7 +225,7 @@ def read_block(problem: Problem, stack: Stack, some: slice, sparse: bool = False
         block = block._replace(clusters=(*block.clusters, xp.astype(codes, xp.int64)))
     for argument, values in zip("Xy", block[:2], strict=True) if problem.has_missing else ():
         # A row's sum is finite unless it has a missing or infinite value, or overflows.
-        sums = matmul(values, device.full((stack.height, values.shape[2], 1), 1.0))[:, :, 0]
+        sums = (values @ device.full((stack.height, values.shape[2], 1), 1.0))[:, :, 0]
         if any_true(suspect := ~xp.isfinite(sums)):
             cells = values.matrix.data if isinstance(values, SparseRows) else values[suspect]
             if any_true(xp.isinf(cells)):

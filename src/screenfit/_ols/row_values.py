@@ -13,7 +13,6 @@ from .._backend import (
     design_rows,
     device_of,
     length,
-    matmul,
     namespace,
     pick,
     put_cells,
@@ -56,7 +55,7 @@ def _explained(block: RowBlock, fit: StackFit) -> Array:
     if block.x.size <= SMALL_CELLS or not all_true(is_near):
         return design_rows(block.x, None, origin) @ fit.coef.mT
     product = block.x @ slopes
-    product += first - matmul(origin[:, None, :], slopes)
+    product += first - origin[:, None, :] @ slopes
     return product
 
 
@@ -143,8 +142,8 @@ def predicted(block: RowBlock, fit: StackFit) -> Array:
     if vanishing is None:
         return values
     sizes, origin = xp.abs(vanishing), fit.design.origin
-    rounding = 1e-8 * matmul((_spreads(fit) + _absorbed(fit))[:, None, :], sizes)
-    rounding += 1e-13 * matmul(xp.abs(origin)[:, None, :], sizes[:, 1:, :])
+    rounding = 1e-8 * ((_spreads(fit) + _absorbed(fit))[:, None, :] @ sizes)
+    rounding += 1e-13 * (xp.abs(origin)[:, None, :] @ sizes[:, 1:, :])
     rows = design_rows(block.x, None, origin)
     broken = xp.abs(rows @ vanishing) > 1e-8 * (abs(rows) @ sizes) + rounding
     return xp.where(xp.any(broken, axis=2, keepdims=True), xp.nan, values)

@@ -15,7 +15,6 @@ Axes: TypeAlias = Any
 BLUE, LIGHT_BLUE, RED, GREY = "#1f5fa8", "#7fb0dd", "#c8402f", "#8c8c8c"
 GRID = (1200, 500)  # of the points in one cell of this grid, only one is drawn
 ALL_DRAWN = 20_000
-CACHED_POINTS = 1 << 16  # points at a time, which stay in the cache
 MAX_TICKS = 120
 AS_TEXT = {"usetex": False, "parse_math": True}  # whatever the rcParams, so that `as_text` holds
 
@@ -61,16 +60,12 @@ def visible(ax: Axes, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     scales = (ax.xaxis.get_transform().transform, ax.yaxis.get_transform().transform)
     extremes = np.array([np.argmin(y), np.argmax(y)])
     ends = scales[0](np.array([x.min(), x.max()])), scales[1](y[extremes])
-    owner = np.full(GRID[0] * GRID[1], -1)
-    for start in range(0, len(x), CACHED_POINTS):
-        across, up = (
-            (
-                (scale(values[start : start + CACHED_POINTS]) - low)
-                * ((size - 1) / (high - low or 1))
-            )
-            for values, scale, (low, high), size in zip((x, y), scales, ends, GRID, strict=True)
-        )
-        owner[across.astype(int) * GRID[1] + up.astype(int)] = np.arange(start, start + len(up))
+    across, up = (
+        ((scale(values) - low) * ((size - 1) / (high - low or 1))).astype(int)
+        for values, scale, (low, high), size in zip((x, y), scales, ends, GRID, strict=True)
+    )
+    owner = np.full(GRID, -1)
+    owner[across, up] = np.arange(len(x))
     return np.union1d(owner[owner >= 0], extremes)
 
 

@@ -25,7 +25,6 @@ from .._backend import (
     in_c_order,
     inverse_cholesky,
     is_large,
-    matmul,
     namespace,
     pick,
     put_block,
@@ -177,12 +176,12 @@ def _from_sums(
         gram = device.eye(terms) - lost[..., :terms]
         share = gram[:, 0, 0]
         whitener = inverse_cholesky(gram, device.full(gram.shape[:2], True, xp.bool)).mT
-        x_white = matmul(whitener, x_coef[..., None])
-        y_white = -matmul(whitener, lost[..., terms:])
+        x_white = whitener @ x_coef[..., None]
+        y_white = -whitener @ lost[..., terms:]
         xx = sums.squares - xp.sum(x_white * x_white, axis=(1, 2))
         xy = xy - xp.sum(x_white * y_white, axis=1)
         yy = 1 - lost_squares - xp.sum(y_white * y_white, axis=1)
-        x_coef, y_coef = matmul(whitener.mT, x_white)[..., 0], matmul(whitener.mT, y_white)
+        x_coef, y_coef = (whitener.mT @ x_white)[..., 0], whitener.mT @ y_white
         doubt = CANCELLATION * (xp.sum(whitener * whitener, axis=(1, 2)) - (terms - 1))[:, None]
     else:
         xx = sums.squares - (x_coef[:, 0] ** 2 if terms == 1 else xp.vecdot(x_coef, x_coef))

@@ -195,7 +195,8 @@ def _count_bounds_passed(
 
 
 def sort_rows_by(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    order, sizes = np.empty(len(codes), np.int64), np.zeros(count, np.int64)
+    order = np.empty(len(codes), np.int32 if len(codes) < 1 << 31 else np.int64)
+    sizes = np.zeros(count, np.int64)
     _sort(codes, order, sizes, np.empty_like(sizes))
     return order[: sizes.sum()], sizes
 
