@@ -140,10 +140,11 @@ def _classical(
     level, ess, rss = (xp.where(enough[:, None], one, xp.nan) for one in sums)
     # The intercept is the fitted value at x = 0, where z is [1, -origin].
     zero = xp.concat([xp.ones_like(moments.gram[:, :1, :1]), -origin[:, None, :]], axis=2)
-    at_zero, coef = zero @ factors.factor, solution.coef + xp.where(kept, 0.0, xp.nan)[:, None, :]
-    coef[:, :, 0] += row_dots(solution.coef[:, :, 1:], zero[:, :, 1:]) + moments.y_origin
+    at_zero = zero @ factors.factor
     unscaled = xp.concat([row_dots(at_zero, at_zero), solution.variance[:, 1:]], axis=1)
     noise, scale = rss / df[:, None], xp.sqrt(xp.where(kept, unscaled, xp.nan))
+    coef = solution.coef + 0 * scale[:, None, :]  # NaN where a column is not kept
+    coef[:, :, 0] += row_dots(solution.coef[:, :, 1:], zero[:, :, 1:]) + moments.y_origin
     stderr = xp.sqrt(noise)[:, :, None] * scale[:, None, :]
     return (rank, df, status), (level, ess, rss, noise, coef, stderr)
 

@@ -96,6 +96,8 @@ class LinearFit:
         if that term is aliased.
     kept
         Whether each of the 1 + p terms is in the basis.
+    rank
+        The number of those terms, with the levels of the fixed effect.
     """
 
     def __init__(
@@ -128,16 +130,10 @@ class LinearFit:
             mend = inverse_cholesky(basis.mT @ basis, kept)
             basis, factor = basis @ mend, factor @ mend
         self._basis, self._factor = basis, factor
-        self.basis, self.kept = self._shaped(basis), self._shaped(kept)
-
-    @cached_property
-    def rank(self) -> Array:
-        """The number of terms that are not aliased, with the levels of the fixed effect."""
-        xp = self.device.xp
-        rank = xp.count_nonzero(self.kept, axis=-1)
-        if self.effect is None:
-            return rank
-        return rank + self._shaped(xp.count_nonzero(self.effect.totals(self._weights), axis=1))
+        rank = xp.count_nonzero(kept, axis=1)
+        if effect is not None:
+            rank += xp.count_nonzero(effect.totals(self._weights), axis=1)
+        self.basis, self.kept, self.rank = map(self._shaped, (basis, kept, rank))
 
     @cached_property
     def leverage(self) -> Array:

@@ -214,7 +214,7 @@ def candidates(moments: Moments, noise: Array | float, intercept: bool) -> RowSu
     """
     xp, squares = namespace(moments.gram), diagonal(moments.gram)
     # Columns of zeros do not count, so that they can pad a stack of designs of unequal width.
-    terms = count_true((squares[:, 1:] > 0) | (moments.origin != 0)) + intercept
+    terms = count_true((squares[:, 1:] > 0) | (moments.origin != 0)) + float(intercept)
     enough = (moments.n_obs >= terms) & (moments.n_obs > 0)
     kept = (squares > LEAST_SQUARE + noise * noise) & enough[:, None]
     if not intercept:
