@@ -149,7 +149,7 @@ def test_the_answer_is_the_cpus(backend, call, form):
 @pytest.mark.parametrize("call", ["scan logistic", "scan skewed", "screen_and_fit splits"])
 def test_null_models_may_be_fitted_on_the_gpu(backend, monkeypatch, call):
     """Only large ones are by default."""
-    monkeypatch.setattr("screenfit._linear.null.fitting.HOST_CELLS", 0)
+    monkeypatch.setattr("screenfit._linear.null.model.HOST_CELLS", 0)
     X, function = CALLS[call]
     assert_same(function(backend(X)), on_cpu(call), backend.device)
 

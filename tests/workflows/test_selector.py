@@ -175,3 +175,9 @@ def test_results_in_a_pipeline_show_the_names_that_came_in(screener):
 
     fitted = screener(4, per_class=True).fit(Annotated(X, frame.columns), y)
     assert fitted.get_feature_names_out().tolist() == kept
+
+
+def test_keeping_nothing_gets_a_warning():
+    X, y = np.random.default_rng(0).integers(0, 2, (2, 200, 30))
+    with pytest.warns(sf.ScreenfitWarning, match="kept no feature with keep='fdr'"):
+        assert not sf.Screener("fdr").fit(X, y[:, 0]).get_support().any()

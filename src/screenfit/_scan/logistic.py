@@ -12,7 +12,7 @@ import numpy as np
 
 from .._backend import Array, namespace, pick, put_cells, to_host
 from .._linear import NullModel, fit_logistic, probabilities
-from .._stats import BernoulliSums, normal_log_tail, solve_saddlepoint, two_sided_log_tail
+from .._stats import bernoulli_sums, normal_log_tail, solve_saddlepoint, two_sided_log_tail
 from .slopes import FeatureFits, ListedRows
 
 LOG_HIT = math.log(1e-3)
@@ -32,17 +32,13 @@ def score_tests(fits: FeatureFits, least_z: float) -> Array:
     log_pvalue = normal_log_tail(z * math.sqrt(1 - int(fit.rank) / rows))
     inflated = fit.weights / xp.maximum(1 - fit.leverage, 1e-6)
     for listed in fits.listed(np.flatnonzero(to_host(z > least_z))):
-        sums = _score_sums(listed, fits.model)
-        inflation = xp.vecdot(listed.unit**2, listed.on_rows(inflated)) / (1 - sums.normal_variance)
+        share = xp.vecdot(squares := listed.unit**2, listed.on_rows(fit.weights))
+        sums = bernoulli_sums(listed.unit, listed.on_rows(fits.model.bernoulli.mean), 1 - share)
+        inflation = xp.vecdot(squares, listed.on_rows(inflated)) / share
         adjusted = pick(z, listed.features) / xp.sqrt(inflation)
         log_tail = two_sided_log_tail(sums, adjusted, normal_log_tail(adjusted))
         log_pvalue = put_cells(log_pvalue, (listed.features,), log_tail)
     return log_pvalue
-
-
-def _score_sums(listed: ListedRows, model: NullModel) -> BernoulliSums:
-    share = namespace(listed.unit).vecdot(listed.unit**2, listed.on_rows(model.fit.weights))
-    return BernoulliSums(listed.unit, listed.on_rows(model.bernoulli.mean), 1 - share)
 
 
 def log_odds_ratios(fits: FeatureFits, log_pvalue: Array, log_limit: float) -> tuple[Array, Array]:
@@ -65,8 +61,8 @@ def log_odds_ratios(fits: FeatureFits, log_pvalue: Array, log_limit: float) -> t
         again = is_hit & (odds[:, 2] > 0)
 
     # That holds the covariates' coefficients fixed, which matters less to a rare feature.
-    error = xp.minimum(xp.abs(z), xp.abs(odds[:, 0])) ** 3 / (4 * information)
-    error += xp.abs(odds[:, 0] - z) / (1 + skewness**2)
+    size = xp.where(is_hit, xp.abs(odds[:, 0]), xp.abs(z))  # z overstates a rare hit's effect
+    error = size**3 / (4 * information) + xp.abs(odds[:, 0] - z) / (1 + skewness**2)
     rough &= ~xp.where(is_hit, error < HIT_ERROR, error < WEAK_ERROR)
     for listed in fits.whole(np.flatnonzero(to_host(rough)), 1 + model.fit.basis.shape[1] // 2):
         found = _in_full(listed, model, pick(odds[:, 0], listed.features))
@@ -90,17 +86,21 @@ def _along_residual(listed: ListedRows, model: NullModel, z: Array, start: Array
     One that does gets Firth's penalty, as half a row of each class shared out by its leverages at
     the estimate `start`.
     """
-    xp, unit, sums = namespace(z), listed.unit, _score_sums(listed, model)
-    separated, penalised = xp.astype(_separates(listed, model), xp.float64), sums
+    xp, unit, means = namespace(z), listed.unit, listed.on_rows(model.bernoulli.mean)
+    rest = 1 - xp.vecdot(unit * unit, listed.on_rows(model.fit.weights))
+    separated, every = (
+        xp.astype(_separates(listed, model), xp.float64),
+        model.fit.device.arange(z.shape[0]),
+    )
+    sums = penalised = bernoulli_sums(unit, means, rest)
     if xp.any(separated > 0):
         log_odds = listed.on_rows(model.bernoulli.log_odds) + start[:, None] * unit
         leverage = unit * unit * probabilities(log_odds)[1]
-        leverage *= (separated / (xp.sum(leverage, axis=1) + sums.normal_variance))[:, None]
-        z = z + xp.vecdot(unit * leverage, 0.5 - sums.means)
-        penalised = BernoulliSums(unit, sums.means, sums.normal_variance, 1 + leverage)
-    every = model.fit.device.arange(z.shape[0])
+        leverage *= (separated / (xp.sum(leverage, axis=1) + rest))[:, None]
+        z = z + xp.vecdot(unit * leverage, 0.5 - means)
+        penalised = bernoulli_sums(unit, means, rest, 1 + leverage)
     t = solve_saddlepoint(penalised, z, every).t
-    return xp.stack([t, sums.cumulants(t, every).variance ** -0.5, separated], axis=1)
+    return xp.stack([t, sums.cumulants(t, every)[2] ** -0.5, separated], axis=1)
 
 
 def _separates(listed: ListedRows, model: NullModel) -> Array:

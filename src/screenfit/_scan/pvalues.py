@@ -10,14 +10,7 @@ from .._backend import Array, pick, put_cells, sort_rows, t_tail, to_host
 from .._blocks import Scheduler
 from .._data import Block, Products, tiles
 from .._linear import CLASSICAL, COVARIANCES, Covariance, Noise, NullModel, fit_numbers, minor_count
-from .._stats import (
-    COEFFICIENT_BINS,
-    Bins,
-    ResampledSums,
-    bin_rows,
-    normal_log_tail,
-    two_sided_log_tail,
-)
+from .._stats import Bins, bin_rows, normal_log_tail, resampled_sums, two_sided_log_tail
 from .logistic import log_odds_ratios, score_tests
 from .slopes import FeatureFits, fit_slopes
 
@@ -104,7 +97,7 @@ def _allow_for_noise(fits: FeatureFits, noise: Noise, log_pvalue: Array, log_lim
     thinning = xp.where(varies, 0.0, thinning / (8 * model.df))
     for some in tiles(len(feature), bins.counts.shape[1], device, 16):
         chosen = place[key_of[some]], noise.table_of[response[some]]
-        sums = ResampledSums(bins, noise.tables, *map(device.put, chosen))
+        sums = resampled_sums(bins, noise.tables, *map(device.put, chosen))
         found.append(two_sided_log_tail(sums, z[some], normal[some], thinning[some]))
     larger = xp.maximum(xp.concat(found), pick(log_pvalue, feature, response))
     return put_cells(log_pvalue, (feature, response), larger)
@@ -133,7 +126,7 @@ def _binned(
                 else:
                     terms *= pick(scales, at[:, None], to_host(listed.rows)[within[some]])
                 spread = xp.sqrt(xp.vecdot(terms, terms) / squares)
-            counts, means = bin_rows(terms, COEFFICIENT_BINS)
+            counts, means = bin_rows(terms)
             found.append((counts, means / spread[:, None], spread))
     counts, means, spread = map(xp.concat, zip(*found, strict=True))
     return Bins(counts, means), spread, np.argsort(np.concatenate(order))

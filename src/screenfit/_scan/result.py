@@ -219,7 +219,7 @@ class ScanResult(_Tests):
 
     def _table(self) -> Table:
         keys = np.nan_to_num(to_host(self.log_pvalue).ravel(), nan=np.inf)
-        tests, last = int(np.count_nonzero(keys <= 0)), min(SHOWN_ROWS, len(keys)) - 1
+        tests, last = int(np.count_nonzero(keys < np.inf)), min(SHOWN_ROWS, len(keys)) - 1
         near = np.flatnonzero(keys <= np.partition(keys, last)[last])  # which spares a sort of all
         best = near[np.argsort(keys[near], stable=True)[:SHOWN_ROWS]]
         hits = np.count_nonzero(keys <= math.log(0.05 / max(tests, 1)))

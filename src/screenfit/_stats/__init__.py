@@ -4,13 +4,12 @@ from .calibration import Calibration, TableTest
 from .multiplicity import CORRECTIONS, adjust, adjust_rising
 from .pooled import PooledTest, pooled_cells
 from .score_tails import (
-    COEFFICIENT_BINS,
-    BernoulliSums,
     Bins,
     NoiseTables,
-    ResampledSums,
+    bernoulli_sums,
     bin_rows,
     normal_log_tail,
+    resampled_sums,
     solve_saddlepoint,
     two_sided_log_tail,
 )

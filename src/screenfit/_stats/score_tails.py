@@ -9,9 +9,8 @@ Every sum here is scaled to a variance of 1. Terms too small to be listed count 
 """
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,26 +35,19 @@ LEAST_NORMAL_VARIANCE = 1e-9
 # Half the number of bins for a sum's coefficients, and for the noise. Neither is a round number,
 # so that values in simple ratios never lie on the edge of a bin, where rounding would decide.
 COEFFICIENT_BINS, NOISE_BINS = 31.3712, 63.3712
-HALF_KNOTS, KNOT_SCALE = 64, 12.0
+HALF_KNOTS, LARGEST_VALUE = (
+    64,
+    12.0,
+)  # the tables' unit is such that no value of the noise is larger
 
 
-class Cumulants(NamedTuple):
-    value: Array  # K(t)
-    mean: Array  # K'(t)
-    variance: Array  # K''(t)
-
-
-class Sums(Protocol):
+class Sums(NamedTuple):
     """A batch of sums, with the third and fourth cumulants of each."""
 
-    @property
-    def skewness(self) -> Array: ...
-
-    @property
-    def kurtosis(self) -> Array: ...
-
-    def cumulants(self, t: Array, which: Array) -> Cumulants:
-        """Of the sums at the rising positions `which`, each at its own t."""
+    skewness: Array
+    kurtosis: Array
+    # Gives K, K' and K'' of the sums at some rising positions, from each one's t and the positions.
+    cumulants: Callable[[Array, Array], tuple[Array, Array, Array]]
 
 
 class Saddlepoint(NamedTuple):
@@ -137,57 +129,34 @@ def solve_saddlepoint(
     return Saddlepoint(*found)
 
 
-@dataclass(frozen=True)
-class BernoulliSums:
-    """Sums of a_i (y_i - mean_i), where y_i is 1 with probability mean_i and otherwise 0."""
+def bernoulli_sums(terms: Array, means: Array, normal: Array, counts: Array | None = None) -> Sums:
+    """Sums of a_i (y_i - mean_i), where y_i is 1 with probability mean_i and otherwise 0.
 
-    coefficients: Array  # (sums, terms)
-    means: Array  # the same shape, or (1, terms) if all sums share them
-    normal_variance: Array  # (sums,)
-    counts: Array | None = None  # how often each term counts, if not once
+    `terms` (sums, rows) holds the a_i, and one row of `means` may stand for all. Each sum also has
+    a `normal` term of some variance. `counts` says how often each row counts, if not once.
+    """
+    xp, counted = namespace(terms), terms if counts is None else terms * counts
+    at_zero, normal = xp.vecdot(counted, means), xp.maximum(normal, LEAST_NORMAL_VARIANCE)
 
-    def _total(self, terms: Array, which: Array | None = None) -> Array:
-        xp = namespace(terms)
-        if self.counts is None:
-            return xp.sum(terms, axis=1)
-        return xp.vecdot(terms, self.counts if which is None else _rows(self.counts, which))
+    def cumulants(t: Array, which: Array) -> tuple[Array, Array, Array]:
+        def own(array: Array) -> Array:
+            return array if array.shape[0] in (1, t.shape[0]) else xp.take(array, which, axis=0)
 
-    @cached_property
-    def _cubes(self) -> Array:
-        terms = self.coefficients
-        return terms * terms * terms
-
-    @cached_property
-    def skewness(self) -> Array:
-        return self._total(self._cubes * (self.means * (1 - self.means) * (1 - 2 * self.means)))
-
-    @cached_property
-    def kurtosis(self) -> Array:
-        variances = self.means * (1 - self.means)
-        return self._total(self._cubes * self.coefficients * (variances * (1 - 6 * variances)))
-
-    def cumulants(self, t: Array, which: Array) -> Cumulants:
-        xp = namespace(t)
-        terms, means = _rows(self.coefficients, which), _rows(self.means, which)
-        tilted = xp.exp(xp.minimum(terms * t[:, None], 600.0))
-        tilted *= means
-        generating = tilted + (1 - means)
+        a, mean, weighted = own(terms), own(means), own(counted)
+        tilted = xp.exp(xp.minimum(a * t[:, None], 600.0))
+        tilted *= mean
+        generating = tilted + (1 - mean)
         tilted /= generating
-        tilted *= terms
-        at_zero = self._total(terms * means, which)
-        normal = xp.maximum(xp.take(self.normal_variance, which), LEAST_NORMAL_VARIANCE)
-        return Cumulants(
-            self._total(xp.log(generating), which) - t * at_zero + normal * t * t / 2,
-            self._total(tilted, which) - at_zero + normal * t,
-            xp.abs(self._total(tilted * (terms - tilted), which)) + normal,
+        logs = xp.log(generating) if counts is None else xp.log(generating) * own(counts)
+        return (
+            xp.sum(logs, axis=1) + t * (own(normal) * t / 2 - own(at_zero)),
+            xp.vecdot(weighted, tilted) - own(at_zero) + own(normal) * t,
+            xp.vecdot(weighted * a, tilted * (1 - tilted)) + own(normal),
         )
 
-
-def _rows(matrix: Array, which: Array) -> Array:
-    """Some rows, of a matrix in which one row may stand for all."""
-    if matrix.shape[0] in (1, which.shape[0]):
-        return matrix
-    return namespace(matrix).take(matrix, which, axis=0)
+    cubes, variances = counted * terms * terms, means * (1 - means)
+    skewness = xp.vecdot(cubes, variances * (1 - 2 * means))
+    return Sums(skewness, xp.vecdot(cubes * terms, variances * (1 - 6 * variances)), cumulants)
 
 
 class Bins(NamedTuple):
@@ -203,13 +172,13 @@ class Bins(NamedTuple):
         return namespace(terms).sum(terms, axis=1)
 
 
-def bin_rows(values: Array, half: float) -> Bins:
+def bin_rows(values: Array, half: float = COEFFICIENT_BINS) -> Bins:
     """About 2 x `half` equal bins for each row, which reach its largest size on both sides of 0."""
     counts, totals = bin_totals(values, half)
     return Bins(counts, totals / namespace(counts).maximum(counts, 1.0))
 
 
-@fusable("score_tails", when=lambda values, _: is_large(values.size))
+@fusable("scan", when=lambda values, _: is_large(values.size))
 def bin_totals(values: Array, half: float) -> tuple[Array, Array]:
     """The number and the sum of the values other than 0 in each bin, for `bin_rows`."""
     device, middle = device_of(values), math.ceil(half)
@@ -227,7 +196,7 @@ def bin_totals(values: Array, half: float) -> tuple[Array, Array]:
 class NoiseTables(NamedTuple):
     """The cumulant function of a random draw from each of some sets of values."""
 
-    reach: Array  # (sets,): the largest size of a value, which is the tables' unit
+    unit: Array  # (sets,): in which the values are tabulated
     skewness: Array
     kurtosis: Array
     derivatives: Array  # (sets, knots, 4): the function and its first three derivatives
@@ -237,11 +206,11 @@ class NoiseTables(NamedTuple):
         """Each row has `count` values of mean 0 and variance 1, and is padded with zeros."""
         device, bins = device_of(values), bin_rows(values, NOISE_BINS)
         xp = device.xp
-        reach = xp.max(xp.abs(values), axis=1)
+        unit = xp.max(xp.abs(values), axis=1) / LARGEST_VALUE
         zeros = count - xp.sum(bins.counts, axis=1, keepdims=True)
         shares = xp.concat([bins.counts, zeros], axis=1) / count
-        means = xp.concat([bins.means, 0 * zeros], axis=1) / reach[:, None]
-        within = xp.maximum(1 - bins.power_sum(2) / count, 0.0)[:, None] / reach[:, None] ** 2
+        means = xp.concat([bins.means, 0 * zeros], axis=1) / unit[:, None]
+        within = xp.maximum(1 - bins.power_sum(2) / count, 0.0)[:, None] / unit[:, None] ** 2
 
         knots = device.put(KNOTS)
         ends = xp.max(means, axis=1, keepdims=True), xp.min(means, axis=1, keepdims=True)
@@ -259,70 +228,43 @@ class NoiseTables(NamedTuple):
             ),
         ]
         kurtosis = bins.power_sum(4) / count - 3 * (bins.power_sum(2) / count) ** 2
-        return cls(reach, bins.power_sum(3) / count, kurtosis, xp.stack(derivatives, axis=2))
+        return cls(unit, bins.power_sum(3) / count, kurtosis, xp.stack(derivatives, axis=2))
 
 
 # The knots crowd near 0, where a cumulant function bends most.
 _STEPS = np.arange(-HALF_KNOTS, HALF_KNOTS + 1) / (HALF_KNOTS + 0.5)
-KNOTS = KNOT_SCALE * _STEPS / (1 - np.abs(_STEPS))
+KNOTS = _STEPS / (1 - np.abs(_STEPS))
 
 
-@dataclass(frozen=True)
-class ResampledSums:
-    """Sums whose noise is drawn from a tabulated set. Sums may share their binned coefficients."""
+def resampled_sums(bins: Bins, noise: NoiseTables, rows: Array, sets: Array) -> Sums:
+    """Sums whose coefficients are some `rows` of the bins, and whose noise is drawn from `sets`."""
+    xp, unit = namespace(rows), namespace(rows).take(noise.unit, sets)
+    squares, cubes, fourths = (xp.take(bins.power_sum(power), rows) for power in (2, 3, 4))
+    # The normal term stands for the rows that are not listed, and the differences within bins.
+    normal = xp.maximum(1 - squares, LEAST_NORMAL_VARIANCE)
 
-    coefficients: Bins
-    noise: NoiseTables
-    coefficients_of: Array  # (sums,): each sum's row of `coefficients`
-    noise_of: Array  # and its set of `noise`
-
-    def _cumulant(self, power: int, of_noise: Array) -> Array:
-        xp, total = namespace(of_noise), self.coefficients.power_sum(power)
-        return xp.take(total, self.coefficients_of) * xp.take(of_noise, self.noise_of)
-
-    @cached_property
-    def skewness(self) -> Array:
-        return self._cumulant(3, self.noise.skewness)
-
-    @cached_property
-    def kurtosis(self) -> Array:
-        return self._cumulant(4, self.noise.kurtosis)
-
-    @cached_property
-    def _normal_variance(self) -> Array:
-        """Of the terms that are not listed, and of the differences within bins."""
-        rest = 1 - self.coefficients.power_sum(2)
-        return namespace(rest).maximum(rest, LEAST_NORMAL_VARIANCE)
-
-    def cumulants(self, t: Array, which: Array) -> Cumulants:
-        xp = namespace(t)
-        rows, sets = xp.take(self.coefficients_of, which), xp.take(self.noise_of, which)
-        reach, normal = xp.take(self.noise.reach, sets), xp.take(self._normal_variance, rows)
+    def cumulants(t: Array, which: Array) -> tuple[Array, Array, Array]:
+        own, rest, row, table = (xp.take(one, which) for one in (unit, normal, rows, sets))
         value, mean, variance = tabulated_cumulants(
-            t * reach, *self.coefficients, rows, self.noise.derivatives, sets, KNOTS, KNOT_SCALE
+            t * own, bins, noise.derivatives, row, table, KNOTS
         )
-        return Cumulants(
-            value + normal * t * t / 2, mean * reach + normal * t, variance * reach**2 + normal
-        )
+        return value + rest * t * t / 2, mean * own + rest * t, variance * own**2 + rest
+
+    return Sums(
+        cubes * xp.take(noise.skewness, sets), fourths * xp.take(noise.kurtosis, sets), cumulants
+    )
 
 
-@fusable("score_tails", when=lambda t, *_: is_large(t.size, 1 << 14))
+@fusable("scan", when=lambda t, *_: is_large(t.size, 1 << 14))
 def tabulated_cumulants(
-    t: Array,
-    counts: Array,
-    means: Array,
-    rows: Array,
-    derivatives: Array,
-    sets: Array,
-    knots: np.ndarray,
-    scale: float,
+    t: Array, bins: Bins, derivatives: Array, rows: Array, sets: Array, knots: np.ndarray
 ) -> tuple[Array, Array, Array]:
     """K, K' and K'' of each sum of binned terms, by Taylor's series from the nearest knots."""
     device = device_of(t)
     xp = device.xp
-    counts, means = xp.take(counts, rows, axis=0), xp.take(means, rows, axis=0)
+    counts, means = (xp.take(one, rows, axis=0) for one in bins)
     tilt = means * t[:, None]
-    place = (tilt / (xp.abs(tilt) + scale) + 1) * (len(knots) / 2)
+    place = (tilt / (xp.abs(tilt) + 1) + 1) * (len(knots) / 2)
     knot = xp.astype(xp.where(place < len(knots), place, len(knots) - 1.0), xp.int64)
     cells = xp.reshape(knot + len(knots) * sets[:, None], (-1,))
     table = xp.take(xp.reshape(derivatives, (-1, 4)), cells, axis=0)

@@ -29,7 +29,7 @@ from .._linear import (
     probabilities,
     wald,
 )
-from .._stats import BernoulliSums, adjust, normal_log_tail, two_sided_log_tail
+from .._stats import adjust, bernoulli_sums, normal_log_tail, two_sided_log_tail
 from .selection import GrowingFit, Selection
 from .study import standardised
 from .terms import Coding, Filling, column_reader
@@ -214,7 +214,7 @@ def _score_test(design: np.ndarray, y: np.ndarray, tested: list[int], deviance: 
             0
         ]
     unit, means = left / math.sqrt(left[0] ** 2 @ weights), probabilities(null.log_odds)[0]
-    sums, z = BernoulliSums(unit, means[None], np.zeros(1)), np.sqrt(statistic)
+    sums, z = bernoulli_sums(unit, means[None], np.zeros(1)), np.sqrt(statistic)
     return two_sided_log_tail(sums, z, normal_log_tail(z))[0]
 
 

@@ -34,8 +34,7 @@ from .._screen import (
     make_scheduler,
 )
 from .inference import Combined, Components, FeatureTest, HeldOut
-from .model import SplitModel
-from .result import ScreenFitResult
+from .result import ScreenFitResult, SplitModel
 from .rivals import find_rivals
 from .rounds import Rounds
 from .selection import Limits, Selection

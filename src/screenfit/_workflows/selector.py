@@ -1,5 +1,7 @@
 """`screen` as a scikit-learn selector."""
 
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from .._data import (
     is_sliced,
     read_outcomes,
     take_columns,
+    warn,
 )
 from .._screen import ScreenResult, classes_or_labels, default_size, screen
 
@@ -35,6 +38,7 @@ except ImportError:  # `import *` and `help` fetch the class, so only making one
     SelectorMixin, BaseEstimator = type("SelectorMixin", (), {}), object
 
 
+@dataclass(eq=False, repr=False)
 class Screener(SelectorMixin, BaseEstimator):
     """A scikit-learn transformer that keeps the features that `screen` selects.
 
@@ -74,47 +78,28 @@ class Screener(SelectorMixin, BaseEstimator):
     (200, 5)
     """
 
-    def __init__(
-        self,
-        keep: int | str | None = None,
-        *,
-        per_class: bool = False,
-        method: str = "lr",
-        rank_by: str | None = None,
-        calibrate: bool = True,
-        bins: int = 4,
-        categorical: Any = None,
-        categorical_y: bool | None = None,
-        missing: str = "omit",
-        missing_value: Any = None,
-        min_count: int = 1,
-        prune: float | None = None,
-        permutations: int = 0,
-        alpha: float = 0.05,
-        seed: int = 0,
-        device: str | None = None,
-        n_jobs: int | None = None,
-        progress: bool = False,
-    ) -> None:
+    keep: int | str | None = None
+    _: KW_ONLY
+    per_class: bool = False
+    method: str = "lr"
+    rank_by: str | None = None
+    calibrate: bool = True
+    bins: int = 4
+    categorical: Any = None
+    categorical_y: bool | None = None
+    missing: str = "omit"
+    missing_value: Any = None
+    min_count: int = 1
+    prune: float | None = None
+    permutations: int = 0
+    alpha: float = 0.05
+    seed: int = 0
+    device: str | None = None
+    n_jobs: int | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
         import_extra("sklearn.feature_selection", "sklearn", "Screener")
-        self.keep = keep
-        self.per_class = per_class
-        self.method = method
-        self.rank_by = rank_by
-        self.calibrate = calibrate
-        self.bins = bins
-        self.categorical = categorical
-        self.categorical_y = categorical_y
-        self.missing = missing
-        self.missing_value = missing_value
-        self.min_count = min_count
-        self.prune = prune
-        self.permutations = permutations
-        self.alpha = alpha
-        self.seed = seed
-        self.device = device
-        self.n_jobs = n_jobs
-        self.progress = progress
 
     def fit(self, X: Any, y: Any, strata: Any = None, covariates: Any = None) -> "Screener":
         """Screen X against y, within `strata` and after `covariates` if they are given.
@@ -132,6 +117,11 @@ class Screener(SelectorMixin, BaseEstimator):
         else:
             self.result_ = screen(X, y, **options)
             results, self._selected = [self.result_], to_host(self.result_.selected)
+        if isinstance(self.keep, str) and not len(self._selected):
+            warn(
+                f"Screener kept no feature with keep={self.keep!r}, so later steps get no columns. "
+                "Pass a number for keep, to take the best features even if none is significant."
+            )
         self.scores_ = np.max([to_host(one.score) for one in results], axis=0)
         lowest = np.fmin.reduce([to_host(one.pvalue) for one in results])
         self.pvalues_ = np.minimum(lowest * len(results), 1)
@@ -149,33 +139,20 @@ class Screener(SelectorMixin, BaseEstimator):
 
     def _validated(self, X: Any, reset: bool) -> Any:
         """scikit-learn's checks of names and shape. Frames, stores and GPU arrays are not read."""
+        check, named = partial(validate_data, self, reset=reset), None
         if is_annotated(X) or is_bed(X):  # whose names scikit-learn sees only on a frame
-            names = np.asarray(X.sid if is_bed(X) else X.var_names, object)
-            if len(set(names)) == len(names):
-                validate_data(
-                    self,
-                    pd.DataFrame(np.empty((0, len(names))), columns=names),
-                    reset=reset,
-                    skip_check_array=True,
-                )
-                return X
-        if has_fields(X) and not is_sparse(X):
-            validate_data(self, frame_of_fields(X, "X"), reset=reset, skip_check_array=True)
+            names = pd.Index(X.sid if is_bed(X) else X.var_names, object)
+            named = pd.DataFrame(np.empty((0, len(names))), columns=names) if names.is_unique else X
+        elif has_fields(X) and not is_sparse(X):
+            named = frame_of_fields(X, "X")
+        is_special = is_frame(X) or is_sliced(X) or np.ma.isMaskedArray(X) or is_pydata_sparse(X)
+        if named is not None or is_special or device_of(X) is not CPU:
+            check(X if named is None else named, skip_check_array=True)
             return X
-        kept = is_frame(X) or is_sliced(X) or is_bed(X) or np.ma.isMaskedArray(X)
-        if kept or is_annotated(X) or is_pydata_sparse(X) or device_of(X) is not CPU:
-            return validate_data(self, X, reset=reset, skip_check_array=True)
         if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US":
             X = np.array(X, dtype=object)  # NumPy would turn NaN and numbers into text
-        return validate_data(
-            self,
-            X,
-            reset=reset,
-            accept_sparse=["csr", "csc", "coo"],
-            dtype=None,
-            ensure_all_finite=False,
-            ensure_min_samples=2 if reset else 1,
-        )
+        options = {"dtype": None, "ensure_all_finite": False, "ensure_min_samples": 1 + reset}
+        return check(X, accept_sparse=["csr", "csc", "coo"], **options)
 
     def _get_support_mask(self) -> np.ndarray:
         check_is_fitted(self)

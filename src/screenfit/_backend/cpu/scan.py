@@ -1,5 +1,9 @@
-"""A scan's passes over a dense or sparse block. Dense cells become floats a tile at a time."""
+"""A scan's passes over a dense or sparse block, and the loops of its saddlepoint tails.
 
+Dense cells become floats a tile at a time.
+"""
+
+import math
 from typing import Any
 
 import numpy as np
@@ -27,9 +31,8 @@ def column_sums(
         counts = np.zeros(width, np.int64)
         add, own = _sums_by_rows if by_rows else _sums_by_columns, np.array(origin[first:][:width])
         add(flat, step, missing, own, used, weights, columns, lines, cross, powers, counts)
-        found.append(
-            (cross.T if by_rows else cross, *powers, counts // LOST * 1.0, counts % LOST * 1.0)
-        )
+        lost, moved = np.array(divmod(counts, LOST), float)
+        found.append((cross.T if by_rows else cross, *powers, lost, moved))
     return tuple(map(np.concatenate, zip(*found, strict=True)))
 
 
@@ -174,3 +177,51 @@ def _sums(
         sums[j, size] += square
         sums[j, size + 1] += square * value
         sums[j, size + 3] += value != 0
+
+
+def bin_totals(values: np.ndarray, half: float) -> tuple[np.ndarray, np.ndarray]:
+    counts, totals = np.zeros((2, len(values), 2 * math.ceil(half) + 1))
+    largest = np.maximum(np.maximum(values.max(axis=1), -values.min(axis=1)), 1e-300)
+    _bin(np.ascontiguousarray(values), half / largest, counts, totals)
+    return counts, totals
+
+
+@kernel
+def _bin(values: np.ndarray, scales: np.ndarray, counts: np.ndarray, totals: np.ndarray) -> None:
+    middle = counts.shape[1] / 2
+    for row in range(len(values)):
+        scale = scales[row]
+        for value in values[row]:
+            place = value * scale + middle
+            if place >= 0:  # which NaN is not
+                counts[row, np.uintp(place)] += value != 0
+                totals[row, np.uintp(place)] += value
+
+
+def tabulated_cumulants(
+    t: Any, bins: Any, derivatives: Any, rows: Any, sets: Any, knots: Any
+) -> Any:
+    found = np.zeros((3, len(t)))
+    _cumulants(t, tuple(bins), derivatives, rows, sets, knots, found)
+    return tuple(found)
+
+
+@summing_kernel
+def _cumulants(
+    t: Any, bins: Any, derivatives: Any, rows: Any, sets: Any, knots: Any, found: Any
+) -> None:
+    for at in range(len(t)):
+        counts, means, table = bins[0][rows[at]], bins[1][rows[at]], derivatives[sets[at]]
+        value = mean = variance = 0.0
+        for one in range(len(counts)):
+            if counts[one]:
+                tilt = means[one] * t[at]
+                place = (tilt / (abs(tilt) + 1) + 1) * (len(knots) / 2)
+                knot = np.uintp(place if place < len(knots) else len(knots) - 1)
+                step, first, second = tilt - knots[knot], table[knot, 1], table[knot, 2]
+                bend, weight = step * table[knot, 3], counts[one] * means[one]
+                rise = step * (first + step * (second / 2 + bend * (1 / 6)))
+                value += counts[one] * (table[knot, 0] + rise)
+                mean += weight * (first + step * (second + bend / 2))
+                variance += weight * means[one] * max(second + bend, 0.0)
+        found[0, at], found[1, at], found[2, at] = value, mean, variance

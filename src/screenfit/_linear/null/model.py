@@ -1,18 +1,44 @@
-"""A fitted null model, in the form that tests of features need."""
+"""Fits the null model of each response: its mean given the covariates, and its noise.
 
-from collections.abc import Iterable
+Two classes get a logistic regression, and numbers get least squares. Either gains a natural spline
+of a covariate, or of the fitted value, wherever that clearly improves the fit.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, Device, pick, to_host
+from ..._backend import (
+    CPU,
+    Array,
+    Device,
+    any_true,
+    chi2_log_tail,
+    device_of,
+    pick,
+    put_columns,
+    to_host,
+)
+from ..._blocks import Scheduler
 from ..._data import ALL, Weighting
+from ..._stats import NoiseTables
 from ..linear_fit import FixedEffect, LinearFit
-from .covariates import Covariates
-from .noise import Noise
+from ..logistic import fit_logistic, probabilities
+from .covariates import FITTED, LEVEL, Covariates, CurveSearch, share_log_tail
+from .noise import Noise, Standardised, fit_scales
+
+DETERMINED = 1e-9  # a row whose class has all but this much of the probability says nothing more
+
+MODEL_BYTES = 96 << 20  # of the models that share one pass over X
+LEAST_RESPONSES = 32  # that share a pass, however tall they are
+TILE_BYTES = 1 << 20
+HOST_CELLS = 1 << 16
 
 
 class Bernoulli(NamedTuple):
@@ -125,3 +151,244 @@ def _moved(part: Any, device: Device) -> Any:
     elif hasattr(part, "_make"):
         return part._make(_moved(one, device) for one in part)
     return device if isinstance(part, Device) else part
+
+
+def null_device(device: Device, rows: int, columns: int) -> Device:
+    """Where to fit null models that have so many columns of y and covariates in all.
+
+    A fit takes hundreds of short steps, so a small one would keep a GPU waiting for the host.
+    """
+    return device if device.threaded or rows * columns > HOST_CELLS else CPU
+
+
+def null_models(
+    y: Array, two_classes: np.ndarray, covariates: Covariates, plain: bool, scheduler: Scheduler
+) -> Iterator[list[NullModel]]:
+    """Models for all columns of y, as many at a time as may be held for one pass over X.
+
+    y is (rows, m) with NaN for missing, and stays where it is. The columns that `two_classes`
+    marks have two values. `plain` asks for least squares on the covariates as they are.
+    """
+    device, (rows, count) = device_of(covariates.values), y.shape
+    scheduler = scheduler if device == scheduler.device else Scheduler(device, 1)
+    budget = min(MODEL_BYTES, device.work_bytes() // 2) if device.threaded else 6 * MODEL_BYTES
+    step = max(budget // (24 * rows), min(budget // (2 * rows), LEAST_RESPONSES), 1)
+    models: list[NullModel] = []
+    held = 0
+    for start in range(0, count, step):
+        values = device.put(y[:, start : min(start + step, count)], device.xp.float64)
+        for members, used in _by_missing_rows(values, covariates.complete):
+            is_logistic = two_classes[start + members] & (not plain)
+            numbers = members[~is_logistic]
+            own = values if len(numbers) == values.shape[1] else pick(values, ALL, numbers)
+            fitted = (
+                fit_numbers(own, covariates, used, scheduler, plain, start + numbers),
+                (
+                    fit_classes(values[:, at], covariates, used, scheduler, response=start + at)
+                    for at in members[is_logistic].tolist()
+                ),
+            )
+            for model in (model for some in fitted for model in some):
+                size = 8 * rows * (3 * model.fit.basis.shape[1] + 2 * len(model.responses) + 4)
+                if models and held + size > budget:
+                    yield models
+                    models, held = [], 0
+                models.append(model)
+                held += size
+    yield models
+
+
+def _by_missing_rows(y: Array, complete: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each set of responses that lack the same rows, and the rows that they can use."""
+    if not any_true(absent := y != y):
+        yield np.arange(y.shape[1]), complete
+        return
+    missing, groups = to_host(absent).T & complete, defaultdict(list)
+    for at, pattern in enumerate(np.packbits(missing, axis=1)):
+        groups[pattern.tobytes()].append(at)
+    for members in groups.values():
+        yield np.array(members), complete & ~missing[members[0]]
+
+
+def fit_classes(
+    y: Array,
+    covariates: Covariates,
+    used: np.ndarray,
+    scheduler: Scheduler,
+    plain: bool = False,
+    response: int = 0,
+) -> NullModel:
+    """The logistic model of y (rows,), whose larger value counts as 1. `plain` adds no curves."""
+    xp, model = scheduler.device.xp, _logistic(y, covariates, used, response)
+    while covariates.names and not (plain or math.isnan(length := float(model.lengths[0]))):
+        search = CurveSearch(model.covariates, model.fit, scheduler)
+        found, fitted = [search.explained(model.residuals)], model.bernoulli.log_odds[:, None]
+        if search.tries_fitted:
+            found.append(search.explained_by_fitted(fitted, model.residuals))
+        squares, df = (xp.concat(field) for field in zip(*found, strict=True))
+        if not squares.shape[0]:
+            break
+        shrinkage, df = model.df / model.count, xp.maximum(df, 1.0)
+        (curve,) = search.best(chi2_log_tail(squares * (length**2 * shrinkage), df))
+        if np.isnan(curve):
+            break
+        # With few cases the score test is too eager, so the likelihood ratio has the last word.
+        curved = _logistic(
+            y, search.add_curve(model.covariates, int(curve), fitted), used, response
+        )
+        gain = np.array([shrinkage * (model.bernoulli.deviance - curved.bernoulli.deviance)])
+        terms = np.array([max(curved.rank - model.rank, 1.0)])
+        if not chi2_log_tail(gain, terms)[0] < search.log_level:
+            break
+        model = curved
+    return model
+
+
+def _logistic(y: Array, covariates: Covariates, used: np.ndarray, response: int) -> NullModel:
+    design = covariates.fit(used)
+    xp, counts = design.device.xp, design.weights > 0
+    y = xp.astype(y == xp.max(xp.where(counts, y, -xp.inf)), xp.float64)
+    cases = float(xp.vecdot(y, design.weights))
+    start = math.log(max(cases, 0.5) / max(np.count_nonzero(used) - cases, 0.5))
+    found = fit_logistic(design.basis[None, ...], y, counts, start, covariates.effect)
+    mean, weights = probabilities(found.log_odds[0, :])
+    weights = xp.where(counts & (xp.abs(y - mean) > DETERMINED), weights, 0.0)
+    fit = LinearFit(covariates.values, weights, covariates.effect)
+    left = fit.unit_residuals(((y - mean) / weights)[:, None])
+    classes = Bernoulli(y, found.log_odds[0, :], mean, float(found.deviance[0]))
+    model = NullModel.of(np.array([response]), covariates, used, design, left)
+    return replace(model, fit=fit, classes=classes)
+
+
+def fit_numbers(
+    y: Array,
+    covariates: Covariates,
+    used: np.ndarray,
+    scheduler: Scheduler,
+    plain: bool = False,
+    responses: np.ndarray | None = None,
+) -> Iterator[NullModel]:
+    """Least squares for each column of y. Those that need the same curves share a model."""
+    if not y.shape[1]:
+        return
+    xp, responses = scheduler.device.xp, np.arange(y.shape[1]) if responses is None else responses
+    fit = covariates.fit(used)
+    scheduler = Scheduler(scheduler.device, scheduler.workers, progress=False)
+    tiles = scheduler.split(y.shape[1], 8 * len(used), max(TILE_BYTES, 8 * 8 * len(used)))
+    found = scheduler.run(lambda tile: fit.unit_residuals(y[:, tile]), tiles)
+    left = (xp.concat(field, axis=-1) for field in zip(*found, strict=True))
+    model = NullModel.of(responses, covariates, used, fit, left)
+    del found
+    if plain or model.df < 3:
+        yield model
+        return
+
+    # Levels as small as matched pairs say nothing of the spread.
+    search, of_spread, spread_fit = CurveSearch(covariates, fit, scheduler), covariates, fit
+    if covariates.has_small_levels:
+        spread_fit = (of_spread := replace(covariates, effect=None)).fit(used)
+    checks = scheduler.run(lambda at: _check(model.take(at), y[:, at], search, spread_fit), tiles)
+    curves, *noise, outlier = map(np.concatenate, zip(*checks, strict=True))
+
+    def spread_design(bent: tuple[int, ...]) -> LinearFit:
+        curved = reduce(search.add_curve, search.candidates[list(bent)].tolist(), of_spread)
+        return curved.fit(used) if bent else spread_fit
+
+    if len(settled := np.flatnonzero(np.isnan(curves))):
+        done = model if len(settled) == len(curves) else model.take(settled)
+        outliers = {int(responses[at]): int(outlier[at]) for at in settled[outlier[settled] >= 0]}
+        tables = _tabulate(
+            done, *(one[settled] for one in noise), design=spread_design, scheduler=scheduler
+        )
+        yield replace(done, noise=tables, outliers=outliers)
+    for curve in np.unique(curves[~np.isnan(curves)]).astype(int).tolist():
+        members = np.flatnonzero(curves == curve)
+        for some in members[:, None] if curve == FITTED else [members]:
+            own = pick(y, ALL, some)
+            curved = search.add_curve(covariates, curve, model.take(some).fitted(own))
+            yield from fit_numbers(own, curved, used, scheduler, False, responses[some])
+
+
+def _check(
+    model: NullModel, y: Array, search: CurveSearch, spread_fit: LinearFit
+) -> tuple[np.ndarray, ...]:
+    """What the residuals show, for each response.
+
+    That is the spline that its mean needs most (or NaN), whether its noise is not normal, whether
+    its spread varies, a mask of the splines that the spread needs, and the row of an outlier.
+    """
+    xp, count, noise = model.fit.device.xp, y.shape[1], Standardised.of(model.residuals, model.fit)
+    curve, varies = np.full(count, np.nan), np.zeros(count, bool)
+    bends = np.zeros((count, len(search.candidates)), bool)
+    if model.rank > 1:
+        sizes, rank = noise.sizes(), int(spread_fit.rank)
+        left, length = spread_fit.unit_residuals(sizes)
+        squares, df = search.explained(xp.concat([model.residuals, left], axis=1))
+        of_mean = share_log_tail(squares[:, :count], df, model.df)
+        curve = search.best(xp.concat([of_mean, _curve_of_fitted(model, y, search)]))
+
+        # The level is shared between a straight and a curved change of spread.
+        of_spread = share_log_tail(squares[:, count:], df, model.count - rank)
+        bends = search.log_level - math.log(2) > to_host(of_spread).T
+        share = 1 - length * length / _squares_about_mean(model, sizes)
+        straight = to_host(share_log_tail(share, rank - 1.0, model.count - 1))
+        varies = ((straight < math.log(LEVEL / 2)) | bends.any(axis=1)) & to_host(length > 0)
+    return curve, noise.is_not_normal(), varies, bends, noise.outlier_rows()
+
+
+def _squares_about_mean(model: NullModel, values: Array) -> Array:
+    weights = model.fit.weights
+    values = model.fit.device.xp.where(weights[:, None] > 0, values, 0.0)
+    return weights @ (values - weights @ values / model.count) ** 2
+
+
+def _curve_of_fitted(model: NullModel, y: Array, search: CurveSearch) -> Array:
+    """The log p-values (1, m) of a spline of the fitted value, if that is more than noise."""
+    log_pvalue = model.fit.device.xp.zeros_like(y[:1, :])
+    if not search.tries_fitted:
+        return log_pvalue
+    explained = _squares_about_mean(model, fitted := model.fitted(y))
+    overall = share_log_tail(explained / (explained + 1), model.rank - 1.0, model.count - 1)
+    if not len(some := np.flatnonzero(to_host(overall) < math.log(LEVEL))):
+        return log_pvalue
+    found = search.explained_by_fitted(pick(fitted, ALL, some), pick(model.residuals, ALL, some))
+    return put_columns(log_pvalue, some, share_log_tail(*found, model.df))
+
+
+def _tabulate(
+    model: NullModel,
+    not_normal: np.ndarray,
+    varies: np.ndarray,
+    bends: np.ndarray,
+    *,
+    design: Callable[[tuple[int, ...]], LinearFit],
+    scheduler: Scheduler,
+) -> Noise | None:
+    """The noise of the responses that failed a check. `design` is that of the spread."""
+    xp, alike = model.fit.device.xp, defaultdict(list)
+    for at in np.flatnonzero(not_normal | varies).tolist():
+        alike[tuple(np.flatnonzero(bends[at])) if varies[at] else None].append(at)
+    tasks = [
+        (bent, np.array(members[tile]))
+        for bent, members in alike.items()
+        for tile in scheduler.split(len(members), 8 * model.count + (1 << 17), 4 * TILE_BYTES)
+    ]
+    if not tasks:
+        return None
+
+    def tabulate(task: tuple[tuple[int, ...] | None, np.ndarray]) -> tuple[Array, ...]:
+        noise = Standardised.of(pick(model.residuals, ALL, task[1]), model.fit)
+        scales = noise.values[:, :0]
+        if task[0] is not None:
+            scales = fit_scales(noise, design(task[0]))
+            noise = noise.divided_by(scales)
+            scales *= noise.spread * math.sqrt(model.df)
+        return scales.T, *NoiseTables.of(noise.values.T, noise.size)
+
+    scales, *tables = map(xp.concat, zip(*scheduler.run(tabulate, tasks), strict=True))
+    order = np.concatenate([members for _, members in tasks])
+    table_of, scale_of = np.full(len(varies), -1), np.zeros(len(varies), np.int64)
+    table_of[order] = np.arange(len(order))
+    scale_of[order[varies[order]]] = 1 + np.arange(scales.shape[0])
+    scales = xp.concat([xp.ones_like(model.fit.weights)[None, :], scales])
+    return Noise(table_of, scale_of, NoiseTables(*tables), scales)
