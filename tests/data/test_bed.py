@@ -173,6 +173,8 @@ def test_slips_with_files_and_ids_are_named(write_bed):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             sf.scan(X, given, **options)
+    with pytest.warns(sf.ScreenfitWarning, match="PLINK's codes.*replace 0 with NaN"):
+        sf.scan(bed, np.arange(50) % 3)
     assert sf.scan(bed, y, names=pd.DataFrame({"id": [*"abcdefgh"]})).names[2] == "c"
 
 
@@ -210,6 +212,19 @@ def test_frames_say_where_each_snp_lies_and_which_allele_is_counted(write_bed, c
             ["chromosome", "bp_position", *alleles], loci.values(), strict=True
         ):
             assert frame[column].tolist() == known[at].tolist()
+
+
+def test_a_long_bim_file_is_parsed_when_it_is_first_needed(write_bed, monkeypatch):
+    monkeypatch.setattr("screenfit._data.bed.MANY_SNPS", 0)
+    bed, y, loci = study_with_peaks(write_bed)
+    read, pickled, late = (sf.screen(bed_reader.open_bed(bed.location), y) for _ in range(3))
+    assert read.names[7] == "rs7"
+    pickled = pickle.loads(pickle.dumps(pickled))
+    bed_reader.to_bed(bed.location, np.zeros((5, 300)))
+    for result in (read, pickled):
+        assert result.to_frame().set_index("feature").chromosome["rs299"] == loci["chromosome"][-1]
+    with pytest.warns(sf.ScreenfitWarning, match="has changed or gone since the call"):
+        assert late.names[7] == "x7"
 
 
 def test_properties_that_open_bed_skips_are_left_out(write_bed):

@@ -61,7 +61,6 @@ from .levels import (
     is_missing,
     read_levels,
 )
-from .loci import NO_LOCI, Loci
 from .matrices import (
     Matrix,
     Numbers,
@@ -80,7 +79,7 @@ from .response import (
     read_outcomes,
     read_response,
 )
-from .source import MISSING_CODE, Part, Source, Vector, as_floats, in_days, one_column
+from .source import MISSING_CODE, Legend, Part, Source, Vector, as_floats, in_days, one_column
 from .stores import ALL, Key
 from .variables import (
     DataTable,

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from .._backend import CPU, Array, device_of, host_scalar, is_kind, item_bytes, pick, sparse
+from .bed import MISSING_CALL, BedLegend, BedStore
 from .cells import array_parts, check_real, join_parts, sharing_labels, without_codes
 from .checks import RowIds, check_room, some
 from .frames import as_frame, column_names, has_fields, is_frame, is_pandas, read_frame, row_labels
-from .loci import Loci
-from .source import Part, Source, positions_by_name
-from .stores import ALL, MISSING_CALL, BedStore, Store, dense
+from .source import Legend, Part, Source, positions_by_name
+from .stores import ALL, Store, dense
 
 CONTAINERS = (
     "Pass an array, sparse matrix, data frame or list. A file must be opened first, as with "
@@ -62,10 +62,7 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
     if is_bed(data):
         store: Store = BedStore(data)
         part = Part(store, missing_value=MISSING_CALL)
-        names = None if data.sid is None else data.sid.astype(object)
-        return Source(
-            (_near(part),), store.shape, CPU, names, _row_ids(data, "iid"), Loci.of_bed(data)
-        )
+        return Source((_near(part),), store.shape, CPU, BedLegend(data), _row_ids(data, "iid"))
     if not (is_sliced(data) and len(data.shape) == 2 and np.dtype(data.dtype).kind in "biuf"):
         return None
     if data.shape[1] == 1:
@@ -195,7 +192,9 @@ def count_axes(data: Any) -> int:
 def _read(data: Any, argument: str, lazily: bool) -> Source:
     if is_pandas(data) and data.ndim == 1 and isinstance(data.dtype, np.dtype):
         names = np.fromiter([0 if data.name is None else data.name], object)
-        return replace(_read(data.to_numpy(), argument, lazily), names=names, index=data.index)
+        return replace(
+            _read(data.to_numpy(), argument, lazily), legend=Legend(names), index=data.index
+        )
     if is_annotated(data):
         features = with_names(_read(data.X, f"{argument}.X", lazily), data.var_names.tolist())
         return replace(features, index=_row_ids(data, "obs_names"))
@@ -266,7 +265,9 @@ def with_names(features: Source, names: Any) -> Source:
             f"{arrived}."
         )
     listed = names.tolist() if isinstance(names, np.ndarray) else names
-    return replace(features, names=np.fromiter(listed, object, count))
+    return replace(
+        features, legend=Legend(np.fromiter(listed, object, count), features.legend.loci)
+    )
 
 
 def match_columns(

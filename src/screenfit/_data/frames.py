@@ -25,7 +25,7 @@ from .cells import (
     with_missing,
 )
 from .checks import check_indexes
-from .source import MISSING_CODE, Part, Source
+from .source import MISSING_CODE, Legend, Part, Source
 from .stores import ALL, Key, Store
 
 COPY_SHARE = 2 / 3  # of the CPU's work space, which is what a store's sections take
@@ -136,7 +136,7 @@ class FrameColumns(Store):
 def read_frame(frame: Any, argument: str, index: Any, lazily: bool) -> Source:
     """Read what `as_frame` gave. With `lazily`, numbers too many to copy stay in the frame."""
     names = np.fromiter(column_names(frame), object, frame.shape[1])
-    source = Source((), frame.shape, CPU, names, index)
+    source = Source((), frame.shape, CPU, Legend(names), index)
     if not all(frame.shape):
         return source
     describe = partial(source.describe, argument=argument)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._backend import Array, namespace, to_host
 from .checks import as_text, check_flag, some, warn
-from .containers import count_axes, read_features, settle
+from .containers import count_axes, is_bed, read_features, settle
 from .frames import is_pandas
 from .levels import MAX_WHOLE_LEVELS, OrderedColumns, dense_codes, read_levels
 from .source import MISSING_CODE, Part, Source, Vector, in_days, one_column
@@ -94,6 +94,14 @@ class Outcomes:
                     codes = self.groups(at)[0]
                     values[:, at] = np.where(codes == MISSING_CODE, np.nan, codes)
         return values
+
+    def warn_of_plink_codes(self, X: Any) -> None:
+        """PLINK writes 1 for a control, 2 for a case and 0 for a status that is not known."""
+        if is_bed(X) and self.shape[1] == 1 and self.groups()[1].tolist() == [0, 1, 2]:
+            warn(
+                "y holds 0, 1 and 2, which were read as numbers. If they are PLINK's codes for "
+                "missing, control and case, replace 0 with NaN."
+            )
 
     def refuse_several_classes(self, remedy: str = "Use screen(X, y)") -> None:
         """For a model that needs numbers or two classes. `remedy` says what takes more."""

@@ -21,8 +21,7 @@ from .._backend import (
     to_host,
 )
 from .checks import some
-from .loci import NO_LOCI, Loci
-from .stores import ALL, BedStore, Key, Store, dense
+from .stores import ALL, Key, Store, dense
 
 MISSING_CODE = -1
 
@@ -66,7 +65,7 @@ class Part:
     @property
     def is_packed(self) -> bool:
         """Whether whole columns can be had as 2-bit calls."""
-        return isinstance(self.data, BedStore) and self.data.packed is not None
+        return self.is_stored and self.data.packed is not None
 
     @property
     def is_boolean(self) -> bool:
@@ -216,6 +215,18 @@ def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return distinct, steps if occurs.all() else (np.cumsum(occurs) - 1)[steps]
 
 
+class Legend:
+    """What labels the columns: any names, and for SNPs the columns of a frame of their loci."""
+
+    def __init__(
+        self, names: np.ndarray | None = None, loci: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        self.names, self.loci = names, loci or {}
+
+    def loci_at(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        return {key: values[positions] for key, values in self.loci.items()}
+
+
 @dataclass(frozen=True)
 class Source:
     """An input matrix, checked but not copied where that can be avoided."""
@@ -223,11 +234,14 @@ class Source:
     parts: tuple[Part, ...]
     shape: tuple[int, int]
     home: Device  # where the input lives, and so where results go
-    names: np.ndarray | None = None  # a frame's column names
+    legend: Legend = field(default_factory=Legend)
     index: Any = None  # a pandas frame's row labels
-    loci: Loci = NO_LOCI
     # How each column of text was read, by its position, so that new rows can be read alike.
     notations: Mapping[int, str] = field(default_factory=dict)
+
+    @property
+    def names(self) -> np.ndarray | None:
+        return self.legend.names
 
     def with_parts(self, parts: Iterable[Part]) -> "Source":
         """The same input, with its columns held in other parts."""
@@ -252,7 +266,7 @@ class Source:
         """A copy of the columns at some rising positions, each in its own dtype and layout."""
         names = None if self.names is None else self.names[positions]
         found = ((part, *part.locate(positions)) for part in self.parts)
-        return Source((), (self.shape[0], len(positions)), self.home, names).with_parts(
+        return Source((), (self.shape[0], len(positions)), self.home, Legend(names)).with_parts(
             replace(part.take(within), columns=np.flatnonzero(held))
             for part, held, within in found
             if len(within)

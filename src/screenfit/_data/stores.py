@@ -1,4 +1,4 @@
-"""Matrices that are read a little at a time, such as h5py datasets, Zarr arrays and .bed files.
+"""Matrices that are read a little at a time, such as h5py datasets and Zarr arrays.
 
 A pass reads *sections*: adjacent whole chunks along one axis, with all of the other axis. A section
 is an ordinary matrix in memory, so the functions that work on blocks never meet a store.
@@ -12,7 +12,6 @@ import threading
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,8 +23,6 @@ SECTION_SHARE = 1 / 3
 LARGEST_SECTION_SHARE = 4 / 3
 MAX_SPILLED_SECTIONS = 1024  # the index of a spill grows as the square of this
 
-MISSING_CALL = -127  # bed-reader's mark in int8
-BED_BY_SNPS = b"\x6c\x1b\x01"  # how a .bed file starts if it holds one SNP after another
 
 ALL = slice(None)
 
@@ -38,6 +35,7 @@ class Store:
 
     ndim = 2
     picks_columns = False  # whether `_slice` also takes an array of columns
+    packed: np.ndarray | None = None  # (SNPs, bytes), if this is a mapped .bed file
 
     def __init__(self, source: Any, dtype: Any, chunks: Any, shape: Any = None) -> None:
         """`chunks` has for each axis one size or a size for each chunk. None is no chunks."""
@@ -195,35 +193,6 @@ class Store:
                 file.write(matrix.astype(dtype, "C", "safe", copy=False).data)
             file.flush()
             return np.asarray(np.memmap(file, dtype, "r", shape=shape))
-
-
-class BedStore(Store):
-    """bed-reader's `open_bed`. A local file that holds one SNP after another is also mapped.
-
-    A pass over the columns then takes its blocks from `packed`, and needs no sections.
-    """
-
-    picks_columns = True
-
-    def __init__(self, source: Any) -> None:
-        super().__init__(source, np.int8, (max(source.shape[0], 1), 1))
-        first = 2 if source.count_A1 else 0
-        self.values = np.array([first, MISSING_CALL, 1, 2 - first], np.int8)  # of each 2-bit code
-        self.packed: np.ndarray | None = None  # (SNPs, bytes)
-        if isinstance(source.location, Path) and all(self.shape):
-            (rows, snps), file = self.shape, np.asarray(np.memmap(source.location, np.uint8, "r"))
-            if file[:3].tobytes() == BED_BY_SNPS:
-                if len(file) != (needed := 3 + snps * -(-rows // 4)):
-                    raise ValueError(
-                        f"{source.location} has {len(file):,} bytes, but {rows:,} samples and "
-                        f"{snps:,} SNPs take {needed:,}. Check that the file is complete, and "
-                        "that its .fam and .bim files belong to it."
-                    )
-                self.packed = file[3:].reshape(snps, -1)
-
-    def _slice(self, rows: slice, columns: Key) -> Any:
-        # bed-reader would start a thread for each core, whatever `n_jobs` is.
-        return self.source.read((rows, columns), dtype="int8", num_threads=1)
 
 
 def oriented(axis: int, along: slice, across: slice) -> tuple[slice, slice]:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._backend import Array, special, to_host
-from .._data import NO_LOCI, Loci, check_count, check_fraction, import_extra, some
+from .._data import Legend, check_count, check_fraction, import_extra, some
 from .tables import format_label, names_at
 
 Axes: TypeAlias = Any
@@ -19,6 +19,7 @@ MAX_TICKS = 120
 AS_TEXT = {"usetex": False, "parse_math": True}  # whatever the rcParams, so that `as_text` holds
 
 # A peak reaches over this share of the axis, and in a genome over at least this distance.
+NO_LEGEND = Legend()
 PEAK_SHARE, PEAK_BASE_PAIRS = 0.01, 500_000
 MAX_PEAK_HITS = 10_000  # peaks are sought among this many of the best hits
 
@@ -148,8 +149,7 @@ def ranked_scores(
 
 def manhattan(
     log_pvalue: Array,
-    names: Any = None,
-    loci: Loci = NO_LOCI,
+    legend: Legend = NO_LEGEND,
     *,
     groups: Any = None,
     positions: Any = None,
@@ -161,15 +161,15 @@ def manhattan(
     """-log10 p along the features, with the Bonferroni line at `alpha`.
 
     `groups` (chromosomes, say) are laid side by side in the order in which they first appear, and
-    `positions` place the features within them. Without either, both come from `loci`. Where
+    `positions` place the features within them. Without either, both come from the loci. Where
     features have positions, only the best of each peak is named.
     """
-    reach = 0
+    names, loci, reach = legend.names, legend.loci, 0
     if groups is None and positions is None:
-        if loci.chromosome is not None and (loci.chromosome != loci.chromosome[0]).any():
-            groups = loci.chromosome
-        if loci.bp_position is not None and loci.bp_position.any():  # 0 is an unknown position
-            positions, reach = loci.bp_position, PEAK_BASE_PAIRS
+        if "chromosome" in loci and (loci["chromosome"] != loci["chromosome"][0]).any():
+            groups = loci["chromosome"]
+        if "bp_position" in loci and loci["bp_position"].any():  # 0 is an unknown position
+            positions, reach = loci["bp_position"], PEAK_BASE_PAIRS
     height = _heights(log_pvalue)
     alpha = check_fraction("alpha", alpha, 0.05)
     for argument, given in {"groups": groups, "positions": positions}.items():

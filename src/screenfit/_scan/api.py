@@ -178,7 +178,7 @@ def _describe(job: ScanJob, y: Outcomes, findings: ScanFindings) -> dict[str, An
         "responses": None if y.is_vector else y.source.names,
         "cov": "classical" if covariance is None else covariance.name,
         "device": job.scheduler.device.name,
-        "_setting": ScanSetting(X.shape, X.names, X.loci, job.covariates.terms, labels, findings),
+        "_setting": ScanSetting(X.shape, X.legend, job.covariates.terms, labels, findings),
     }
 
 
@@ -202,6 +202,7 @@ def _read(
     working = choose_device(device, features.home)
     scheduler = Scheduler(working, n_jobs, check_flag("progress", progress))
     responses.refuse_several_classes()
+    responses.warn_of_plink_codes(X)
     with responses.source.home.activate():
         if is_kind(responses.values, "real floating"):
             check_finite(responses.values, "y", responses.source.name_of)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, device_of, pick, special, t_quantile, to_host
-from .._data import Loci, check_choice, check_fraction
+from .._data import Legend, check_choice, check_fraction
 from .._report import (
     SHOWN_ROWS,
     Result,
@@ -32,8 +32,7 @@ class ScanSetting(NamedTuple):
     """What the printed result says of the inputs."""
 
     shape: tuple[int, int]  # of X
-    names: np.ndarray | None
-    loci: Loci
+    legend: Legend
     n_covariates: int
     classes: np.ndarray | None  # the labels of a lone response that was read as two classes
     findings: ScanFindings
@@ -66,7 +65,7 @@ class _Tests(Result):
     @cached_property
     def names(self) -> np.ndarray:
         """The column names of X, on the host; "x0", "x1" and so on if it has none."""
-        return all_names(self._setting.names, self._setting.shape[1])
+        return all_names(self._setting.legend.names, self._setting.shape[1])
 
     @property
     def model(self) -> str | np.ndarray:
@@ -102,7 +101,7 @@ class _Tests(Result):
     def _frame(self, feature: np.ndarray, response: np.ndarray | None) -> "pd.DataFrame":
         import pandas as pd
 
-        columns = self._labels(feature, response) | self._setting.loci.take(feature).columns()
+        columns = self._labels(feature, response) | self._setting.legend.loci_at(feature)
         columns |= {name: to_host(getattr(self, name)) for name in Tests._fields}
         if (self._setting.findings.tail == SCORE).any():
             ends = np.where(self._is_logistic()[:, None], to_host(self.conf_int()), np.nan)
@@ -111,7 +110,7 @@ class _Tests(Result):
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
 
     def _labels(self, feature: np.ndarray, response: np.ndarray | None) -> dict[str, np.ndarray]:
-        names, most = self._setting.names, len(feature) >= self._setting.shape[1]
+        names, most = self._setting.legend.names, len(feature) >= self._setting.shape[1]
         labels = {"feature": self.names[feature] if most else names_at(names, feature)}
         if names is not None and len(set(map(str, names))) < len(names):
             labels["position"] = feature
@@ -128,7 +127,7 @@ class _Tests(Result):
         inflation: float,
     ) -> Table:
         """The results at the flat positions `at`, out of so many `tests`."""
-        (rows, width), _, _, covariates, classes, findings = self._setting
+        (rows, width), _, covariates, classes, findings = self._setting
         used, ratio = findings.rows, "odds_ratio" if (findings.tail == SCORE).all() else "tvalue"
         with device_of(self.coef).activate():
             where = np.unravel_index(at, self.coef.shape)
@@ -209,9 +208,7 @@ class ScanResult(_Tests):
             return plots.pvalue_qq(log_pvalue, **options)
         tests = int(np.count_nonzero(~np.isnan(log_pvalue)))
         best = np.fmin.reduce(log_pvalue, axis=1)
-        return plots.manhattan(
-            best, self._setting.names, self._setting.loci, n_tests=tests, **options
-        )
+        return plots.manhattan(best, self._setting.legend, n_tests=tests, **options)
 
     def _pairs_at(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The feature and the response of the tests at some flat positions."""

@@ -143,7 +143,7 @@ def test_models(
     """One pass over X for some null models. The callables are those of `ScanJob.run`."""
     if not (models := [model.on(scheduler.device) for model in models if model.count]):
         return
-    names = Source((), features.shape, features.home, features.names)
+    names = Source((), features.shape, features.home, features.legend)
     counts, weightings = [len(one.responses) for one in models], [one.weighting for one in models]
     feature_bytes = FIT_BYTES * (sum(counts) + max(counts) + 2)
     feature_bytes += 16 * sum(one.columns.shape[1] + 4 for one in weightings)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, Device, device_of, read_only, to_host
-from .._data import Loci, Source, check_choice, match_columns, take_columns
+from .._data import Legend, Source, check_choice, match_columns, take_columns
 from .._report import (
     SHOWN_ROWS,
     Result,
@@ -39,13 +39,16 @@ class Setting(NamedTuple):
     rows_used: int
     notes: tuple[str, ...]  # how the input was read
     class_labels: np.ndarray
-    names: np.ndarray | None
-    loci: Loci
+    legend: Legend
     cut: int | None = None  # the columns cut into intervals, if the result lacks some columns
 
     @classmethod
     def of(cls, X: Source, rows_used: int, notes: Sequence[str], labels: np.ndarray) -> "Setting":
-        return cls(X.shape[0], rows_used, tuple(notes), labels, X.names, X.loci)
+        return cls(X.shape[0], rows_used, tuple(notes), labels, X.legend)
+
+    @property
+    def names(self) -> np.ndarray | None:
+        return self.legend.names
 
     def header(self, how: str, missing: str = "y") -> list[str]:
         """The lines under a printed result's title. `missing` is what a row may have lacked."""
@@ -160,7 +163,7 @@ class ScreenResult(Result):
         rank, selected = np.empty(width, np.int64), np.zeros(width, bool)
         rank[to_host(self.ranking)] = np.arange(1, width + 1)
         selected[to_host(self.selected)] = True
-        columns = {"feature": self.names, **self._setting.loci.columns()}
+        columns = {"feature": self.names, **self._setting.legend.loci}
         columns |= {"rank": rank, "selected": selected}
         columns |= {name: to_host(getattr(self, name)) for name in PER_FEATURE}
         columns["enriched"] = self.enriched
@@ -191,7 +194,7 @@ class ScreenResult(Result):
             log_pvalue = np.log(to_host(self.perm_pvalue))
         if kind == "qq":
             return plots.pvalue_qq(log_pvalue, **options)
-        return plots.manhattan(log_pvalue, names, self._setting.loci, **options)
+        return plots.manhattan(log_pvalue, self._setting.legend, **options)
 
     @property
     def _method(self) -> Method:
@@ -285,11 +288,8 @@ class ScreenHits(Result):
     def assemble(cls, home: Device, best: ScreenResult, kept: Kept, width: int) -> "ScreenHits":
         """`best` still has the names of all columns."""
         positions, setting = kept.positions, best._setting
-        own = setting._replace(
-            names=names_at(setting.names, positions),
-            loci=setting.loci.take(positions),
-            cut=kept.cut,
-        )
+        legend = Legend(names_at(setting.names, positions), setting.legend.loci_at(positions))
+        own = setting._replace(legend=legend, cut=kept.cut)
         proxy = best.proxy
         if proxy is not None:
             proxy = home.put(np.append(positions, NO_PROXY)[to_host(proxy)])  # -1 is the last

@@ -225,7 +225,7 @@ class ScreenFitResult(Result):
         return pd.DataFrame(
             {
                 "feature": self.names,
-                **self.screen._setting.loci.columns(),
+                **self.screen._setting.legend.loci,
                 "selected": frequency > 0,
                 "significant": to_host(self.pvalue) <= self.alpha,
                 "pvalue": to_host(self.pvalue),

@@ -23,9 +23,9 @@ from ..._backend import (
     pick,
     true_cells,
 )
+from ..bed import MISSING_CALL
 from ..groups import Classes
 from ..source import as_floats
-from ..stores import MISSING_CALL
 from .block import Block, Products, Weighting, tiles
 from .dense import DenseCodes, DenseSortable, column_floats, count_values
 from .products import column_sums, median_origin, voting_rows
