@@ -257,3 +257,12 @@ def test_the_manhattan_plot_of_one_chromosome_is_in_base_pairs(write_bed):
     ax = sf.scan(bed, np.random.default_rng(0).normal(size=50)).plot(ax=figure.subplots())
     assert ax.get_xlabel() == "position"
     assert ax.lines[0].get_xdata().tolist() == places[X.std(axis=0) > 0].tolist()
+
+
+def test_a_frame_of_pairs_says_where_both_snps_lie(write_bed):
+    bed, y, loci = study_with_peaks(write_bed)
+    frame = sf.screen_pairs(bed, y > np.median(y), top=5).to_frame()
+    for side in ("first", "second"):
+        at = frame[side].str[2:].astype(int)
+        for column in ("chromosome", "bp_position"):
+            assert frame[f"{side}_{column}"].tolist() == loci[column][at].tolist()

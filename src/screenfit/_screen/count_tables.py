@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from .._report import SHOWN_ROWS, Result, Table, as_objects, plural
 from .job import ScreenJob, make_reading, make_scheduler
 from .tabulate import CountedColumns, Tabulator
 from .target import make_target
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 CELL_BYTES = 96  # at the peak; a feature has at least one cell for each class
 
@@ -58,7 +61,7 @@ class CountTables(Result):
     def __len__(self) -> int:
         return len(self.binned)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Array]:
         return (self._home.put(self._counts(at)) for at in range(len(self)))
 
     def __getitem__(self, feature: Any) -> Array:
@@ -70,7 +73,7 @@ class CountTables(Result):
             np.unique(self._cells.level[self._cells_of(self._position(feature))])
         ]
 
-    def table(self, feature: Any) -> Any:
+    def table(self, feature: Any) -> "pd.DataFrame":
         """One feature's counts as a pandas frame, labelled by level and class."""
         import pandas as pd
 
@@ -81,7 +84,7 @@ class CountTables(Result):
             copy=False,
         )
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "pd.DataFrame":
         """A pandas frame with a row for each cell that is not empty."""
         import pandas as pd
 

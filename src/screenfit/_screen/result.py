@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,10 @@ from .methods import METHODS
 from .methods.method import Method
 from .prune import NO_PROXY
 from .scores import NO_CLASS, Findings, Kept
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
 
 PER_FEATURE = ("score", "statistic", "df", "pvalue", "log_pvalue", "n_obs", "n_levels", "binned")
 
@@ -155,7 +159,7 @@ class ScreenResult(Result):
         selected = to_host(self.selected)
         return take_columns(X, match_columns(X, selected, self.score.shape[0], self._setting.names))
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "pd.DataFrame":
         """A pandas frame with a row for each feature, in input order."""
         import pandas as pd
 
@@ -176,7 +180,7 @@ class ScreenResult(Result):
             columns["proxy"] = np.append(self.names, [None])[to_host(self.proxy)]  # -1 is the None
         return pd.DataFrame(columns)
 
-    def plot(self, kind: str = "scores", **options: Any) -> Any:
+    def plot(self, kind: str = "scores", **options: Any) -> "Axes":
         """Draw the ranked "scores", a "manhattan" or a "qq" plot, and return its Axes.
 
         `ax=` draws on one of yours, and `label` is how many features to name. The Manhattan plot
@@ -328,11 +332,11 @@ class ScreenHits(Result):
         selected = to_host(self.selected)
         return take_columns(X, match_columns(X, selected, self.n_features, self._names))
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "pd.DataFrame":
         """A pandas frame with a row for each of the best features, indexed by its column in X."""
         return self._best.to_frame().set_index(to_host(self.feature))
 
-    def plot(self, kind: str = "scores", **options: Any) -> Any:
+    def plot(self, kind: str = "scores", **options: Any) -> "Axes":
         """Draw the ranked scores. The other plots need every feature."""
         check_choice("kind", kind, ["scores"])
         return self._best.plot(kind, **options)

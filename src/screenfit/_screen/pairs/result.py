@@ -66,11 +66,18 @@ class PairHits(Result):
         return adjust(self.pvalue, method, tests=self.n_tests)
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each pair, with the features' names and then their positions."""
+        """A row for each pair: the features' names, the test, and each feature's place.
+
+        That is its position in X and, for a .bed file, its chromosome, base pair and alleles.
+        """
         import pandas as pd
 
-        positions = {f"{name}_position": to_host(getattr(self, name)) for name in SIDES}
-        return pd.DataFrame(self._columns(slice(None)) | positions)
+        columns = self._columns(slice(None))
+        for side in SIDES:
+            at = to_host(getattr(self, side))
+            place = {"position": at} | self._setting.legend.loci_at(at)
+            columns |= {f"{side}_{name}": values for name, values in place.items()}
+        return pd.DataFrame(columns)
 
     def _columns(self, some: slice) -> dict[str, np.ndarray]:
         columns = {name: to_host(getattr(self, name))[some] for name in COLUMNS}
