@@ -9,21 +9,15 @@ from tests.ols.test_fits import sample
 from tests.regression import reference
 
 
-@pytest.mark.parametrize("clustered", [False, True])
 @pytest.mark.parametrize("enough", [2, 5])
-def test_minor_count_equals_a_plain_loop(backend, clustered, enough):
+def test_minor_count_equals_a_plain_loop(backend, enough):
     random = np.random.default_rng(0)
     x = (random.random((60, 80)) < np.linspace(0, 0.2, 80)) * random.integers(1, 3, (60, 80)) + 7.0
     x[random.random(x.shape) < 0.1] = np.nan
     x[:, 3], x[:3, 4] = np.nan, 1.0
-    units = random.integers(0, 25, 60) if clustered else np.arange(60)
-    expected = [
-        min(
-            (len(set(units[(one == one) & (one != value)])) for value in one[one == one]), default=0
-        )
-        for one in x.T
-    ]
-    found = minor_count(backend(x), backend(units) if clustered else None, enough)
+    present = (one[one == one] for one in x.T)
+    expected = [min(((one != value).sum() for value in one), default=0) for one in present]
+    found = minor_count(backend(x), enough)
     assert backend.host(found).tolist() == np.minimum(expected, enough).tolist()
 
 

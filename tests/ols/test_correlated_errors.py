@@ -190,3 +190,12 @@ def test_guarded_holds_its_size_and_keeps_its_power_with_few_treated_clusters():
 def test_bad_options_get_a_clear_error(options, message):
     with pytest.raises(ValueError, match=message):
         sf.ols(*sample(rows=400)[:2], **options)
+
+
+@pytest.mark.parametrize(("treated", "size"), [(5, 0.12), (10, 0.08), (20, 0.05)])
+def test_the_stated_size_of_guarded_tests_when_treated_clusters_vary_more(treated, size):
+    random, clusters = np.random.default_rng(0), np.arange(200) // 5
+    noise = random.normal(size=(200, 8000)) + random.normal(size=(40, 8000))[clusters]
+    x = 1.0 * (clusters < treated)
+    fit = sf.ols(x, noise * (1 + x[:, None]), clusters=clusters, cov="guarded")
+    assert abs(np.mean(fit.pvalue[1] < 0.05) - size) < 0.01

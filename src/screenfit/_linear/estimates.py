@@ -85,9 +85,14 @@ class ByDesign(NamedTuple):
         return outer_factor(self.kept_factor(), self.origin)
 
     def inflation(self) -> Array:
-        """The variance inflation factor of each column of z."""
+        """The variance inflation factor of each column of z, taken about the origin."""
         factor = self.kept_factor()
         return row_dots(factor, factor) * self.squares
+
+    def vif(self) -> Array:
+        """The same about the column's mean, if there is an intercept."""
+        means = namespace(self.sums).where(self.kept[..., :1], self.sums / self.sums[..., :1], 0.0)
+        return self.inflation() * (1 - means * self.sums / self.squares)
 
     def vanishing(self) -> tuple[np.ndarray, Array]:
         """The columns that some fit aliased, and why.

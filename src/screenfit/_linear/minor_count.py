@@ -18,53 +18,44 @@ from .._backend import (
     cluster_sums,
     design_rows,
     namespace,
-    put_cells,
     rows_of_each_fit,
-    to_host,
 )
-from .covariance import MIN_MINOR_COUNT
 from .estimates import StackFit
 from .rows import HEAD_ROWS, Rows, RowSums
 from .solve import heaviest_row
 from .stacks import RowBlock
 
 
-def minor_count(x: Array, clusters: Array | None = None, enough: int = MIN_MINOR_COUNT) -> Array:
+def minor_count(x: Array, enough: int) -> Array:
     """The minor count of each column of x (rows, columns), or `enough` if that is less.
 
-    NaN cells are passed over. `clusters` (rows,) are whole numbers from 0, on the same device.
+    NaN cells are passed over.
     """
     xp, columns = namespace(x), x.T[:, :, None]
     used = columns[:, :, 0] == columns[:, :, 0]
-    codes = None if clusters is None else xp.broadcast_to(clusters, used.shape)
-    first, found, _ = _first_rows(columns, used, codes, 2 * enough - 1)
-    differs = _differs(columns, used, _most_common(first, found, enough))
-    if codes is not None:
-        differs = cluster_sums(differs, None, codes, int(xp.max(clusters)) + 1)
-    return xp.minimum(xp.count_nonzero(differs, axis=1)[:, 0], enough)
+    first, found, _ = _first_rows(columns, used, None, 2 * enough - 1)
+    mode = _most_common(first, found, enough)
+    return xp.minimum(xp.count_nonzero(_differs(columns, used, mode), axis=(1, 2)), enough)
 
 
-def rare_terms(rows: Rows, fit: StackFit, may_be_rare: Array) -> Array | None:
-    """The terms (stack, 1 + p) that the covariance cannot test, looked for in the marked fits.
+def rare_terms(rows: Rows, fit: StackFit) -> Array | None:
+    """The terms (stack, 1 + p) that the covariance cannot test, or None if there are none.
 
     A factor's reference level has no column, but it is rare just when the sum of the factor's
     dummies is. Then none of the contrasts with it can be tested, and nor can the intercept or
     the factor's interactions. `rows` are as they were before any fixed effects were swept out.
     """
-    problem, device = rows.problem, rows.device
-    layout, covariance = problem.model.layout, problem.model.options.covariance
-    if not (covariance.least_minor_count and layout.width):
+    device, xp, model = rows.device, fit.xp, rows.problem.model
+    layout, enough = model.layout, model.options.covariance.least_minor_count
+    if not (enough and layout.width):
         return None
-    if not len(chosen := np.flatnonzero(to_host(may_be_rare))):
-        return None
-    xp, marked = device.xp, rows.some(chosen)
+    ways = range(len(rows.problem.clusters[:2]))
 
     def too_few(columns: Callable[[RowBlock], Array]) -> Array:
-        ways = range(len(problem.clusters[:2])) or [None]
-        counts = (_minor_counts(marked, columns, way, covariance.least_minor_count) for way in ways)
-        return ~covariance.testable(reduce(xp.minimum, counts))
+        counts = (_minor_counts(rows, columns, way, enough) for way in ways or [None])
+        return ~model.options.covariance.testable(reduce(xp.minimum, counts))
 
-    rare = device.zeros((len(chosen), 1 + layout.width), xp.bool)
+    rare = xp.zeros_like(fit.design.kept)
     rare[:, 1:] = too_few(lambda block: block.x)
     if factors := [term.columns for term in layout.grouped or () if len(term.columns) > 1]:
         members = np.zeros((1 + layout.width, len(factors)))
@@ -77,10 +68,9 @@ def rare_terms(rows: Rows, fit: StackFit, may_be_rare: Array) -> Array | None:
     for term, above in layout.containing().items():
         is_rare = xp.all(rare[:, 1 + term.columns.start : 1 + term.columns.stop], axis=1)
         rare |= is_rare[:, None] & device.put(np.isin(np.arange(-1, layout.width), above))
-    rare = put_cells(xp.zeros_like(fit.design.kept), (chosen,), rare)
-    for way in range(len(problem.clusters[:2])):
-        rare[:, 1:] |= _has_few_controls(rows, fit, way, covariance.least_minor_count)
-    return rare
+    for way in ways:
+        rare[:, 1:] |= _has_few_controls(rows, fit, way, enough)
+    return rare if any_true(rare) else None
 
 
 def _has_few_controls(rows: Rows, fit: StackFit, way: int, enough: int) -> Array:
@@ -113,7 +103,10 @@ def _has_few_controls(rows: Rows, fit: StackFit, way: int, enough: int) -> Array
         block = block if fit.effects is None else fit.effects.subtract(block)
         return (fit.basis(fit.weighted(block)[0]) @ fit.factor[:, 1:, :].mT) ** 2
 
-    suspect = xp.count_nonzero(rows.head().x == value, axis=1) > 1  # which no measurement is
+    # The other terms must explain half of such a column, and unlike a measurement it has ties.
+    suspect = fit.design.vif()[:, 1:] > (2 if fit.effects is None else 0)
+    if any_true(suspect):
+        suspect &= xp.count_nonzero(rows.head().x == value, axis=1) > 1
     if any_true(suspect):
         count = over_controls(rows, lambda block: block.y[:, :, :1])[0]
         suspect &= (count > 0) & (count < enough)

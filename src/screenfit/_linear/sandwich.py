@@ -20,9 +20,7 @@ from .._backend import (
     row_dots,
     rows_of_each_fit,
     weighted_grams,
-    whiten,
 )
-from .covariance import VANISHED
 from .estimates import ByDesign, ByResponse, FitStatus, StackFit
 from .minor_count import rare_terms
 from .rows import Rows, RowSums
@@ -30,7 +28,6 @@ from .stacks import RowBlock
 from .sweep import Sweep
 
 UNKNOWN_VARIANCE = 1e8  # times s^2: so large that no difference between clusters is significant
-HIGH_LEVERAGE = 0.249  # one of under five rows that differ from the rest has 1/4 or more
 
 
 def robust_errors(
@@ -41,15 +38,12 @@ def robust_errors(
     `whole` asks for the meats, which joint tests need, as well as the variances.
     """
     problem, xp, design = rows.problem, rows.device.xp, fit.design
-    covariance, intercept = problem.model.options.covariance, problem.model.intercept
+    covariance = problem.model.options.covariance
     n_obs, df, classical = design.n_obs, design.df_test, fit.response.stderr**2
     scores = ScoreSums(fit.accurate(rows), fit, whole)
-    meats, df_test, may_be_rare, n_clusters = [], df, n_obs > 0, None
+    meats, df_test, n_clusters = [], df, None
     if covariance.power is not None:
-        meat, high_leverages = scores.of_rows()
-        meats.append(_scaled(meat, covariance.row_correction(n_obs, df)))
-        if intercept and not problem.clusters:
-            may_be_rare = high_leverages > 0
+        meats.append(_scaled(scores.of_rows(), covariance.row_correction(n_obs, df)))
     if covariance.lags is not None:
         meats.append(scores.of_neighbours(covariance.lags))
     if problem.clusters:
@@ -68,10 +62,6 @@ def robust_errors(
                 unknown = absorbs_all & (scores.variances(effects) > 2 * classical)
                 classical = xp.where(unknown, xp.nan, classical)
                 df_test = xp.minimum(df_test, xp.round(df_between))
-        elif intercept and whole and len(sums) == 1:
-            # The scores of a term that is confined to one cluster vanish in every cluster.
-            inflation = whiten(meat[:, 0, ...], design.kept, fit.noise[:, :, 0])[1]
-            may_be_rare = ~(VANISHED * inflation < 1)
         # Effects that lie within clusters cost the clusters' scores no degrees of freedom.
         df_scores = df if sweep is None else df + sweep.nested_df
         meats.append(_scaled(meat, count / (count - 1) * (n_obs - 1) / df_scores))
@@ -80,7 +70,7 @@ def robust_errors(
     has_error = (design.kept & (df_test[:, None] > 0))[:, None, :]  # or the sums are rounding
     status = xp.where(df_test > 0, design.status, int(FitStatus.NO_RESIDUAL_DF))
     status = xp.maximum(status, design.status)
-    rare = rare_terms(rows if sweep is None else sweep.before, fit, may_be_rare)
+    rare = rare_terms(rows if sweep is None else sweep.before, fit)
     design = design._replace(df_test=df_test, status=status, rare=rare, n_clusters=n_clusters)
     response = fit.response._replace(stderr=xp.sqrt(xp.where(has_error, variance, xp.nan)))
     return design, response._replace(meats=xp.stack(meats, axis=2) if whole else None)
@@ -123,8 +113,8 @@ class ScoreSums:
         outer = self.outer[:, None, :, :]
         return self.fit.xp.vecdot(outer @ sums, outer) if self.whole else sums
 
-    def of_rows(self) -> RowSums:
-        """The sum for independent rows, and the number of rows with a high leverage."""
+    def of_rows(self) -> Array:
+        """The sum for independent rows."""
         rows, fit, xp = self.rows if self.whole else self.rows.dense(), self.fit, self.fit.xp
         covariance, (_, width, size) = rows.problem.model.options.covariance, fit.coef.shape
 
@@ -136,15 +126,13 @@ class ScoreSums:
                 share = fit.effects.variances(block) * block.precisions()
                 leverage += xp.where(block.used()[:, :, None], share, 0.0)
             weights = covariance.row_weight(residuals, leverage, fit.noise)
-            high = count_true(leverage[:, :, 0] > HIGH_LEVERAGE)
             if self.whole:
-                return weighted_grams(basis, weights), high
-            return (((basis @ self.outer.mT) ** 2).mT @ weights).mT, high
+                return (weighted_grams(basis, weights),)
+            return ((((basis @ self.outer.mT) ** 2).mT @ weights).mT,)
 
-        if not rows.is_sparse:
-            return rows.sum(sums, 3 * (size + width) + self.whole * width * size)
-        grams, high = rows.sum(sums)
-        return fit.factor.mT @ grams @ fit.factor, high
+        if rows.is_sparse:
+            return fit.factor.mT @ rows.sum(sums)[0] @ fit.factor
+        return rows.sum(sums, 3 * (size + width) + self.whole * width * size)[0]
 
     def of_clusters(self, way: int) -> RowSums:
         """The sum for one of the problem's clusterings, and its number of clusters."""

@@ -177,9 +177,7 @@ class OLSResult(Result):
         That R2 is defined as the fit's `within_r2` is. The intercept gets NaN.
         """
         estimates, design = self._estimates, self._estimates.design
-        inflation = estimates.home.xp.where(design.kept, design.inflation(), np.nan)
-        if estimates.model.intercept:
-            inflation *= 1 - design.sums / design.sums[:, :, :1] * (design.sums / design.squares)
+        inflation = estimates.home.xp.where(design.kept, design.vif(), np.nan)
         inflation[:, :, 0] = np.nan
         return estimates.terms(estimates.by_response(inflation))
 

@@ -157,6 +157,6 @@ def _is_rare(fits: FeatureFits, least: int) -> Array:
         for some in tiles(len(unsure), stop, block.device, 16):
             x = block.floats(unsure[some], slice(0, stop))
             x = xp.where(model.weighting.used[:stop], x, xp.nan)
-            still.append(unsure[some][to_host(minor_count(x.T, None, least) < least)])
+            still.append(unsure[some][to_host(minor_count(x.T, least) < least)])
         unsure = np.concatenate(still)
     return put_cells(rare, (unsure,), block.device.full(len(unsure), True, xp.bool))
