@@ -1,4 +1,4 @@
 """`scan` and `scan_hits`: one regression for each column of X."""
 
 from .pvalues import TestOptions, Tests
-from .run import ScanFindings, ScanJob, all_tests, test_models
+from .run import ScanJob, all_tests, test_models

@@ -17,6 +17,7 @@ from .slopes import InfiniteCell
 
 FIT_BYTES = 64  # of one fit's results, and again of the arrays that it passes through
 ENTRY_BYTES = 24
+MANY_RESPONSES = 128
 SAMPLED_TESTS = 50_000  # from which `best_tests` lets the inflation factor be estimated
 
 # The tail that each response's p-values come from.
@@ -142,6 +143,11 @@ def test_models(
 ) -> None:
     """One pass over X for some null models. The callables are those of `ScanJob.run`."""
     if not (models := [model.on(scheduler.device) for model in models if model.count]):
+        return
+    few = [model for model in models if len(model.responses) < MANY_RESPONSES]
+    if 1 < len(few) < len(models):  # many responses make blocks narrow, which small models pay for
+        for some in (few, [model for model in models if len(model.responses) >= MANY_RESPONSES]):
+            test_models(features, some, options, scheduler, finish, collect, log_limit)
         return
     names = Source((), features.shape, features.home, features.legend)
     counts, weightings = [len(one.responses) for one in models], [one.weighting for one in models]

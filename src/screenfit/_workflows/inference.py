@@ -8,6 +8,7 @@ Those come from X alone, and all splits share them.
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,11 +56,8 @@ class Components(NamedTuple):
         if min(len(numbers), len(usable)) < LEAST_COLUMNS:
             return nothing
         positions, rows = _spaced(numbers, SAMPLED_COLUMNS), _spaced(usable, SAMPLED_ROWS)
-        read, count = (
-            column_reader(source, positions),
-            len(positions) * source.shape[0] // READ_CELLS,
-        )
-        batches = np.array_split(np.arange(len(positions)), min(count + 1, len(positions)))
+        read, step = column_reader(source, positions), max(READ_CELLS // source.shape[0], 1)
+        batches = [slice(start, start + step) for start in range(0, len(positions), step)]
         sample = standardised(np.vstack([read(positions[some]).take(rows, 1) for some in batches]))
         kurtosis = len(rows) * np.vecdot(squares := sample * sample, squares)
         varies = (kurtosis > 0) & (kurtosis < MOST_KURTOSIS)
@@ -73,10 +71,10 @@ class Components(NamedTuple):
             return nothing
         loadings = np.zeros((len(positions), count))
         loadings[varies] = np.linalg.eigh(sample @ sample.T)[1][:, -count:]
-        scores = sum(
-            standardised(read(positions[at]).take(usable, 1)).T @ loadings[at] for at in batches
-        )
-        return cls(np.asarray(scores), dict(zip(positions.tolist(), loadings, strict=True)))
+        scores = np.zeros((len(usable), count))
+        for some in batches:
+            scores += standardised(read(positions[some]).take(usable, 1)).T @ loadings[some]
+        return cls(scores, dict(zip(positions.tolist(), loadings, strict=True)))
 
 
 def _spaced(values: np.ndarray, most: int) -> np.ndarray:
@@ -116,12 +114,9 @@ class HeldOut:
         if controls.shape[1]:
             controls = study.null_model(self.rows).covariates.values[self.rows.positions]
         scores = components.scores
-        for at in (
-            selection.values.keys() & components.loadings
-        ):  # a feature must not control for itself
-            scores = scores - np.outer(
-                standardised(selection.values[at][study.usable]), components.loadings[at]
-            )
+        for at in selection.values.keys() & components.loadings:  # none may control for itself
+            own = standardised(selection.values[at][study.usable])
+            scores = scores - np.outer(own, components.loadings[at])
         scores = scores[np.searchsorted(study.usable, self.rows.positions)]
         return self._test(np.c_[controls, scores], self.columns, selection.codings)
 
@@ -135,12 +130,8 @@ class HeldOut:
     ) -> Problem:
         """A logistic model has classical errors, or with clusters the guarded ones."""
         covariance = self.covariance or (CLASSICAL if self.rows.clusters is None else GUARDED)
-        options = FitOptions(
-            covariance,
-            device=scheduler.device,
-            n_jobs=scheduler.workers,
-            progress=scheduler.progress,
-        )
+        options = FitOptions(covariance, device=scheduler.device, n_jobs=scheduler.workers)
+        options = replace(options, progress=scheduler.progress)
         return plain_problem(design, self.y, options, clusters=self.rows.clusters, layout=layout)
 
     def _test(
@@ -153,8 +144,7 @@ class HeldOut:
         if self.covariance is None:
             estimates, stderr = (fit := fit_logit(problem)).estimates, fit.stderr
             kept = design * estimates.design.kept[0, 0, 1:]
-            own = (range(at, at + width) for at, width in zip(starts, widths, strict=True))
-            found.append([_score_test(kept, self.y, list(one), fit.deviance) for one in own])
+            found.append([_score_test(kept, self.y, at[at > 0] - 1, fit.deviance) for at in sets])
         else:
             estimates = fit_problem(problem, full=True)
             stderr = estimates.response.stderr[0, 0]
@@ -165,10 +155,8 @@ class HeldOut:
             df = estimates.design.df_test[0, 0]
         log_pvalue, single = np.max(found, axis=0), np.where(widths == 1, 1.0, np.nan)
         adjusted = np.fmin(adjust(log_pvalue, "holm", logs=True), 0.0)
-        fitted = (
-            one * single
-            for one in (estimates.response.coef[0, 0, 1 + starts], stderr[1 + starts], df)
-        )
+        coef, stderr = estimates.response.coef[0, 0, 1 + starts], stderr[1 + starts]
+        fitted = coef * single, stderr * single, df * single
         return list(map(FeatureTest, codings, log_pvalue, adjusted, *fitted))
 
     def _robust_df(self, columns: np.ndarray, coding: Coding) -> float:
@@ -193,7 +181,7 @@ def _f_tests(estimates: Estimates, sets: np.ndarray, robust_df: np.ndarray) -> n
     return np.where(valid, np.maximum(log_pvalue, welch), np.nan)
 
 
-def _score_test(design: np.ndarray, y: np.ndarray, tested: list[int], deviance: float) -> float:
+def _score_test(design: np.ndarray, y: np.ndarray, tested: np.ndarray, deviance: float) -> float:
     """The log p-value of some columns, under the logistic model of all the other columns.
 
     One column is tested as in `scan`. Several must pass both the score test and the likelihood
@@ -206,13 +194,11 @@ def _score_test(design: np.ndarray, y: np.ndarray, tested: list[int], deviance: 
     values, vectors = np.linalg.eigh(np.nan_to_num((left * (weights / room)) @ left.T))
     if not (df := np.count_nonzero(varies := values > 1e-6)):
         return math.nan
-    statistic = np.array(
-        [np.sum((null.residuals @ left.T @ vectors)[varies] ** 2 / values[varies])]
-    )
+    scores = null.residuals @ left.T @ vectors
+    statistic = np.sum(scores[varies] ** 2 / values[varies], keepdims=True)
     if len(tested) > 1:
-        return chi2_log_tail(np.minimum(statistic, null.deviance - deviance), np.array([1.0 * df]))[
-            0
-        ]
+        statistic = np.minimum(statistic, null.deviance - deviance)
+        return chi2_log_tail(statistic, np.array([float(df)]))[0]
     unit, means = left / math.sqrt(left[0] ** 2 @ weights), probabilities(null.log_odds)[0]
     sums, z = bernoulli_sums(unit, means[None], np.zeros(1)), np.sqrt(statistic)
     return two_sided_log_tail(sums, z, normal_log_tail(z))[0]
@@ -235,15 +221,8 @@ class Combined(NamedTuple):
         these by 1 - ln 0.05, which pays for the search.
         """
         search = 1 - math.log(LEAST_QUANTILE) if splits > 1 else 1.0
-        ranked = enumerate(sorted(one.log_adjusted for one in tests), 1)
-        scaled = [
-            log + math.log(search * splits / k)
-            for k, log in ranked
-            if k >= LEAST_QUANTILE * splits - 1e-9
-        ]
-        fields = zip(*((one.coef, one.stderr, one.df) for one in tests), strict=True)
-        medians = (
-            statistics.median([one for one in field if one == one] or [math.nan])
-            for field in fields
-        )
-        return cls(min([0.0, *scaled]), len(tests) / splits, *medians)
+        k, rising = np.arange(1, len(tests) + 1), np.sort([one.log_adjusted for one in tests])
+        scaled = (rising + np.log(search * splits / k))[k >= LEAST_QUANTILE * splits - 1e-9]
+        fields = np.array([(one.coef, one.stderr, one.df) for one in tests]).T
+        medians = (statistics.median(one[one == one].tolist() or [math.nan]) for one in fields)
+        return cls(float(scaled.min(initial=0.0)), len(tests) / splits, *medians)

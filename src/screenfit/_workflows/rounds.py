@@ -1,6 +1,6 @@
 """Iterative sure independence screening (Fan and Lv 2008), for many splits at a time.
 
-A round screens all features against what a split's model leaves of y, and offers the best to
+A round screens all features against what a split's model leaves of y, and hands the best to
 forward selection. So a feature that matters only beside others is seen once those are in. Splits
 share each pass over X, and the y of a split's fitting rows never enters its rounds.
 """
@@ -58,7 +58,8 @@ class Rounds:
     limits: Limits
 
     def on_host(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        return Scheduler(CPU, self.job.scheduler.workers, progress=False).run(work, items)
+        scheduler = self.job.scheduler
+        return Scheduler(CPU, scheduler.workers, scheduler.progress).run(work, items)
 
     def select(self, splits: Sequence[Split]) -> tuple[Findings, Kinds, list[Selection]]:
         """The first split's first round, how features can be coded, and each split's selection."""
@@ -69,11 +70,8 @@ class Rounds:
         for number in range(1, MAX_ROUNDS + 1):
             read = column_reader(self.job.source, np.concatenate(lists))
             step = partial(self._step, read, kinds, number)
-            if not (
-                active := list(
-                    compress(active, self.on_host(step, [*zip(active, lists, strict=True)]))
-                )
-            ):
+            continues = self.on_host(step, list(zip(active, lists, strict=True)))
+            if not (active := list(compress(active, continues))):
                 break
             lists = self._screen(active, is_first=False)[1]
         return first, kinds, every
@@ -93,7 +91,8 @@ class Rounds:
             return False
         cells = read(listed)
         if (infinite := np.isinf(cells) & kinds.has_slope[listed, None]).any():
-            for row, column in np.argwhere((infinite & study.mask(study.usable)).T)[:1].tolist():
+            if len(in_use := np.argwhere((infinite & study.mask(study.usable)).T)):
+                row, column = in_use[0].tolist()
                 raise infinite_cell("X", row, self.job.source.name_of(listed[column]))
             cells[infinite] = np.nan
         choices = Candidates(listed, cells, kinds, selection.split)
@@ -116,28 +115,21 @@ class Rounds:
         for part in source.parts:
             is_coded[part.positions()] = part.labels is not None
             is_text[part.positions()] = part.labels is not None and not part.is_ordered
-        n_levels = to_host(scores.n_levels)
         if self.method.needs_numbers:
             return Kinds(~is_text, is_text, is_text)
-        only_levels = is_text | (
-            (self.job.reading.as_levels | is_coded & (n_levels < 3)) & (is_coded | (n_levels > 2))
-        )
-        return Kinds(
-            ~only_levels, only_levels | (~to_host(scores.binned) & (n_levels > 2)), is_text
-        )
+        several = to_host(scores.n_levels) > 2
+        only_levels = is_text | np.where(several, self.job.reading.as_levels, is_coded)
+        return Kinds(~only_levels, only_levels | (several & ~to_host(scores.binned)), is_text)
 
     def _screen(
         self, selections: list[Selection], is_first: bool
     ) -> tuple[Findings, list[np.ndarray]]:
         """All scores of the first selection's round, and the best features of each one's."""
-        depth = max(
-            self._candidate_count(one) + len(one.codings) + len(one.copies) for one in selections
-        )
-        by_classes = isinstance(self.method, ClassMethod) and (
-            is_first or not self.study.is_logistic
-        )
+        study, skipped = self.study, max(len(one.codings) + len(one.copies) for one in selections)
+        depth = max(map(self._candidate_count, selections)) + skipped
+        by_classes = isinstance(self.method, ClassMethod) and (is_first or not study.is_logistic)
         targets = self.on_host(self._target if by_classes else self._model, selections)
-        rank_by = "tail" if self.study.is_logistic and not is_first else self.method.rank_by
+        rank_by = "tail" if study.is_logistic and not is_first else self.method.rank_by
         rule = self.keep if isinstance(self.keep, str) else depth
         # A rule needs all the scores of each split, and each split has strata of its own.
         alone = rule != depth or (by_classes and any(one.strata is not None for one in targets))

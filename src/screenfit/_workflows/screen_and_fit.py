@@ -22,7 +22,7 @@ from .._data import (
     read_vector,
     some,
 )
-from .._linear import COVARIANCES, Covariance
+from .._linear import COVARIANCES, Covariance, read_covariance
 from .._report import plural
 from .._screen import (
     METHODS,
@@ -88,7 +88,7 @@ def screen_and_fit(
         Two classes get a logistic model, in which the later in sorted order counts as 1.
     keep : int, "fdr", "fwer" or "ratio", optional
         The most features to fit, by default floor(m / ln m) for the m fitting rows, up to 100. Or
-        a rule of `screen`, which then says what each round may offer.
+        a rule of `screen`, which then says which features each round may propose.
     covariates : (n,) or (n, q), optional
         In every fit, and allowed for in screening. Text and categorical columns become dummies.
     clusters : (n,) labels, optional
@@ -125,7 +125,14 @@ def screen_and_fit(
     (3,)
     """
     keep = check_keep(keep)
-    _check_options(keep, method, cov, clusters is not None)
+    check_choice("method", method, METHODS)
+    check_choice("cov", cov, [None, *COVARIANCES])
+    if method == "kolmogorov" and keep in ("fdr", "fwer"):
+        raise ValueError(
+            f"keep={keep!r} needs p-values, which method='kolmogorov' lacks. Keep a number of "
+            "features, or use method='lr'."
+        )
+    errors = read_covariance(cov or "guarded", clusters is not None)
     alpha, seed = check_fraction("alpha", alpha, 0.05), check_count("seed", seed, 0)
     prune = None if prune is None else check_fraction("prune", prune, 0.9)
     if (splits := check_count("splits", splits, 1)) > MAX_SPLITS:
@@ -152,23 +159,7 @@ def screen_and_fit(
             most = min(default_size(-(-len(study.usable) // 2)), MOST_BY_DEFAULT)
         limits = Limits(features.shape[1], int(most or 0), prune)
         rounds = Rounds(job, numbers, study, chosen, keep, alpha, limits)
-        covariance = None if study.is_logistic else COVARIANCES[cov or "guarded"]
-        return _run_splits(rounds, covariance, splits, missing_value)
-
-
-def _check_options(keep: Any, method: str, cov: str | None, clustered: bool) -> None:
-    check_choice("method", method, METHODS)
-    check_choice("cov", cov, [None, *(name for name in COVARIANCES if name != "HAC")])
-    if method == "kolmogorov" and keep in ("fdr", "fwer"):
-        raise ValueError(
-            f"keep={keep!r} needs p-values, which method='kolmogorov' lacks. Keep a number of "
-            "features, or use method='lr'."
-        )
-    if cov not in (None, "guarded") and (cov == "CR1") != clustered:
-        raise ValueError(
-            f"cov={cov!r} {'would ignore' if clustered else 'needs'} clusters. Leave cov out: the "
-            "default allows for clusters if they are given."
-        )
+        return _run_splits(rounds, None if study.is_logistic else errors, splits, missing_value)
 
 
 def _run_splits(

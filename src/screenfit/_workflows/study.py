@@ -88,9 +88,8 @@ class Study:
         classes = np.zeros(len(rows), int) if self.classes is None else self.class_codes[rows]
         if self.clusters is None:
             order = rng.permutation(len(rows))
-            narrow = classes.astype(np.min_scalar_type(classes.max()))  # these sort by radix
             screened = np.zeros(len(rows), bool)
-            screened[order[np.argsort(narrow[order], kind="stable")[1::2]]] = True
+            screened[order[np.argsort(classes[order] > 0, stable=True)[1::2]]] = True
         else:
             cluster = self.clusters[rows]
             sizes, totals = np.bincount(cluster), np.bincount(cluster, classes)
@@ -148,8 +147,8 @@ def read_study(
                 "screen(X, y), which takes any number, or test one class against the rest, as in "
                 f"y == {some(classes[:1])}.{hint}"
             )
-        values = (
-            to_host(y.values)[:, 0].astype(float) if linear else np.where(codes < 0, np.nan, codes)
+        values = np.where(codes < 0, np.nan, to_host(y.values)[:, 0] if linear else codes).astype(
+            float
         )
     design, layout = np.zeros((len(values), 0)), Layout(0, ())
     if covariates is not None:

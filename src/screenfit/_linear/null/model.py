@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,10 +83,8 @@ class NullModel:
     ) -> "NullModel":
         """From the unweighted fit, and the responses' unit residuals and their lengths."""
         xp, (residuals, lengths) = fit.device.xp, left
-        kept, lengths = (
-            to_host(fit.kept)[1:][: len(covariates.names)],
-            xp.where(lengths > 0, lengths, xp.nan),
-        )
+        kept = to_host(fit.kept)[1 : 1 + len(covariates.names)]
+        lengths = xp.where(lengths > 0, lengths, xp.nan)
         return cls(responses, covariates, used, fit, int(fit.rank), kept, residuals, lengths)
 
     def take(self, some: slice | np.ndarray) -> "NullModel":
@@ -181,14 +180,12 @@ def null_models(
             is_logistic = two_classes[start + members] & (not plain)
             numbers = members[~is_logistic]
             own = values if len(numbers) == values.shape[1] else pick(values, ALL, numbers)
-            fitted = (
-                fit_numbers(own, covariates, used, scheduler, plain, start + numbers),
-                (
-                    fit_classes(values[:, at], covariates, used, scheduler, response=start + at)
-                    for at in members[is_logistic].tolist()
-                ),
+            logistic = (
+                fit_classes(values[:, at], covariates, used, scheduler, response=start + at)
+                for at in members[is_logistic].tolist()
             )
-            for model in (model for some in fitted for model in some):
+            linear = fit_numbers(own, covariates, used, scheduler, plain, start + numbers)
+            for model in chain(linear, logistic):
                 size = 8 * rows * (3 * model.fit.basis.shape[1] + 2 * len(model.responses) + 4)
                 if models and held + size > budget:
                     yield models
@@ -233,9 +230,8 @@ def fit_classes(
         if np.isnan(curve):
             break
         # With few cases the score test is too eager, so the likelihood ratio has the last word.
-        curved = _logistic(
-            y, search.add_curve(model.covariates, int(curve), fitted), used, response
-        )
+        covariates = search.add_curve(model.covariates, int(curve), fitted)
+        curved = _logistic(y, covariates, used, response)
         gain = np.array([shrinkage * (model.bernoulli.deviance - curved.bernoulli.deviance)])
         terms = np.array([max(curved.rank - model.rank, 1.0)])
         if not chi2_log_tail(gain, terms)[0] < search.log_level:
@@ -297,9 +293,7 @@ def fit_numbers(
     if len(settled := np.flatnonzero(np.isnan(curves))):
         done = model if len(settled) == len(curves) else model.take(settled)
         outliers = {int(responses[at]): int(outlier[at]) for at in settled[outlier[settled] >= 0]}
-        tables = _tabulate(
-            done, *(one[settled] for one in noise), design=spread_design, scheduler=scheduler
-        )
+        tables = _tabulate(done, [one[settled] for one in noise], spread_design, scheduler)
         yield replace(done, noise=tables, outliers=outliers)
     for curve in np.unique(curves[~np.isnan(curves)]).astype(int).tolist():
         members = np.flatnonzero(curves == curve)
@@ -357,15 +351,12 @@ def _curve_of_fitted(model: NullModel, y: Array, search: CurveSearch) -> Array:
 
 def _tabulate(
     model: NullModel,
-    not_normal: np.ndarray,
-    varies: np.ndarray,
-    bends: np.ndarray,
-    *,
-    design: Callable[[tuple[int, ...]], LinearFit],
+    checks: list[np.ndarray],
+    design: Callable[..., LinearFit],
     scheduler: Scheduler,
 ) -> Noise | None:
-    """The noise of the responses that failed a check. `design` is that of the spread."""
-    xp, alike = model.fit.device.xp, defaultdict(list)
+    """The noise of the responses that failed a check of it. `design` gives that of the spread."""
+    xp, (not_normal, varies, bends), alike = model.fit.device.xp, checks, defaultdict(list)
     for at in np.flatnonzero(not_normal | varies).tolist():
         alike[tuple(np.flatnonzero(bends[at])) if varies[at] else None].append(at)
     tasks = [

@@ -67,9 +67,8 @@ class Standardised(NamedTuple):
         if n < LEAST_TESTED_ROWS:
             return np.zeros(self.values.shape[1], bool)
         squares = self.values * self.values
-        skewness, kurtosis = (
-            to_host(xp.vecdot(squares, other, axis=-2)) / n for other in (self.values, squares)
-        )
+        skewness = to_host(xp.sum(squares * self.values, axis=0)) / n
+        kurtosis = to_host(xp.sum(squares * squares, axis=0)) / n
         return (np.abs(skewness) > _critical_skewness(n)) | (kurtosis > _critical_kurtosis(n))
 
     def sizes(self) -> Array:
