@@ -29,6 +29,7 @@ from .._backend import (
     pick,
     put_block,
     put_cells,
+    row_dots,
     sparse,
     to_host,
 )
@@ -156,9 +157,8 @@ def fit_slopes(
     else:
         slopes = _from_sums(block, model, sums, covariance, False)
     features = np.flatnonzero(to_host(xp.any(slopes.doubtful, axis=1)))
-    for some in tiles(
-        len(features), block.shape[0] * (8 + 5 * sums.cross.shape[1]), block.device, 64
-    ):
+    cells = block.shape[0] * (8 + 5 * sums.cross.shape[1])  # that the refit of one feature holds
+    for some in tiles(len(features), cells, block.device, 64):
         slopes = _refit(FeatureFits(block, model, sums, slopes), covariance, features[some])
     return FeatureFits(block, model, sums, slopes)
 
@@ -184,7 +184,7 @@ def _from_sums(
         x_coef, y_coef = (whitener.mT @ x_white)[..., 0], whitener.mT @ y_white
         doubt = CANCELLATION * (xp.sum(whitener * whitener, axis=(1, 2)) - (terms - 1))[:, None]
     else:
-        xx = sums.squares - (x_coef[:, 0] ** 2 if terms == 1 else xp.vecdot(x_coef, x_coef))
+        xx = sums.squares - (x_coef[:, 0] ** 2 if terms == 1 else row_dots(x_coef, x_coef))
         yy, doubt, share = 1.0, CANCELLATION, xp.ones_like(xx)
     if effect is not None:  # the sums do not say what a level's missing rows change
         xx -= block.effect_squares(effect.indicator(model.fit.weights), sums.origin)
@@ -265,9 +265,8 @@ def _robust_errors(
         total = robust_sums(x, y, pick(slope, at), leverage, pick(variance, at), covariance)
         if listed.rows is not None:
             # The other rows share one x and one leverage, and hold the rest of the squares.
-            errors = xp.where(
-                listed.present[:, None, :], y - pick(slope, at)[..., None] * x[:, None, :], 0.0
-            )
+            errors = y - pick(slope, at)[..., None] * x[:, None, :]
+            errors = xp.where(listed.present[:, None, :], errors, 0.0)
             rest = pick(variance, at) * pick(slopes.df, at)[:, None] - xp.vecdot(errors, errors)
             square = ((1 - xp.vecdot(x, x)) / pick(n_obs - sums.moved, at))[:, None]
             shared = square + 1 / pick(n_obs, at)[:, None]
@@ -289,10 +288,8 @@ def robust_sums(
     xp, squares, found = namespace(x), (x * x)[:, None, :], []
     for some in tiles(y.shape[1], x.size, device_of(x), 4):
         errors = y[:, some, :] - slope[:, some, None] * x[:, None, :]
-        own = leverage[:, None, :] + squares
-        found.append(
-            xp.vecdot(covariance.row_weight(errors, own, variance[:, some, None]), squares)
-        )
+        own, noise = leverage[:, None, :] + squares, variance[:, some, None]
+        found.append(xp.vecdot(covariance.row_weight(errors, own, noise), squares))
     return xp.concat(found, axis=1)
 
 
