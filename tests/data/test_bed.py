@@ -57,7 +57,7 @@ def test_counts_and_products_equal_plain_sums(
     (part,) = read_features(write_bed(X, count_A1, 0b01 if count_A1 else 0b11)).parts
     block, codes = block_of(part, device), rng.integers(-1, classes, rows)
     assert isinstance(block, PackedBlock)
-    assert backend.host(block.load()).nbytes == snps * -(-rows // 4)
+    assert backend.host(block.cells).nbytes == snps * -(-rows // 4)
 
     values = block.common_values(4, True, classes)
     counts, others = block.counts(values, Classes(codes, classes, device))

@@ -5,7 +5,6 @@ read a section at a time, one section ahead, and each section is cut in the same
 section is a task. The function that works on a block cannot tell these cases apart.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -33,7 +32,6 @@ class Cost:
     cell_bytes: float = 0  # of work space for each stored cell, beyond what loading it takes
     passes: float = 1  # how often each cell is visited, which takes time but no space
     block_bytes: int = 32 << 20  # the work space of one block that best suits a CPU
-    held_rows: int | None = None  # given if the work loads only this many rows at a time
 
 
 def map_blocks(
@@ -60,8 +58,8 @@ def map_blocks(
 
     def load(task: tuple[Block, Cost]) -> tuple[Block, Cost]:
         block, needs = replace(task[0]), task[1]  # the copy holds the cells, and is soon let go
-        if not device.threaded and needs.held_rows is None:
-            block.load()
+        if not device.threaded and axis == COLUMNS:
+            block.cells  # noqa: B018  (they go to a GPU while it works on the block before)
         return block, needs
 
     def outcomes(task: tuple[Block, Cost]) -> list[Outcome]:
@@ -111,18 +109,19 @@ def map_blocks(
 
 
 def _cut(whole: Block, axis: int, cost: Cost, scheduler: Scheduler) -> list[Block]:
-    count = whole.shape[axis]
-    cells, cell_bytes = whole.stored_cells / count, cost.cell_bytes + whole.loaded_cell_bytes
-    held = cells * min((cost.held_rows or math.inf) / whole.shape[0], 1)
-    visited = cost.passes * (cells * whole.visited_cell_bytes + cost.line_bytes)
-    slices = scheduler.split(count, cost.line_bytes + held * cell_bytes, cost.block_bytes, visited)
-    if axis == ROWS:
-        return whole.cut_rows(slices)
-    return whole.cut_columns(slices, cost.line_bytes, cell_bytes)
+    part, count, (loaded, visited) = whole.part, whole.shape[axis], whole.cell_bytes()
+    cells, cell_bytes = part.stored_cells / count, cost.cell_bytes + loaded
+    visited = cost.passes * (cells * visited + cost.line_bytes)
+    slices = scheduler.split(count, cost.line_bytes + cells * cell_bytes, cost.block_bytes, visited)
+    if axis == COLUMNS:
+        return whole.cut_columns(slices, cost.line_bytes, cell_bytes)
+    data, first = part.data.tocsr() if part.is_sparse else part.data, whole.first_row
+    return [
+        block_of(replace(part, data=data[rows, :]), whole.device, first + rows.start)
+        for rows in slices
+    ]
 
 
 def _cells(part: Part) -> int:
     """The size of a part, in dense cells."""
-    if part.is_sparse:
-        return int(ENTRY_CELLS * (part.data.nnz + part.width))
-    return int(math.prod(part.data.shape))
+    return ENTRY_CELLS * (part.stored_cells + part.width) if part.is_sparse else part.stored_cells

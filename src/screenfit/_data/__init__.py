@@ -46,11 +46,9 @@ from .groups import (
     read_groups,
     stacked_clusters,
 )
-from .layouts import block_of
-from .layouts.block import Block, Codes, Products, Sortable, SortedRows, Weighting, tiles
-from .layouts.dense import DenseCodes, count_values
-from .layouts.products import VOTED_ROWS
-from .layouts.sparse import SparseCodes
+from .layouts import Block, Codes, DenseCodes, Sortable, SparseCodes, block_of
+from .layouts.dense import SortedRows, count_values
+from .layouts.products import VOTED_ROWS, Products, Weighting, tiles
 from .levels import (
     FEW_LEVELS,
     MAX_WHOLE_LEVELS,

@@ -78,9 +78,17 @@ class OrderedColumns:
     def size(self) -> Array:
         return self.stored if self.zeros is None else self.stored + self.zeros
 
+    @fused(EVERY_AXIS, values=LOOKUP)
     def at(self, position: Array) -> Array:
         """The value at each position; the last one for a position past the end."""
-        return values_at(self.values, self, position)
+        xp, zeros, negatives = namespace(position), self.zeros, self.negatives
+        position = xp.maximum(xp.minimum(position, self.size - 1), 0)
+        if zeros is None or negatives is None:
+            return gather(self.values, self.start + position)
+        past_zeros = position >= negatives + zeros
+        stored = xp.where(past_zeros, position - zeros, xp.minimum(position, negatives))
+        found = gather(self.values, self.start + stored)
+        return xp.where(past_zeros | (position < negatives), found, 0)
 
     def rank(self, value: Array, inclusive: bool) -> Array:
         """How many of the column's values lie below each value, or at or below it."""
@@ -92,17 +100,6 @@ class OrderedColumns:
 
 def _has_many(values: Array, *_: Any) -> bool:
     return is_large(values.size, 1 << 18)
-
-
-@fused(EVERY_AXIS, values=LOOKUP)
-def values_at(values: Array, ordered: OrderedColumns, position: Array) -> Array:
-    xp, zeros, negatives = namespace(position), ordered.zeros, ordered.negatives
-    position = xp.maximum(xp.minimum(position, ordered.size - 1), 0)
-    if zeros is None or negatives is None:
-        return gather(values, ordered.start + position)
-    past_zeros = position >= negatives + zeros
-    stored = xp.where(past_zeros, position - zeros, xp.minimum(position, negatives))
-    return xp.where(past_zeros | (position < negatives), gather(values, ordered.start + stored), 0)
 
 
 @fusable("sorted", when=_has_many)
@@ -209,14 +206,11 @@ class Cuts:
         ends = self.ends
         return to_host(namespace(ends).count_nonzero(ends < ends[-1, :], axis=0))[self.entry] + 1
 
-    def levels(self, ordered: OrderedColumns, columns: np.ndarray | None = None) -> Levels:
-        """Of all the columns, or of some, with no more rows than those need."""
-        ends, entry = self.ends, self.entry
-        if columns is not None:
-            ends = ends[: int(self.counts[columns].max()), :]
-            ordered, entry = ordered.take(columns), entry[columns]
-        xp, at = namespace(ends), device_of(ends).put(entry)
-        return Levels(*_ranges(ordered, xp.take(ends, at, axis=1)), xp.take(self.binned, at))
+    def levels(self, ordered: OrderedColumns, columns: np.ndarray) -> Levels:
+        """Of some of the columns, with no more rows than those need."""
+        xp, at = namespace(self.ends), device_of(self.ends).put(self.entry[columns])
+        ends = xp.take(self.ends[: int(self.counts[columns].max()), :], at, axis=1)
+        return Levels(*_ranges(ordered.take(columns), ends), xp.take(self.binned, at))
 
 
 @fused(LAST_AXIS, values=LOOKUP)
@@ -250,7 +244,7 @@ def find_cuts(ordered: OrderedColumns, bins: int, as_levels: np.ndarray, whole_t
 def read_levels(
     ordered: OrderedColumns, bins: int, as_levels: np.ndarray, whole_too: bool
 ) -> Levels:
-    return find_cuts(ordered, bins, as_levels, whole_too).levels(ordered)
+    return find_cuts(ordered, bins, as_levels, whole_too).levels(ordered, np.arange(len(as_levels)))
 
 
 def _is_whole(values: Array) -> Array:

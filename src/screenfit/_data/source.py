@@ -13,7 +13,6 @@ from .._backend import (
     Device,
     device_of,
     is_kind,
-    item_bytes,
     namespace,
     pick,
     sparse,
@@ -53,6 +52,10 @@ class Part:
     @property
     def width(self) -> int:
         return int(self.data.shape[1])
+
+    @property
+    def stored_cells(self) -> int:
+        return int(self.data.nnz if self.is_sparse else self.data.shape[0] * self.width)
 
     @property
     def is_sparse(self) -> bool:
@@ -135,14 +138,6 @@ class Part:
             entries = sparse.column_entries(self.data, columns)
             return entries._replace(values=computable(entries.values)).on(device)
 
-    def read_bytes(self, device: Device) -> int:
-        """The memory that `read` takes for one cell: 0 if it gives a view."""
-        if isinstance(self.data, np.ma.MaskedArray) or self.is_sparse:
-            return 16
-        if device_of(self.data) == device and _is_computable(self.data):
-            return 0
-        return max(item_bytes(self.data), 1 if _is_computable(self.data) else 8)
-
 
 def as_floats(block: Array, missing_value: float | None) -> Array:
     """Float64 values, with NaN for `missing_value`."""
@@ -151,7 +146,7 @@ def as_floats(block: Array, missing_value: float | None) -> Array:
     return floats if missing_value is None else xp.where(floats == missing_value, xp.nan, floats)
 
 
-def _is_computable(block: Array) -> bool:
+def is_computable(block: Array) -> bool:
     dtype = block.dtype
     return not isinstance(dtype, np.dtype) or (dtype.isnative and dtype.char not in "eg")
 
@@ -160,7 +155,7 @@ def computable(block: Array) -> Array:
     """The block in a dtype that every backend and kernel takes: no mask, bool or odd float."""
     if isinstance(block, np.ma.MaskedArray):
         block = dense(block)
-    if not _is_computable(block):
+    if not is_computable(block):
         odd_floats = {"e": np.dtype("f4"), "g": np.dtype("f8")}
         return block.astype(odd_floats.get(block.dtype.char, block.dtype.newbyteorder("=")))
     if is_kind(block, "bool"):
@@ -245,8 +240,10 @@ class Source:
 
     def with_parts(self, parts: Iterable[Part]) -> "Source":
         """The same input, with its columns held in other parts."""
-        parts = tuple(parts)
-        return replace(self, parts=(replace(parts[0], columns=None),) if len(parts) == 1 else parts)
+        parts = list(parts)
+        if len(parts) == 1:
+            return replace(self, parts=(replace(parts[0], columns=None),))
+        return replace(self, parts=tuple(sorted(parts, key=lambda part: part.positions()[0])))
 
     def part_of(self, position: int) -> tuple[Part, int]:
         """The part that holds a column, and the column's place in it."""

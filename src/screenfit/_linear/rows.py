@@ -207,6 +207,6 @@ class Rows:
             where = slice(block.first_row, block.first_row + block.shape[0])
             return work(replace(self, problem=replace(problem, x=x))._block(where), where.start)
 
-        cost = Cost(row_bytes, passes=0, block_bytes=BLOCK_BYTES, held_rows=stack.rows)
+        cost = Cost(row_bytes, passes=0, block_bytes=BLOCK_BYTES)
         source = Source((stored,), stored.data.shape, CPU)
         return map_blocks(of_stored, source, lambda _: cost, collect, scheduler, ROWS)

@@ -19,10 +19,10 @@ MAX_TICKS = 120
 AS_TEXT = {"usetex": False, "parse_math": True}  # whatever the rcParams, so that `as_text` holds
 
 # A peak reaches over this share of the axis, and in a genome over at least this distance.
-NO_LEGEND = Legend()
 PEAK_SHARE, PEAK_BASE_PAIRS = 0.01, 500_000
 MAX_PEAK_HITS = 10_000  # peaks are sought among this many of the best hits
 
+NO_LEGEND = Legend()
 MAX_TERMS = 40
 MAX_LINEAR_RANKS = 30
 MAX_LINEAR_HEIGHT = 100  # a taller plot would flatten all but its best few points

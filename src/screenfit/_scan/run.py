@@ -159,7 +159,7 @@ def test_models(
             return Cost(feature_bytes, ENTRY_BYTES, 2 * len(models), 64 << 20)
         # With many responses, wider blocks reread the weights less often.
         room = 32 << 20 if feature_bytes > 64 * FIT_BYTES else 16 << 20
-        return Cost(feature_bytes, 0, 4 * len(models) / whole.visited_cell_bytes, room)
+        return Cost(feature_bytes, 0, 4 * len(models) / whole.cell_bytes().visited, room)
 
     def work(block: Block) -> Iterator[Outcome]:
         try:

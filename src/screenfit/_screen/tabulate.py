@@ -154,13 +154,14 @@ class Tabulator:
         counts, uncounted = block.counts(values, self.classes)
         if block.part.is_packed and not any_true(counts[0, ...] != 0):  # no call is missing
             values, counts, missing_slots = values[1:], counts[1:, ...], 0
-        chosen, others = slice(0, len(positions)), every_column[:0]
+        chosen: slice | np.ndarray = slice(0, len(positions))
+        others = every_column[:0]
         if any_true(uncounted):
             done = to_host(uncounted == 0)
             if not done.any():
                 return None, every_column
-            chosen, others = device.put(every_column[done]), every_column[~done]
-            positions, counts = positions[done], device.xp.take(counts, chosen, axis=2)
+            chosen, others = every_column[done], every_column[~done]
+            positions, counts = positions[done], device.xp.take(counts, device.put(chosen), axis=2)
         shared = device.put(values[missing_slots:, None])
         levels = Levels(shared, shared, device.zeros(1, device.xp.bool))
         cells = (lambda: block.coded(values).take(chosen)), counts
@@ -178,11 +179,13 @@ class Tabulator:
         positions, reading = block.positions[columns], self.job.reading
         if reading.levels_in(block.part, positions).any():
             cell_bytes = MANY_LEVEL_ROW_BYTES
-        whole = block.sorted(columns, self.classes)
-        costs = whole.work_bytes(cell_bytes) + BIN_BYTES * reading.bins
         room = SPARSE_BLOCK_BYTES if block.part.is_sparse else SORTED_BYTES
-        for some in self.job.scheduler.split_unevenly(costs, room):
-            yield positions[some], whole.take(np.r_[some])
+
+        def split(costs: np.ndarray) -> list[slice]:
+            return self.job.scheduler.split_unevenly(costs + BIN_BYTES * reading.bins, room)
+
+        for some, group in block.sorted(columns, self.classes, cell_bytes, split):
+            yield positions[some], group
 
     def _count_sorted(
         self, part: Part, positions: np.ndarray, columns: Sortable

@@ -1,13 +1,13 @@
-"""Blocks in which every cell is stored.
+"""Counts and sorts columns in which every cell is stored.
 
-Counting is a product: counts[value, class, j] = onehot(y)[:, class] . (X[:, j] == value).
+Counting is a product: counts[value, class, j] = onehot(y)[:, class] . (X[:, j] == value). It gives
+each value or level a *slot*, which is a position on the first axis of the counts. The slots of
+missing values, if there are any, come first.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,27 +23,17 @@ from ..._backend import (
     is_kind,
     is_large,
     item_bytes,
+    max_by,
     namespace,
     pick,
+    put_columns,
     sort_rows,
     sparse,
-    true_cells,
 )
 from ..groups import Classes, Labelings
-from ..levels import FEW_LEVELS, Levels, OrderedColumns, dense_codes, guess_values
-from ..source import as_floats
-from .block import (
-    EXACT_ROWS,
-    Block,
-    Codes,
-    Products,
-    Sortable,
-    SortedRows,
-    Weighting,
-    exact_dtype,
-    with_nan,
-)
-from .products import dense_products, find_missing
+from ..levels import FEW_LEVELS, Levels, OrderedColumns, dense_codes
+from ..stores import ALL, Key
+from .products import EXACT_ROWS, exact_dtype
 
 PRODUCT_CELLS = 1 << 18  # so that the one-hot matrix stays in cache
 MIN_PRODUCT_ROWS = 64
@@ -51,61 +41,7 @@ MAX_DENSE_CLASSES = 32  # beyond this the one-hot matrix of y is sparse
 NARROW = 64  # with fewer columns, rows are too short to work along
 
 
-@dataclass(frozen=True)
-class DenseBlock(Block):
-    @property
-    def stored_cells(self) -> int:
-        return int(math.prod(self.part.data.shape))
-
-    @property
-    def loaded_cell_bytes(self) -> int:
-        return self.part.read_bytes(self.device)
-
-    @property
-    def visited_cell_bytes(self) -> int:
-        return item_bytes(self.part.data)
-
-    @cached_property
-    def cells(self) -> Array:
-        """The block on the device, in its own dtype if possible. Do not write to it."""
-        return self.part.read(self.columns, self.device)
-
-    def load(self) -> Array:
-        return self.cells
-
-    def narrow(self, columns: slice) -> Block:
-        narrowed = super().narrow(columns)
-        vars(narrowed)["cells"] = self.cells[:, columns]
-        return narrowed
-
-    def floats(self, columns: np.ndarray, rows: slice = slice(None)) -> Array:
-        return column_floats(self.cells[rows, :], columns, self.part.missing_value)
-
-    def dense_tiles(self) -> Iterator[tuple[slice, Array, float | None]]:
-        yield slice(0, self.shape[1]), self.cells, self.part.missing_value
-
-    def products(self, weightings: Sequence[Weighting]) -> list[Products]:
-        return dense_products(self.cells, self.part.missing_value, weightings)
-
-    def missing_cells(self) -> tuple[Array, Array]:
-        missing: Array = find_missing(self.cells, self.part.missing_value)
-        return true_cells(missing.T)
-
-    def common_values(self, most: int, whole: bool, classes: int) -> np.ndarray:
-        return guess_values(self.cells, most, whole, self.part.missing_value)
-
-    def counts(self, values: np.ndarray, classes: Classes) -> tuple[Array, Array]:
-        xp, counts = self.device.xp, self.coded(values).count(classes)
-        return counts, classes.rows - xp.sum(counts, axis=(0, 1), dtype=xp.int32)
-
-    def coded(self, values: np.ndarray) -> "DenseCodes":
-        return DenseCodes(self.cells, values)
-
-    def sorted(self, columns: np.ndarray, classes: Classes) -> "DenseSortable":
-        return DenseSortable.of(self.cells, columns, classes, self.part.missing_value)
-
-
-class DenseCodes(Codes):
+class DenseCodes:
     """Cells that each equal one of `values`, with a slot for each value."""
 
     def __init__(self, cells: Array, values: np.ndarray) -> None:
@@ -113,92 +49,138 @@ class DenseCodes(Codes):
         self.slots, self.width = len(values), cells.shape[1]
 
     def count(self, classes: Classes) -> Array:
+        """Int32 counts (slots, classes, columns)."""
         return count_values(self.cells, self.values, classes)
 
     def count_labelings(self, labelings: Labelings) -> Array:
+        """Int32 counts (slots - 1, classes - 1, labelings, columns), from one product.
+
+        The last slot and the last class follow from the margins, which all labelings share.
+        """
         return count_permuted(self.cells, self.values[:-1], labelings)
 
-    def take(self, columns: Array | slice) -> "DenseCodes":
-        if isinstance(columns, slice):
-            return DenseCodes(self.cells[:, columns], self.values)
-        return DenseCodes(namespace(self.cells).take(self.cells, columns, axis=1), self.values)
+    def take(self, columns: Key) -> "DenseCodes":
+        return DenseCodes(pick(self.cells, ALL, columns), self.values)
 
     def take_rows(self, rows: Array, height: int) -> "DenseCodes":
+        """Some of the `height` rows."""
         return DenseCodes(namespace(rows).take(self.cells, rows, axis=0), self.values)
 
 
-class DenseSortable(Sortable):
-    """Some columns of a dense block. They are copied out only when they come to be sorted."""
+@dataclass(frozen=True)
+class DenseSortable:
+    """Columns whose levels are not yet known. Their missing values are NaN."""
 
-    def __init__(
-        self,
-        read: Callable[[np.ndarray | slice], Array],
-        cell_bytes: int,
-        columns: np.ndarray,
-        classes: Classes,
-        missing_value: float | None,
-    ) -> None:
-        """`read` gives any of the block's columns, with `cell_bytes` for each cell."""
-        self._read, self._cell_bytes = read, cell_bytes
-        self._columns, self._missing_value = columns, missing_value
-        self._every_row, self.classes = classes, classes.compact
+    cells: Array
+    classes: Classes  # of the rows as they are numbered here
 
     @classmethod
-    def of(
-        cls, cells: Array, columns: np.ndarray, classes: Classes, missing_value: float | None
-    ) -> "DenseSortable":
-        read = partial(pick, cells, slice(None))
-        return cls(read, item_bytes(cells), columns, classes, missing_value)
-
-    @cached_property
-    def cells(self) -> Array:
-        at, counted = self._columns, self._every_row.counted
-        cells = self._read(as_slice(at))
-        if counted is not None:
-            cells = namespace(cells).take(cells, counted, axis=0)
-        return with_nan(in_c_order(cells.T).T if len(at) < NARROW else cells, self._missing_value)
-
-    def work_bytes(self, dense_cell_bytes: int) -> np.ndarray:
-        cell_bytes = max(dense_cell_bytes, 3 * max(self._cell_bytes, 4) + 2)
-        return np.full(len(self._columns), self.classes.rows * cell_bytes)
+    def of(cls, cells: Array, classes: Classes, missing_value: float | None) -> "DenseSortable":
+        """The rows that have a class."""
+        if classes.counted is not None:
+            cells = namespace(cells).take(cells, classes.counted, axis=0)
+        cells = in_c_order(cells.T).T if cells.shape[1] < NARROW else cells
+        return cls(with_nan(cells, missing_value), classes.compact)
 
     def take(self, columns: np.ndarray) -> "DenseSortable":
-        if len(columns) == len(self._columns):
-            return self
-        return DenseSortable(
-            self._read,
-            self._cell_bytes,
-            self._columns[columns],
-            self._every_row,
-            self._missing_value,
-        )
+        """Some of the columns, given in rising order."""
+        return self.of(pick(self.cells, ALL, as_slice(columns)), self.classes, None)
 
     def dense(self) -> "DenseSortable":
+        """The same columns with every cell stored, as columns of many levels must be."""
         return self
 
     def ordered(self) -> OrderedColumns:
         return OrderedColumns.of_dense(self.cells)
 
-    def sorted_rows(self) -> SortedRows:
+    def sorted_rows(self) -> "SortedRows":
         device, (height, width) = self.classes.device, self.cells.shape
         rows, ends, present = sort_columns(self.cells)
         edges = device.arange(width + 1) * height
         rows, ends = (device.xp.reshape(one, (-1,)) for one in (rows, ends))
         return SortedRows(rows, ends, edges, edges[:-1] + present, self.classes)
 
-    def count(self, levels: Levels, missing_slots: int) -> tuple[Callable[[], Codes], Array | None]:
+    def count(
+        self, levels: Levels, missing_slots: int
+    ) -> tuple[Callable[[], DenseCodes], Array | None]:
+        """A way to get the cells' codes, and their counts unless the levels are too many."""
         count = levels.highest.shape[0]
-        values = np.arange(
-            -missing_slots, count, dtype=np.int8 if count <= FEW_LEVELS else np.int32
-        )
+        values = np.arange(-missing_slots, count).astype("i1" if count <= FEW_LEVELS else "i4")
         codes = DenseCodes(dense_codes(self.cells, levels), values)
         return lambda: codes, codes.count(self.classes) if count <= FEW_LEVELS else None
 
 
-@fusable("scan", when=lambda cells, columns, _: is_large(cells.shape[0] * len(columns)))
-def column_floats(cells: Array, columns: np.ndarray, missing_value: float | None) -> Array:
-    """Some columns as the rows of a float64 array, with NaN for missing values."""
-    return as_floats(in_c_order(pick(cells, slice(None), columns).T), missing_value)
+class SortedRows(NamedTuple):
+    """Columns end to end, each as its rows in the order of their values, with missing ones last.
+
+    In a sparse column, row -1 stands for all the zeros that are not stored.
+    """
+
+    rows: Array
+    ends: Array  # whether each entry is the last with its value; False if that is missing
+    edges: Array  # where each column starts, and where the last stops
+    stops: Array  # where each column's missing values start
+    classes: Classes  # of the rows as they are numbered here
+
+    def n_obs(self) -> Array:
+        """How many values of each column are not missing."""
+        return self.classes.rows - (self.edges[1:] - self.stops)
+
+    def tie_ends(self) -> tuple[Array, Array]:
+        """Where each run of equal values ends, and its column."""
+        xp = namespace(self.rows)
+        (ends,) = xp.nonzero(self.ends)
+        return ends, xp.searchsorted(self.edges, ends, side="right") - 1
+
+    def n_levels(self) -> Array:
+        """How many distinct values each column has."""
+        xp = namespace(self.rows)
+        return xp.diff(xp.searchsorted(xp.nonzero(self.ends)[0], self.edges))
+
+    def mode_count(self) -> Array:
+        """How many rows hold each column's most common value."""
+        xp, (ends, column) = namespace(self.rows), self.tie_ends()
+        starts = xp.maximum(xp.concat([ends[:1] * 0, ends[:-1] + 1]), xp.take(self.edges, column))
+        marks = xp.cumulative_sum(xp.astype(self.rows < 0, xp.int64), include_initial=True)
+        unstored = xp.take(self.classes.rows - xp.diff(self.edges), column)
+        sizes = ends + 1 - starts + unstored * (xp.take(marks, ends + 1) - xp.take(marks, starts))
+        return max_by(column, self.stops.shape[0], sizes)
+
+    def within(self, splits: Iterable[Classes]) -> Iterator["SortedRows"]:
+        """The rows that have a class in each split. Leaving rows out keeps them in order."""
+        device = device_of(self.rows)
+        xp = device.xp
+        (marks,) = xp.nonzero(self.rows < 0)
+        # The entries of a run of equal values share a number, and missing ones have none.
+        run = xp.cumulative_sum(
+            xp.astype(self.ends, xp.int32), dtype=xp.int32, include_initial=True
+        )
+        entry = device.arange(self.rows.shape[0])
+        present = entry < xp.take(self.stops, xp.searchsorted(self.edges, entry, side="right") - 1)
+        run = xp.where(present, run[:-1], -1)
+        for classes in splits:
+            screened = xp.take(device.put(np.append(classes.on_host >= 0, False)), self.rows)
+            (kept,) = xp.nonzero(screened)
+            if marks.shape[0]:  # which stay where some screening row is not stored
+                stored = xp.diff(xp.searchsorted(kept, self.edges))
+                column = xp.searchsorted(self.edges, marks, side="right") - 1
+                (kept,) = xp.nonzero(
+                    put_columns(screened, marks, xp.take(stored, column) < classes.rows)
+                )
+            own = xp.take(run, kept)
+            ends = (own != xp.concat([own[1:], device.full(1, -1, own.dtype)])) & (own >= 0)
+            bounds = (xp.searchsorted(kept, at) for at in (self.edges, self.stops))
+            yield SortedRows(xp.take(self.rows, kept), ends, next(bounds), next(bounds), classes)
+
+
+def with_nan(cells: Array, missing_value: float | None) -> Array:
+    """The cells, as floats with NaN if any is missing."""
+    xp = namespace(cells)
+    if missing_value is None:
+        return cells
+    floats = xp.astype(cells, xp.float32 if item_bytes(cells) < 4 else xp.float64, copy=False)
+    missing = floats == missing_value
+    return xp.where(missing, xp.nan, floats) if xp.any(missing) else cells
 
 
 def matches(cells: Array, value: np.generic) -> Array:
@@ -232,16 +214,10 @@ def count_values(block: Array, values: np.ndarray, classes: Classes) -> Array:
 def _class_onehot(codes: Array, count: int) -> Array | sparse.Sparse:
     device = device_of(codes)
     xp = device.xp
-    if count > MAX_DENSE_CLASSES:
-        return sparse_class_onehot(codes, count, xp.float32)
-    return xp.astype(device.arange(count, dtype=codes.dtype)[:, None] == codes, xp.float32)
-
-
-def sparse_class_onehot(codes: Array, count: int, dtype: Any) -> sparse.Sparse:
-    """A (classes, rows) matrix with a 1 at the class of each row that has one."""
-    xp = device_of(codes).xp
+    if count <= MAX_DENSE_CLASSES:
+        return xp.astype(device.arange(count, dtype=codes.dtype)[:, None] == codes, xp.float32)
     (rows,) = xp.nonzero(codes >= 0)
-    entries = sparse.Entries(xp.take(codes, rows), rows, xp.ones_like(rows, dtype=dtype))
+    entries = sparse.Entries(xp.take(codes, rows), rows, xp.ones_like(rows, dtype=xp.float32))
     return sparse.from_entries(entries, (count, codes.shape[0]))
 
 

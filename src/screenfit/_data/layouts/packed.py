@@ -5,8 +5,7 @@ each of the four codes stands for. Counts and products come from the packed byte
 work unpacks a few columns at a time.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -26,71 +25,44 @@ from ..._backend import (
 from ..bed import MISSING_CALL
 from ..groups import Classes
 from ..source import as_floats
-from .block import Block, Products, Weighting, tiles
-from .dense import DenseCodes, DenseSortable, column_floats, count_values
-from .products import column_sums, median_origin, voting_rows
+from ..stores import ALL, Key
+from .block import Block, CellBytes, column_floats
+from .dense import DenseCodes, count_values
+from .products import Products, Weighting, column_sums, median_origin, tiles, voting_rows
 
 TILE_SIZE = 64  # unpacked cells are single bytes, so a tile can hold many
 LOW_BITS = 0b01010101  # of each call in a byte
 
 
-@dataclass(frozen=True)
 class PackedBlock(Block):
-    @property
-    def stored_cells(self) -> int:
-        return self.shape[0] * self.part.width
-
-    @property
-    def loaded_cell_bytes(self) -> float:
-        return 0 if self.device.kernels == "cpu" else 1 / 4
-
-    @property
-    def visited_cell_bytes(self) -> float:
-        return 1 / 4
+    def cell_bytes(self) -> CellBytes:
+        return CellBytes(0 if self.device.kernels == "cpu" else 1 / 4, 1 / 4)
 
     @cached_property
-    def packed(self) -> Array:
+    def cells(self) -> Array:
         return self.device.put(self.part.data.packed[self.columns])
 
-    @property
-    def values(self) -> np.ndarray:
-        return self.part.data.values
+    def dense(self, columns: Key) -> Array:
+        return unpack(self._cells_of(columns), self.part.data.values, self.shape[0])
 
-    def load(self) -> Array:
-        return self.packed
+    def _cells_of(self, columns: Key) -> Array:
+        return pick(self.cells, columns)
 
-    def narrow(self, columns: slice) -> Block:
-        narrowed = super().narrow(columns)
-        vars(narrowed)["packed"] = self.packed[columns, :]
-        return narrowed
-
-    def unpacked(self, columns: np.ndarray | slice) -> Array:
-        """Some columns as a dense int8 matrix (rows, columns)."""
-        return unpack(pick(self.packed, columns), self.values, self.shape[0])
-
-    def floats(self, columns: np.ndarray, rows: slice = slice(None)) -> Array:
-        cells = self.unpacked(columns)[rows, :]
-        return column_floats(cells, np.arange(len(columns)), MISSING_CALL)
-
-    def dense_tiles(self) -> Iterator[tuple[slice, Array, float | None]]:
-        for columns in tiles(self.shape[1], self.shape[0], self.device, TILE_SIZE):
-            yield columns, self.unpacked(columns), MISSING_CALL
+    def floats(self, columns: np.ndarray, rows: slice = ALL) -> Array:
+        return column_floats(self.dense(columns)[rows, :], np.arange(len(columns)), MISSING_CALL)
 
     def products(self, weightings: Sequence[Weighting]) -> list[Products]:
-        rows = voting_rows(self.shape[0])
-        held = unpack_calls(pick(self.packed, slice(None), rows // 4), self.values)
+        rows, values = voting_rows(self.shape[0]), self.part.data.values
+        held = unpack_calls(pick(self.cells, ALL, rows // 4), values)
         sample = pick(held.T, 4 * np.arange(len(rows)) + rows % 4)
         origin = median_origin(as_floats(sample, MISSING_CALL))
-        return [
-            Products(origin, *call_sums(self.packed, self.values, origin, one))
-            for one in weightings
-        ]
+        return [Products(origin, *call_sums(self.cells, values, origin, one)) for one in weightings]
 
     def missing_cells(self) -> tuple[Array, Array]:
         xp, found = self.device.xp, []
         bits = self.device.put(np.array([1, 4, 16, 64], np.uint8))
         for some in tiles(self.shape[1], self.shape[0], self.device, TILE_SIZE // 4):
-            marks = self.packed[some, :] & ~(self.packed[some, :] >> 1) & LOW_BITS  # the code 01
+            marks = self.cells[some, :] & ~(self.cells[some, :] >> 1) & LOW_BITS  # the code 01
             column, byte = true_cells(marks != 0)
             at, within = true_cells(marks[column, byte][:, None] & bits != 0)
             found.append((xp.take(column, at) + some.start, 4 * xp.take(byte, at) + within))
@@ -99,17 +71,10 @@ class PackedBlock(Block):
         return column[is_cell], row[is_cell]
 
     def common_values(self, most: int, whole: bool, classes: int) -> np.ndarray:
-        return np.sort(self.values)
-
-    def counts(self, values: np.ndarray, classes: Classes) -> tuple[Array, Array]:
-        xp, counts = self.device.xp, self.coded(values).count(classes)
-        return counts, classes.rows - xp.sum(counts, axis=(0, 1), dtype=xp.int32)
+        return np.sort(self.part.data.values)
 
     def coded(self, values: np.ndarray) -> "PackedCodes":
-        return PackedCodes(self.packed, self.values, self.shape[0], values)
-
-    def sorted(self, columns: np.ndarray, classes: Classes) -> DenseSortable:
-        return DenseSortable(self.unpacked, 1, columns, classes, MISSING_CALL)
+        return PackedCodes(self.cells, self.part.data.values, self.shape[0], values)
 
 
 class PackedCodes(DenseCodes):
@@ -127,12 +92,8 @@ class PackedCodes(DenseCodes):
         codes = np.argmax(self.values[:, None] == self._of_code, axis=1)
         return pick(count_calls(self._packed, classes), codes)
 
-    def take(self, columns: Array | slice) -> "PackedCodes":
-        if isinstance(columns, slice):
-            packed = self._packed[columns, :]
-        else:
-            packed = device_of(columns).xp.take(self._packed, columns, axis=0)
-        return PackedCodes(packed, self._of_code, self._rows, self.values)
+    def take(self, columns: Key) -> "PackedCodes":
+        return PackedCodes(pick(self._packed, columns), self._of_code, self._rows, self.values)
 
 
 def unpack(packed: Array, values: np.ndarray, rows: int) -> Array:

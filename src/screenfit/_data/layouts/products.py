@@ -5,11 +5,14 @@ B'x, r'x and x'x: its own residual has squared length x'x - |B'x|^2, and its slo
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._backend import (
     Array,
+    Device,
+    Namespace,
     all_true,
     any_true,
     device_of,
@@ -21,16 +24,58 @@ from ..._backend import (
     sort_rows,
 )
 from ..source import as_floats
-from .block import Products, Weighting, exact_dtype, tiles
 
+EXACT_ROWS = 1 << 24  # float32 holds every count up to here
+TILE_CELLS = 1 << 16
 JOINT_WEIGHTINGS = 6  # from so many, one product for all beats a pass for each
 VOTED_ROWS, VOTERS = 1000, 15  # on this many rows, the origin is the median of that many
+
+
+class Weighting(NamedTuple):
+    """The rows of one regression, and the columns that every feature is to be multiplied by."""
+
+    columns: Array  # (rows, k), and 0 on the rows that are not used
+    weights: Array  # (rows,), likewise
+    used: Array  # (rows,), bool
+
+
+class Products(NamedTuple):
+    """Sums over the rows in use of x - origin, which counts as 0 where x is missing.
+
+    The origin keeps an offset from swamping the spread. If one value fills nearly all of a long
+    column, it is that value. All fields are float64, with one entry for each column of the block.
+    """
+
+    origin: Array
+    cross: Array  # (columns, k): with the weighting's columns
+    squares: Array  # weighted
+    cubes: Array  # weighted; a kernel may leave them 0 if every row in use has weight 1
+    missing: Array  # how many cells are missing
+    moved: Array  # how many others differ from the origin
+
+    def take(self, columns: slice) -> "Products":
+        return Products(*(field[columns, ...] for field in self))
+
+
+def tiles(count: int, rows: int, device: Device, size: float = 1, least: int = 1) -> list[slice]:
+    """Slices of `count` columns, whose floats suit the CPU's cache or a GPU's work space.
+
+    `size` makes them so many times larger, and they have `least` columns if that is within reason.
+    """
+    room = TILE_CELLS * size if device.threaded else device.work_bytes() // 256
+    step = max(int(room // rows), min(least, int(16 * room // rows)), 1)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def exact_dtype(xp: Namespace, rows: int) -> Any:
+    """The narrowest float in which a product counts this many rows exactly."""
+    return xp.float32 if rows <= EXACT_ROWS else xp.float64
 
 
 def dense_products(
     cells: Array, missing_value: float | None, weightings: Sequence[Weighting]
 ) -> list[Products]:
-    origin = find_origin(cells, missing_value)
+    origin = median_origin(as_floats(pick(cells, voting_rows(cells.shape[0])), missing_value))
     if len(weightings) < JOINT_WEIGHTINGS:
         return [
             Products(origin, *column_sums(cells, missing_value, origin, one)) for one in weightings
@@ -43,18 +88,13 @@ def dense_products(
     ]
 
 
-def find_origin(cells: Array, missing_value: float | None) -> Array:
-    """A value of each column, or 0 if the rows that were looked at have none."""
-    return median_origin(as_floats(pick(cells, voting_rows(cells.shape[0])), missing_value))
-
-
 def voting_rows(rows: int) -> np.ndarray:
     """The rows whose values decide each column's origin."""
     return np.linspace(0, rows - 1, 1 if rows < VOTED_ROWS else VOTERS).astype(int)
 
 
 def median_origin(sample: Array) -> Array:
-    """The middle value in each column of the voting rows, which are NaN where missing."""
+    """The middle value in each column of the voting rows, or 0 if all of them are NaN."""
     xp, origin = namespace(sample), sample[0, :]
     if sample.shape[0] > 1:
         middle = xp.count_nonzero(sample == sample, axis=0)[:, None] // 2

@@ -3,10 +3,9 @@
 Only the stored entries are visited. The counts of the zeros are what those leave of the totals.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
@@ -23,7 +22,9 @@ from ..._backend import (
     in_c_order,
     is_large,
     item_bytes,
+    length,
     namespace,
+    pick,
     put_cells,
     sort_rows,
     sparse,
@@ -33,44 +34,31 @@ from ..._backend import (
 from ..groups import Classes, Labelings
 from ..levels import Levels, OrderedColumns, entry_codes, guess_values
 from ..source import as_floats
-from .block import (
-    Block,
-    Codes,
-    Products,
-    Sortable,
-    SortedRows,
-    Weighting,
-    exact_dtype,
-    tiles,
-    with_nan,
-)
-from .dense import DenseSortable, matches, sparse_class_onehot
-from .products import dense_products
+from ..stores import ALL, Key
+from .block import Block, CellBytes, Split
+from .dense import DenseSortable, SortedRows, matches, with_nan
+from .products import Products, Weighting, dense_products, exact_dtype, tiles
 
 ENTRY_BYTES = 16  # of an entry's row and column
 SORTED_ENTRY_BYTES = 80
 SAMPLED_ENTRIES = 64  # for each block, to find edges that give the blocks equally many
 
 
-@dataclass(frozen=True)
 class SparseBlock(Block):
-    @property
-    def stored_cells(self) -> int:
-        return int(self.part.data.nnz)
-
-    @property
-    def loaded_cell_bytes(self) -> int:
-        return ENTRY_BYTES + item_bytes(self.part.data.data)
-
-    visited_cell_bytes = loaded_cell_bytes
+    def cell_bytes(self) -> CellBytes:
+        return CellBytes(size := ENTRY_BYTES + item_bytes(self.part.data.data), size)
 
     @cached_property
-    def entries(self) -> Entries:
+    def cells(self) -> Entries:
         """A copy of the entries on the device. The CPU's counting kernels do without it."""
         return self.part.read_entries(self.columns, self.device)
 
-    def load(self) -> Entries:
-        return self.entries
+    def dense(self, columns: Key) -> Array:
+        stored = self._by_column.take(columns)
+        return stored.entries().to_dense((self.shape[0], stored.size.shape[0]))
+
+    def _cells_of(self, columns: slice) -> Entries:
+        return self.cells.take("columns", self.device.put(np.r_[columns]), self.shape[1])
 
     def cut_columns(
         self, slices: list[slice], column_bytes: float, cell_bytes: float
@@ -78,29 +66,16 @@ class SparseBlock(Block):
         if len(slices) > 1:
             sample = sparse.sample_entry_columns(self.part.data, SAMPLED_ENTRIES * len(slices))
             sample = np.concatenate([[0], sample, [self.part.width]])
-            stored = np.linspace(0, cell_bytes * self.stored_cells, len(sample))
+            stored = np.linspace(0, cell_bytes * self.part.stored_cells, len(sample))
             used = column_bytes * sample + stored
             edges = np.interp(np.linspace(0, used[-1], len(slices) + 1), used, sample)
-            slices = [
-                slice(*pair) for pair in pairwise(np.unique(edges.round().astype(int)).tolist())
-            ]
+            edges = np.unique(edges.round().astype(int)).tolist()
+            slices = [*map(slice, edges, edges[1:])]
         return super().cut_columns(slices, column_bytes, cell_bytes)
-
-    def cut_rows(self, slices: Sequence[slice]) -> list[Block]:
-        by_row = replace(self.part, data=self.part.data.tocsr())
-        return Block.cut_rows(replace(self, part=by_row), slices)
-
-    def narrow(self, columns: slice) -> Block:
-        narrowed = super().narrow(columns)
-        vars(narrowed)["entries"] = self._of_columns(self.entries, np.r_[columns])
-        return narrowed
-
-    def _of_columns(self, entries: Entries, columns: np.ndarray) -> Entries:
-        return entries.take("columns", self.device.put(columns), self.shape[1])
 
     @cached_property
     def _float_entries(self) -> Entries:
-        return self.entries._replace(values=as_floats(self.entries.values, self.part.missing_value))
+        return self.cells._replace(values=as_floats(self.cells.values, self.part.missing_value))
 
     @cached_property
     def _by_column(self) -> Columns:
@@ -112,7 +87,7 @@ class SparseBlock(Block):
         entries = self._by_column.take(columns).entries()
         return entries._replace(values=as_floats(entries.values, self.part.missing_value))
 
-    def floats(self, columns: np.ndarray, rows: slice = slice(None)) -> Array:
+    def floats(self, columns: np.ndarray, rows: slice = ALL) -> Array:
         (start, stop, _), entries = rows.indices(self.shape[0]), self._floats_of(columns)
         if stop - start < self.shape[0]:
             entries = entries.take("rows", self.device.arange(start, stop), self.shape[0])
@@ -139,10 +114,8 @@ class SparseBlock(Block):
         columns, sums = self.device.put(sums.col, xp.int64), self.device.put(sums.data)
         squares = xp.astype(sum_by(columns, self.shape[1], sums * sums), xp.float64)
         for at in np.flatnonzero(to_host(origin != 0)).tolist():
-            own = Block.effect_squares(
-                self.narrow(slice(at, at + 1)), indicator, origin[at : at + 1]
-            )
-            squares[at : at + 1] = own
+            one = slice(at, at + 1)
+            squares[one] = Block.effect_squares(self.narrow(one), indicator, origin[one])
         return squares
 
     def missing_cells(self) -> tuple[Array, Array]:
@@ -161,7 +134,7 @@ class SparseBlock(Block):
         values = guess_values(part.data.data, most - 1, whole, part.missing_value)
         # Slots that stay empty in most columns can cost more than a sort. In word counts, say,
         # most columns hold nothing but zeros and ones.
-        if (len(values) - 1) * classes > 10 + self.stored_cells / part.width:
+        if (len(values) - 1) * classes > 10 + self.part.stored_cells / part.width:
             values = guess_values(part.data.data, 1, whole, part.missing_value)
         values = values.astype(np.int8) if part.is_boolean else values  # as its entries are
         return np.union1d(values, np.zeros(1, values.dtype)) if len(values) else values
@@ -170,20 +143,28 @@ class SparseBlock(Block):
         return count_stored(classes.codes, self, values, classes)
 
     def coded(self, values: np.ndarray) -> "SparseCodes":
-        entries = self.entries._replace(values=find_values(self.entries.values, values))
+        entries = self.cells._replace(values=find_values(self.cells.values, values))
         return SparseCodes(entries, len(values), self.shape[1], int(np.flatnonzero(values == 0)[0]))
 
-    def sorted(self, columns: np.ndarray, classes: Classes) -> "SparseSortable":
+    def sorted(
+        self, columns: np.ndarray, classes: Classes, cell_bytes: int, split: Split
+    ) -> Iterator[tuple[slice, "SparseSortable"]]:
         if classes.counted is None and 2 * len(columns) > self.shape[1]:
             stored = self._by_column.take(columns)  # which later reads of columns then share
         else:
             stored = group_stored(classes.codes, self, columns)
-        return SparseSortable(stored, classes, self.part.missing_value)
+        for some in split(SORTED_ENTRY_BYTES * to_host(stored.size)):
+            group = stored.take(some)
+            if self.part.missing_value is not None:  # it may share the whole matrix's values
+                (rows, _, values), ends = group.entries(), self.device.xp.cumulative_sum(group.size)
+                values = with_nan(values, self.part.missing_value)
+                group = Columns(rows, values, ends - group.size, group.size)
+            yield some, SparseSortable(group, classes)
 
 
 @dataclass(frozen=True)
-class SparseCodes(Codes):
-    """Entries whose values are slots, and the slot of the zeros that are not stored."""
+class SparseCodes:
+    """As `DenseCodes`: entries whose values are slots, and the slot of the zeros not stored."""
 
     entries: Entries
     slots: int
@@ -225,48 +206,31 @@ class SparseCodes(Codes):
             counts[slot, ...] += xp.where(self.zero_slot == slot, zeros, 0)
         return counts
 
-    def take(self, columns: Array | slice) -> "SparseCodes":
-        if isinstance(columns, slice):
-            if columns == slice(0, self.width):
-                return self
-            columns = device_of(self.entries.values).arange(columns.start, columns.stop)
-        zero_slot = self.zero_slot
-        if not isinstance(zero_slot, int):
-            zero_slot = namespace(columns).take(zero_slot, columns)
-        entries = self.entries.take("columns", columns, self.width)
-        return SparseCodes(entries, self.slots, columns.shape[0], zero_slot)
+    def take(self, columns: Key) -> "SparseCodes":
+        if length(columns) == self.width:
+            return self
+        zero_slot, wanted = self.zero_slot, device_of(self.entries.values).put(np.r_[columns])
+        zero_slot = zero_slot if isinstance(zero_slot, int) else pick(zero_slot, columns)
+        entries = self.entries.take("columns", wanted, self.width)
+        return SparseCodes(entries, self.slots, length(columns), zero_slot)
 
     def take_rows(self, rows: Array, height: int) -> "SparseCodes":
         return replace(self, entries=self.entries.take("rows", rows, height))
 
 
-class SparseSortable(Sortable):
-    """Stored entries, column by column. The rows keep their numbers."""
+@dataclass(frozen=True)
+class SparseSortable:
+    """As `DenseSortable`, for stored entries, column by column. The rows keep their numbers."""
 
-    def __init__(self, stored: Columns, classes: Classes, missing_value: float | None) -> None:
-        self._stored, self.classes, self._missing_value = stored, classes, missing_value
-
-    @cached_property
-    def stored(self) -> Columns:
-        if self._missing_value is None:
-            return self._stored
-        (rows, _, values), size = self._stored.entries(), self._stored.size
-        start = namespace(rows).cumulative_sum(size) - size
-        return Columns(rows, with_nan(values, self._missing_value), start, size)
-
-    def work_bytes(self, dense_cell_bytes: int) -> np.ndarray:
-        return SORTED_ENTRY_BYTES * to_host(self._stored.size)
+    stored: Columns
+    classes: Classes
 
     def take(self, columns: np.ndarray) -> "SparseSortable":
-        return SparseSortable(
-            self._stored.take(as_slice(columns)), self.classes, self._missing_value
-        )
+        return SparseSortable(self.stored.take(as_slice(columns)), self.classes)
 
     def dense(self) -> DenseSortable:
         shape = len(self.classes.on_host), self.stored.size.shape[0]
-        return DenseSortable.of(
-            self.stored.entries().to_dense(shape), np.arange(shape[1]), self.classes, None
-        )
+        return DenseSortable.of(self.stored.entries().to_dense(shape), self.classes, None)
 
     def ordered(self) -> OrderedColumns:
         return OrderedColumns.of_stored(self.stored, self.classes.rows)
@@ -276,12 +240,8 @@ class SparseSortable(Sortable):
         device = device_of(stored.size)
         xp, width = device.xp, stored.size.shape[0]
         (lacking,) = xp.nonzero(stored.size < classes.rows)
-        rows, columns, values = (
-            xp.concat([one, xp.astype(mark, one.dtype)])
-            for one, mark in zip(
-                stored.entries(), (lacking * 0 - 1, lacking, lacking * 0), strict=True
-            )
-        )
+        pairs = zip(stored.entries(), (lacking * 0 - 1, lacking, lacking * 0), strict=True)
+        rows, columns, values = (xp.concat([one, xp.astype(new, one.dtype)]) for one, new in pairs)
         present = values == values
         by_value = argsort_rows(xp.where(present, values, 0)[None, :])[0, :]
         group = xp.take(2 * columns + xp.astype(~present, columns.dtype), by_value)
@@ -293,7 +253,9 @@ class SparseSortable(Sortable):
         bounds = xp.searchsorted(group, device.arange(2 * width + 1))
         return SortedRows(rows, ends, in_c_order(bounds[::2]), in_c_order(bounds[1::2]), classes)
 
-    def count(self, levels: Levels, missing_slots: int) -> tuple[Callable[[], Codes], Array | None]:
+    def count(
+        self, levels: Levels, missing_slots: int
+    ) -> tuple[Callable[[], SparseCodes], Array | None]:
         cut = SparseCut(self.stored, levels, missing_slots)
         return cut.codes, count_cut(self.classes.codes, cut, self.classes)
 
@@ -339,7 +301,7 @@ def entry_sums(
     return cross, *(xp.astype(total, xp.float64) for total in totals)
 
 
-@fusable("sparse", when=lambda _, block, *__: is_large(block.stored_cells))
+@fusable("sparse", when=lambda _, block, *__: is_large(block.part.stored_cells))
 def count_stored(
     class_codes: Array, block: SparseBlock, values: np.ndarray, classes: Classes
 ) -> tuple[Array, Array]:
@@ -349,10 +311,10 @@ def count_stored(
     return codes.count(classes), sum_by(columns[slots < 0], codes.width)
 
 
-@fusable("sparse", when=lambda _, block, wanted: is_large(block.stored_cells, 1 << 18))
+@fusable("sparse", when=lambda _, block, wanted: is_large(block.part.stored_cells, 1 << 18))
 def group_stored(class_codes: Array, block: SparseBlock, wanted: np.ndarray) -> Columns:
     """The entries that some of a block's columns have in the rows that are counted."""
-    xp, entries = namespace(class_codes), block.entries
+    xp, entries = namespace(class_codes), block.cells
     width = block.shape[1]
     if len(wanted) < width:
         entries = entries.take("columns", block.device.put(wanted), width)
@@ -374,18 +336,11 @@ def count_entries(
 
     Entries whose code is negative are left out.
     """
-    device = device_of(codes)
-    xp, (slots, width) = device.xp, shape
-    kept = codes >= 0
-    cell = xp.astype(codes[kept], xp.int64) * width + xp.astype(columns[kept], xp.int64)
-    dtype = exact_dtype(xp, classes.rows)
-    ones = xp.ones_like(cell, dtype=dtype)
-    by_level = sparse.from_entries(
-        sparse.Entries(rows[kept], cell, ones), (classes.codes.shape[0], slots * width)
-    )
-    by_class = sparse_class_onehot(classes.codes, classes.count, dtype)
-    counts = xp.astype(sparse.product(by_class, by_level, device), xp.int32)
-    return in_c_order(xp.permute_dims(xp.reshape(counts, (classes.count, slots, width)), (1, 0, 2)))
+    xp, (slots, width) = namespace(codes), shape
+    number = xp.take(classes.codes, rows)
+    cell = (xp.astype(codes, xp.int64) * classes.count + number) * width + columns
+    counts = sum_by(cell[(codes >= 0) & (number >= 0)], slots * classes.count * width)
+    return xp.reshape(xp.astype(counts, xp.int32), (slots, classes.count, width))
 
 
 @fusable("counts", when=lambda cells, values: is_large(cells.size))

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..._backend import Array, device_of, namespace, to_host
-from ..._data import Block, Classes, DenseCodes, block_of
+from ..._data import Block, Classes, DenseCodes, block_of, tiles
 from ..tabulate import CountedColumns, Tabulator
 
 WORD = 64
+DENSE_TILES = 64  # so many tiles of cells are made dense at once
 
 
 def word_edges(classes: Classes) -> np.ndarray:
@@ -84,9 +85,8 @@ def _pack(flags: Array) -> Array:
 def planes_of(block: Block, tabulator: Tabulator) -> list[Planes]:
     """The block's columns that have at least two levels."""
     found: list[Planes] = []
-    for columns, cells, missing_value in block.dense_tiles():
-        positions = block.positions[columns]
-        part = replace(block.part, data=cells, columns=positions, missing_value=missing_value)
+    for columns in tiles(block.shape[1], block.shape[0], block.device, DENSE_TILES):
+        part = replace(block.part, data=block.dense(columns), columns=block.positions[columns])
         for group in tabulator.count(block_of(part, block.device)):
             found.extend(_of_group(group))
     return join_alike(found)
