@@ -1,10 +1,11 @@
-"""The minor count, and tests of sets of coefficients in stacks of plain problems."""
+"""The minor count, and tests of sets of coefficients in a stack of fits."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from screenfit._linear import COVARIANCES, FitOptions, fit_problem, minor_count, plain_problem, wald
+import screenfit as sf
+from screenfit._linear import minor_count, wald
 from tests.ols.test_fits import sample
 from tests.regression import reference
 
@@ -26,11 +27,11 @@ def test_sets_of_columns_are_tested_in_each_fit(backend, cov):
     X, y, _ = sample(batch=(2,), rows=120, columns=4)
     X[1, :, 3], y[1, 100:] = 0, np.nan
     weights, clusters = np.linspace(1, 2, 120), np.arange(120) // 4 * 9 if cov == "CR1" else None
-    options = FitOptions(COVARIANCES[cov])
-    problem = plain_problem(backend(X), backend(y), options, backend(weights), clusters)
+    with pytest.warns(sf.ScreenfitWarning, match="Aliased"):
+        fits = sf.ols(backend(X), backend(y), weights=weights, cov=cov, clusters=clusters)
     columns = np.array([[2, -1], [3, 4]])
     with backend.device.activate():
-        pvalue = backend.host(wald(fit_problem(problem, full=True), columns).tails()[0])
+        pvalue = backend.host(wald(fits._estimates, columns).tails()[0])
     for at, width, tests in ((0, 4, ([2], [3, 4])), (1, 3, ([2], [3]))):
         fit = reference(X[at, :, :width], y[at], weights, "HC3" * (cov == "HC3"), clusters)
         assert_allclose(pvalue[at, 0], [fit.f_test(np.eye(width + 1)[one]).pvalue for one in tests])

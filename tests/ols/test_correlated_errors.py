@@ -199,3 +199,20 @@ def test_the_stated_size_of_guarded_tests_when_treated_clusters_vary_more(treate
     x = 1.0 * (clusters < treated)
     fit = sf.ols(x, noise * (1 + x[:, None]), clusters=clusters, cov="guarded")
     assert abs(np.mean(fit.pvalue[1] < 0.05) - size) < 0.01
+
+
+def test_guarded_errors_of_many_responses_equal_those_of_each(backend, monkeypatch):
+    monkeypatch.setattr("screenfit._linear.fit.CHEAP_MEATS", 0)
+    X, y, _ = sample(rows=400, responses=(5,))
+    y = y + np.random.default_rng(1).normal(size=(40, 5))[FIRM]
+    X[:, 0] = FIRM % 5 == 0
+    many, one = (sf.ols(backend(X), backend(v), clusters=FIRM, cov="guarded") for v in (y, y[:, 4]))
+    assert_allclose(backend.host(many.stderr)[:, 4], backend.host(one.stderr))
+
+
+def test_rare_terms_are_found_where_the_first_rows_share_a_cluster(backend, limit_work_space):
+    limit_work_space(100_000)
+    (X, y, _), clusters = sample(rows=3600), np.arange(3600) // 300
+    X[:, 0], X[:, 1] = clusters < 4, clusters < 5
+    fit = sf.ols(backend(X), backend(y), clusters=clusters, cov="guarded")
+    assert np.isnan(backend.host(fit.pvalue)).tolist() == [False, True, False, False]

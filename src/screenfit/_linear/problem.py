@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Array, Device, choose_device, device_of, worth_skipping
+from .._backend import CPU, Device, choose_device, worth_skipping
 from .._blocks import Scheduler
 from .._data import (
     INTERCEPT,
@@ -113,35 +113,14 @@ class Problem:
 
 
 def plain_problem(
-    x: Array | Matrix,
-    y: Array,
+    x: np.ndarray,
+    y: np.ndarray,
     options: FitOptions,
-    weights: Array | None = None,
-    clusters: np.ndarray | None = None,
-    layout: Layout | None = None,
+    clusters: np.ndarray | None,
+    layout: Layout | None,
 ) -> Problem:
-    """The regression of y on an intercept and x, for numbers that need no checks.
-
-    x is (rows, p) or a stack (fits, rows, p). y has one axis fewer, or a last axis of responses.
-    `weights` and the host codes `clusters` are (rows,) or (fits, rows). NaN leaves a row out. The
-    results stay on the device that does the work.
-    """
-    device = choose_device(options.device, CPU if hasattr(x, "read") else device_of(x))
-    x = x if hasattr(x, "read") else Numbers(Part(x))
-    many = y.ndim >= len(x.shape)
-    y = Numbers(Part(y if many else y[..., None]))
-    weights = None if weights is None else Numbers(Part(weights[..., None]))
+    """One regression on an intercept and x, for numbers and cluster codes that need no checks."""
     ways = () if clusters is None else (number_clusters(clusters),)
-    inputs = (x, y, weights, *(one.codes for one in ways))
-    model = Model(
-        layout=layout or Layout(x.shape[-1]),
-        intercept=True,
-        batch=max(one.shape[:-2] for one in inputs if one is not None),
-        rows=x.shape[-2],
-        responses=Layout(y.shape[-1]),
-        many=many,
-        options=options,
-        weighted=weights is not None,
-        clustered=bool(ways),
-    )
-    return Problem(model, x, y, device, device, weights, ways)
+    layout, device = layout or Layout(x.shape[1]), choose_device(options.device, CPU)
+    model = Model(layout, True, (), len(y), Layout(1), False, options, clustered=bool(ways))
+    return Problem(model, Numbers(Part(x)), Numbers(Part(y[:, None])), device, device, None, ways)

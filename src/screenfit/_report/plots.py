@@ -1,8 +1,10 @@
 """Plots of plain arrays. Each draws on `ax`, or on a new figure, and returns the Axes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,13 +12,15 @@ from .._backend import Array, special, to_host
 from .._data import Legend, check_count, check_fraction, import_extra, some
 from .tables import format_label, names_at
 
-Axes: TypeAlias = Any
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 BLUE, LIGHT_BLUE, RED, GREY = "#1f5fa8", "#7fb0dd", "#c8402f", "#8c8c8c"
 GRID = (1200, 500)  # of the points in one cell of this grid, only one is drawn
 ALL_DRAWN = 20_000
 MAX_TICKS = 120
-AS_TEXT = {"usetex": False, "parse_math": True}  # whatever the rcParams, so that `as_text` holds
+# Whatever the rcParams, so that `as_text` holds.
+AS_TEXT: dict[str, Any] = {"usetex": False, "parse_math": True}
 
 # A peak reaches over this share of the axis, and in a genome over at least this distance.
 PEAK_SHARE, PEAK_BASE_PAIRS = 0.01, 500_000
@@ -30,7 +34,7 @@ CHI2_MEDIAN = 0.454936423119572  # with 1 degree of freedom
 DASHES: dict[str, Any] = {"color": RED, "linestyle": "--", "linewidth": 1}
 
 
-def axes(ax: Axes, x_label: str, y_label: str, size: tuple[float, float] = (6, 3.8)) -> Axes:
+def axes(ax: Axes | None, x_label: str, y_label: str, size: tuple[float, float] = (6, 3.8)) -> Axes:
     if ax is None:
         pyplot = import_extra("matplotlib.pyplot", "plot", "Plotting")
         ax = pyplot.subplots(figsize=size, layout="constrained")[1]
@@ -121,7 +125,7 @@ def ranked_scores(
     rank_by: str = "score",
     *,
     label: int = 5,
-    ax: Axes = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Scores against rank. `ranking` and `chosen` hold positions among the scores and names."""
     ranking, selected = to_host(ranking), np.zeros(scores.shape, bool)
@@ -156,7 +160,7 @@ def manhattan(
     alpha: float = 0.05,
     n_tests: int | None = None,
     label: int = 5,
-    ax: Axes = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """-log10 p along the features, with the Bonferroni line at `alpha`.
 
@@ -212,7 +216,7 @@ def _peaks(hits: np.ndarray, x: np.ndarray, group: np.ndarray, reach: float) -> 
     return hits[peaks]
 
 
-def pvalue_qq(log_pvalue: Array, *, ax: Axes = None) -> Axes:
+def pvalue_qq(log_pvalue: Array, *, ax: Axes | None = None) -> Axes:
     """Observed against expected -log10 p, with a pointwise 95% band and the inflation factor."""
     height = _heights(log_pvalue).ravel()
     height.sort()
@@ -235,7 +239,7 @@ def pvalue_qq(log_pvalue: Array, *, ax: Axes = None) -> Axes:
 
 
 def coefficients(
-    coef: Array, bounds: Array, names: Any, *, level: float = 0.95, ax: Axes = None
+    coef: Array, bounds: Array, names: Any, *, level: float = 0.95, ax: Axes | None = None
 ) -> Axes:
     """Each coefficient with its interval, `bounds` being (terms, 2).
 
@@ -262,7 +266,7 @@ def coefficients(
 
 
 def residuals_by_fit(
-    fitted: Array, residuals: Array, *, name: str = "residual", ax: Axes = None
+    fitted: Array, residuals: Array, *, name: str = "residual", ax: Axes | None = None
 ) -> Axes:
     """Residuals against fitted values, with their means in ranges of about equal count."""
     x, y = _complete(fitted, residuals)
@@ -281,7 +285,7 @@ def residuals_by_fit(
     return ax
 
 
-def normal_qq(studentized: Array, *, ax: Axes = None) -> Axes:
+def normal_qq(studentized: Array, *, ax: Axes | None = None) -> Axes:
     """Studentised residuals against the quantiles of a standard normal."""
     observed = np.sort(_complete(studentized)[0])
     expected = special("ndtri", np.arange(0.5, len(observed)) / len(observed))
@@ -293,7 +297,7 @@ def normal_qq(studentized: Array, *, ax: Axes = None) -> Axes:
 
 
 def influence(
-    leverage: Array, studentized: Array, cooks: Array, *, label: int = 3, ax: Axes = None
+    leverage: Array, studentized: Array, cooks: Array, *, label: int = 3, ax: Axes | None = None
 ) -> Axes:
     """Studentised residuals against leverage, naming the rows of largest Cook's distance."""
     rows, x, y, cooks = _complete(np.arange(leverage.shape[0]), leverage, studentized, cooks)

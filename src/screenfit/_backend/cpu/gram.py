@@ -8,9 +8,8 @@ from numba.extending import register_jitable
 from ..devices import CPU, Array
 from ..gram import has_gram_kernel
 from ..sparse_rows import SparseRows
-from . import summing_kernel
+from . import any_layout, padded, scratch, summing_kernel
 from .simd import HEIGHT, LANES, add_block, add_run, prefetch, row_dot, set_run, subtract_run
-from .tiles import any_layout, padded, scratch
 
 # A part of a kernel. With no wrapper for Python and no reference counts, it compiles sooner.
 part = register_jitable(_nrt=False, error_model="numpy", fastmath={"reassoc", "contract"})

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..ops import call_masks, read_only
-from . import kernel
+from . import kernel, scratch
 from .simd import LANES, add_chosen_runs, add_run, popcount, set_run
-from .tiles import scratch
 
 CALLS = 32  # in a word
 ONE = np.uint64(1)

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from . import kernel
+from . import kernel, scratch
 from .simd import BIT_LANES, count_common_bits
-from .tiles import scratch
 
 BOUND, DF, ROWS, SHARES, LEVELS, CLASSES = range(6)  # the rows of `sums`
 

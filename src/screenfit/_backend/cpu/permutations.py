@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..devices import Array
-from . import kernel, strided_rows
+from . import kernel, scratch, strided_rows
 from .simd import BIT_LANES, count_common_bits
 from .sorted import scramble
-from .tiles import scratch
 
 LEAST_TABLES = 256  # that are summed side by side
 

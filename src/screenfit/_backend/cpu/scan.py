@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..gram import FULL_LEVERAGE
-from . import kernel, strided_rows, summing_kernel
-from .tiles import any_layout
+from . import any_layout, kernel, strided_rows, summing_kernel
 
 GATHERED_ROWS = 32
 TILE_LENGTH, TILE_LINES = 512, 64  # along and across the block's contiguous axis

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from . import kernel, strided_rows
-from .tiles import any_layout
+from . import any_layout, kernel, strided_rows
 
 SEARCHES = 128
 # Lengths to which columns are padded, so that NumPy's vector sort takes many in one call.
