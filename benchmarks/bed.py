@@ -20,10 +20,11 @@ ROWS, DISTINCT, REPEATS, COVARIATES = 20_000, 5_000, 100, 10
 SCRIPT = """
 import sys, numpy as np, bed_reader, screenfit as sf
 prefix = sys.argv[1]
-bed = bed_reader.open_bed(prefix + ".bed")
+bed = bed_reader.open_bed(prefix + ".bed", properties=dict.fromkeys(sys.argv[2:]))
 case, normal, skewed, *Z = np.loadtxt(prefix + ".txt", skiprows=1, usecols=range(2, 15)).T
 np.save(prefix + ".npy", sf.{call})
 """
+BIM = ("chromosome", "sid", "cm_position", "bp_position", "allele_1", "allele_2")
 
 
 def write_traits(prefix):
@@ -41,15 +42,15 @@ def bed():
         write_traits(prefix)
         files = ["--bfile", prefix, "--out", prefix, "--pheno", f"{prefix}.txt", "--pheno-name"]
 
-        def ours(call):
-            command = [sys.executable, "-c", SCRIPT.format(call=call), prefix]
+        def ours(call, skipped=()):
+            command = [sys.executable, "-c", SCRIPT.format(call=call), prefix, *skipped]
             return timed(lambda: run_program(*command), 6)[0], np.load(f"{prefix}.npy")
 
         model = ["plink1.9", *files, "case", "--model", "--cell", 0, "--allow-no-sex"]
         plink, _ = timed(lambda: run_program(*model), 6)
         theirs = pd.read_csv(f"{prefix}.model", sep=r"\s+").query("TEST == 'GENO'").CHISQ
-        for label, then in {"screen": "", "screen, and its table": ".to_frame()"}.items():
-            seconds, found = ours(f"screen(bed, case, method='chi2'){then}.statistic")
+        for label, skipped in {"screen": (), "screen, without the .bim's columns": BIM}.items():
+            seconds, found = ours("screen(bed, case, method='chi2').statistic", skipped)
             assert_allclose(found, theirs, 1e-3)
             yield Comparison(f".bed process: {label}", "PLINK 1.9 `--model`", seconds, plink, 2)
 

@@ -214,17 +214,11 @@ def test_frames_say_where_each_snp_lies_and_which_allele_is_counted(write_bed, c
             assert frame[column].tolist() == known[at].tolist()
 
 
-def test_a_long_bim_file_is_parsed_when_it_is_first_needed(write_bed, monkeypatch):
-    monkeypatch.setattr("screenfit._data.bed.MANY_SNPS", 0)
-    bed, y, loci = study_with_peaks(write_bed)
-    read, pickled, late = (sf.screen(bed_reader.open_bed(bed.location), y) for _ in range(3))
-    assert read.names[7] == "rs7"
-    pickled = pickle.loads(pickle.dumps(pickled))
+def test_a_result_keeps_its_names_when_the_files_are_rewritten(write_bed):
+    bed, y, _ = study_with_peaks(write_bed)
+    result = sf.screen(bed_reader.open_bed(bed.location), y)
     bed_reader.to_bed(bed.location, np.zeros((5, 300)))
-    for result in (read, pickled):
-        assert result.to_frame().set_index("feature").chromosome["rs299"] == loci["chromosome"][-1]
-    with pytest.warns(sf.ScreenfitWarning, match="has changed or gone since the call"):
-        assert late.names[7] == "x7"
+    assert result.to_frame().set_index("feature").chromosome["rs299"] == "X"
 
 
 def test_properties_that_open_bed_skips_are_left_out(write_bed):

@@ -57,7 +57,6 @@ from .ops import (
     any_true,
     argsort_rows,
     as_slice,
-    cast_into,
     gather,
     in_c_order,
     is_kind,

@@ -86,12 +86,6 @@ def argsort_rows(array: Array) -> Array:
     return native(lambda module, array: module.argsort(array, axis=1), array)
 
 
-def cast_into(target: Array, values: Array) -> None:
-    """`target[...] = values` in the target's dtype, with no copy between where that can be done."""
-    device = device_of(target)
-    target[...] = values if device.kernels else device.xp.astype(values, target.dtype)
-
-
 def in_c_order(array: Array) -> Array:
     return native(lambda module, array: module.ascontiguousarray(array), array)
 
@@ -100,24 +94,12 @@ def sort_rows(array: Array) -> Array:
     """A C-ordered copy of a 2-D array with each row sorted, NaN last."""
 
     def sort(module: Any, array: Array) -> Array:
-        ordered: Array = (
-            _transposing_copy(array) if module is np else module.array(array, order="C")
-        )
+        ordered: Array = module.array(array, order="C")
         # NumPy sorts 8-bit values far faster by radix, which is its stable sort.
         ordered.sort(axis=1, **({"kind": "stable"} if ordered.itemsize == 1 else {}))
         return ordered
 
     return native(sort, array)
-
-
-def _transposing_copy(array: np.ndarray) -> np.ndarray:
-    """A C-ordered copy. NumPy would walk a transpose from end to end, and lose it from cache."""
-    if abs(array.strides[1]) <= abs(array.strides[0]):
-        return np.array(array, order="C")
-    copy, step = np.empty(array.shape, array.dtype), max(128, (1 << 15) // max(len(array), 1))
-    for start in range(0, array.shape[1], step):
-        copy[:, start : start + step] = array[:, start : start + step]
-    return copy
 
 
 def stable_argsort(keys: Array, slack: float = 0) -> Array:

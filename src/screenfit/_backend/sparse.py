@@ -25,7 +25,7 @@ class Entries(NamedTuple):
     values: Array
 
     def on(self, device: Device) -> "Entries":
-        return Entries(*(device.put(array) for array in self))
+        return Entries(*map(device.put, self))
 
     def take(self, axis: str, wanted: Array, size: int) -> "Entries":
         """The entries in some of the `size` "rows" or "columns", which are numbered afresh."""
@@ -153,8 +153,8 @@ def from_rows(columns: Array, values: Array, width: int) -> Sparse:
     return import_module(_MODULES[on_gpu]).csr_array((*entries, starts), shape=(rows, width))
 
 
-def product(left: Sparse, right: Sparse | Array, device: Device) -> Array:
-    """`left @ right` as a dense array on `device`, for a sparse left side."""
+def product(left: Sparse | Array, right: Sparse | Array, device: Device) -> Array:
+    """`left @ right` as a dense array on `device`. The right side is sparse only if the left is."""
     if is_sparse(right):
         return device.put((left @ right).toarray())
     return device.put(left @ device_of(left).put(right))

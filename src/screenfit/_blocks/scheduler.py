@@ -132,7 +132,8 @@ class Scheduler:
     @contextmanager
     def progress_bar(self, total: int, unit: str = "block") -> Iterator[Callable[..., Any]]:
         """Give a function that advances a bar. The bar shows only if the work takes long."""
-        if not (self.progress and total > 1 and _watched()):
+        is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        if not (self.progress and total > 1 and is_watched):
             yield lambda *_: None
             return
         from tqdm import tqdm
@@ -142,11 +143,6 @@ class Scheduler:
 
         with Bar(total=total, delay=PROGRESS_DELAY_SECONDS, leave=False, unit=unit) as bar:
             yield bar.update
-
-
-def _watched() -> bool:
-    """Whether someone can see a progress bar: a notebook or a terminal."""
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def _count_workers(n_jobs: int | None) -> int:

@@ -31,7 +31,6 @@ from .design import (
     as_numbers,
     matrix_design,
     plain_term,
-    side_by_side,
 )
 from .frames import frame_of_fields, has_fields, is_frame, is_pandas
 from .groups import (

@@ -1,18 +1,15 @@
 """PLINK's .bed files, as bed-reader's `open_bed` gives them."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .checks import warn
 from .source import Legend
 from .stores import Key, Store
 
 MISSING_CALL = -127  # bed-reader's mark in int8
 BED_BY_SNPS = b"\x6c\x1b\x01"  # how a .bed file starts if it holds one SNP after another
-MANY_SNPS = 100_000  # from here on, parsing the .bim file takes a large share of a screen's time
 
 
 class BedStore(Store):
@@ -43,42 +40,13 @@ class BedStore(Store):
         return self.source.read((rows, columns), dtype="int8", num_threads=1)
 
 
-class BedLegend(Legend):
+def bed_legend(bed: Any) -> Legend:
     """The .bim file's columns, less those that `open_bed` was told to skip.
 
-    A long file is parsed only when they are first asked for, or pickled.
+    They are read at once, since the file may be gone by the time a result is shown.
     """
-
-    def __init__(self, bed: Any) -> None:
-        self._bed, self._stamp = bed, _stamp(bed)
-        if bed.sid_count < MANY_SNPS or self._stamp is None:
-            self._parse()
-
-    def __getattr__(self, name: str) -> Any:
-        """Python comes here only for an attribute that is not yet set."""
-        if name in ("names", "loci"):
-            self._parse()
-        return object.__getattribute__(self, name)
-
-    def _parse(self) -> None:
-        if _stamp(bed := self._bed) != self._stamp:
-            warn(
-                f"{bed.location} has changed or gone since the call, so its SNPs are shown by "
-                "position. To keep their names, read the result's names before changing the file."
-            )
-            return super().__init__()
-        alleles = (bed.allele_1, bed.allele_2) if bed.count_A1 else (bed.allele_2, bed.allele_1)
-        loci = {"chromosome": bed.chromosome, "bp_position": bed.bp_position}
-        loci |= {"counted_allele": alleles[0], "other_allele": alleles[1]}
-        names = None if bed.sid is None else bed.sid.astype(object)
-        return super().__init__(names, {key: one for key, one in loci.items() if one is not None})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Legend, (self.names, self.loci)
-
-
-def _stamp(bed: Any) -> tuple[int, int] | None:
-    """When a local file was last written, and its size."""
-    with suppress(OSError, AttributeError):
-        return (status := bed.location.stat()).st_mtime_ns, status.st_size
-    return None
+    alleles = (bed.allele_1, bed.allele_2) if bed.count_A1 else (bed.allele_2, bed.allele_1)
+    loci = {"chromosome": bed.chromosome, "bp_position": bed.bp_position}
+    loci |= {"counted_allele": alleles[0], "other_allele": alleles[1]}
+    names = None if bed.sid is None else bed.sid.astype(object)
+    return Legend(names, {key: one for key, one in loci.items() if one is not None})

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import CPU, Array, device_of, host_scalar, is_kind, item_bytes, pick, sparse
-from .bed import MISSING_CALL, BedLegend, BedStore
+from .bed import MISSING_CALL, BedStore, bed_legend
 from .cells import array_parts, check_real, join_parts, sharing_labels, without_codes
 from .checks import RowIds, check_room, some
 from .frames import as_frame, column_names, has_fields, is_frame, is_pandas, read_frame, row_labels
@@ -62,7 +62,7 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
     if is_bed(data):
         store: Store = BedStore(data)
         part = Part(store, missing_value=MISSING_CALL)
-        return Source((_near(part),), store.shape, CPU, BedLegend(data), _row_ids(data, "iid"))
+        return Source((_near(part),), store.shape, CPU, bed_legend(data), _row_ids(data, "iid"))
     if not (is_sliced(data) and len(data.shape) == 2 and np.dtype(data.dtype).kind in "biuf"):
         return None
     if data.shape[1] == 1:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,6 +27,10 @@ from .cells import (
 from .checks import check_indexes
 from .source import MISSING_CODE, Legend, Part, Source
 from .stores import ALL, Key, Store
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
 
 COPY_SHARE = 2 / 3  # of the CPU's work space, which is what a store's sections take
 SHORT_ROWS = 1000  # up to here, picking a column takes longer than converting its cells
@@ -82,7 +86,7 @@ def has_fields(data: Any) -> bool:
     return isinstance(data[0] if isinstance(data, list) and data else data, Mapping)
 
 
-def frame_of_fields(data: Any, argument: str) -> Any:
+def frame_of_fields(data: Any, argument: str) -> "pd.DataFrame":
     """A pandas frame of something that `has_fields`."""
     import pandas as pd
 
@@ -126,7 +130,9 @@ class FrameColumns(Store):
 
     picks_columns = True
 
-    def __init__(self, gather: Callable[[slice, Key], np.ndarray], shape: Any, dtype: Any) -> None:
+    def __init__(
+        self, gather: Callable[[slice, Key], np.ndarray], shape: tuple[int, int], dtype: np.dtype
+    ) -> None:
         super().__init__(gather, dtype, (shape[0], 1), shape)
 
     def _slice(self, rows: slice, columns: Key) -> Any:
@@ -161,7 +167,7 @@ def _positions_of_each(keys: Sequence[Hashable]) -> list[np.ndarray]:
     return [np.flatnonzero(codes == number) for number in numbers.values()]
 
 
-def _to_pandas(frame: Any) -> Any:
+def _to_pandas(frame: Any) -> "pd.DataFrame":
     """pandas wraps Arrow's columns without a copy."""
     import pandas as pd
 
@@ -170,7 +176,7 @@ def _to_pandas(frame: Any) -> Any:
     return frame.to_arrow().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
 
 
-def _pandas_parts(frame: Any, describe: Describe) -> Iterator[Part]:
+def _pandas_parts(frame: "pd.DataFrame", describe: Describe) -> Iterator[Part]:
     dtypes = frame.dtypes.tolist()
     # Extension dtypes are slow to hash, and many columns share one object.
     distinct = dict(zip(map(id, dtypes), dtypes, strict=True))
@@ -190,7 +196,9 @@ def _pandas_parts(frame: Any, describe: Describe) -> Iterator[Part]:
             yield from _pandas_alike(frame, at, dtype, describe)
 
 
-def _pandas_alike(frame: Any, at: np.ndarray, dtype: Any, describe: Describe) -> list[Part]:
+def _pandas_alike(
+    frame: "pd.DataFrame", at: np.ndarray, dtype: Any, describe: Describe
+) -> list[Part]:
     """The parts of the columns `at`, whose dtypes have one name."""
     import pandas as pd
 
@@ -264,7 +272,7 @@ def _without_arrow(values: Any) -> Any:
     return values
 
 
-def _is_one_array(frame: Any, at: np.ndarray) -> bool:
+def _is_one_array(frame: "pd.DataFrame", at: np.ndarray) -> bool:
     """Whether adjacent columns lie in one array, so that `to_numpy` will not copy them."""
     if frame.size < 1 << 16 or not isinstance(as_slice(at), slice):
         return False
@@ -272,7 +280,7 @@ def _is_one_array(frame: Any, at: np.ndarray) -> bool:
     return np.may_share_memory(ends.to_numpy(), ends.to_numpy())
 
 
-def _pandas_numbers(frame: Any, dtype: Any) -> np.ndarray:
+def _pandas_numbers(frame: "pd.DataFrame", dtype: Any) -> np.ndarray:
     if not hasattr(dtype, "numpy_dtype"):  # NumPy's own, or sparse
         return frame.to_numpy(getattr(dtype, "subtype", dtype))
     plain = dtype.numpy_dtype
@@ -283,7 +291,7 @@ def _pandas_numbers(frame: Any, dtype: Any) -> np.ndarray:
     return with_missing(exact.astype(plain), np.isnan(floats))
 
 
-def _polars_parts(frame: Any, names: np.ndarray, describe: Describe) -> Iterator[Part]:
+def _polars_parts(frame: "pl.DataFrame", names: np.ndarray, describe: Describe) -> Iterator[Part]:
     import polars as pl
 
     # To list the dtypes of a wide frame takes longer than to screen it, if it holds genotypes.
@@ -297,7 +305,9 @@ def _polars_parts(frame: Any, names: np.ndarray, describe: Describe) -> Iterator
         yield from _polars_alike(alike, names[at], at, describe)
 
 
-def _polars_alike(frame: Any, names: np.ndarray, at: np.ndarray, describe: Describe) -> list[Part]:
+def _polars_alike(
+    frame: "pl.DataFrame", names: np.ndarray, at: np.ndarray, describe: Describe
+) -> list[Part]:
     """The parts of a frame whose dtypes are of one class."""
     import polars as pl
 
@@ -332,7 +342,7 @@ def _polars_alike(frame: Any, names: np.ndarray, at: np.ndarray, describe: Descr
     )
 
 
-def _polars_numbers(frame: Any, pick: Callable[[Key], Any]) -> FrameColumns:
+def _polars_numbers(frame: "pl.DataFrame", pick: Callable[[Key], Any]) -> FrameColumns:
     """With nulls, `to_numpy` rounds whole numbers to floats and makes objects of booleans."""
     import polars as pl
 

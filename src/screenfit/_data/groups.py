@@ -144,7 +144,7 @@ class Classes:
         return self.device.put(np.argsort(narrow, kind="stable")[skipped:].astype(np.int32))
 
     def rows_of(self, classes: slice) -> Array:
-        """The rows of a run of classes."""
+        """The rows of some adjacent classes."""
         first, last = (
             int(self.totals_on_host[:edge].sum()) for edge in (classes.start, classes.stop)
         )

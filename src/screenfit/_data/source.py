@@ -210,13 +210,12 @@ def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return distinct, steps if occurs.all() else (np.cumsum(occurs) - 1)[steps]
 
 
+@dataclass(frozen=True)
 class Legend:
     """What labels the columns: any names, and for SNPs the columns of a frame of their loci."""
 
-    def __init__(
-        self, names: np.ndarray | None = None, loci: Mapping[str, np.ndarray] | None = None
-    ) -> None:
-        self.names, self.loci = names, loci or {}
+    names: np.ndarray | None = None
+    loci: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def loci_at(self, positions: np.ndarray) -> dict[str, np.ndarray]:
         return {key: values[positions] for key, values in self.loci.items()}

@@ -173,7 +173,7 @@ def _check_exact(features: Source) -> None:
 
 
 def _warn_of_index(features: Source) -> None:
-    if features.parts[0].is_packed or features.names is None or features.shape[1] == 1:
+    if features.names is None or features.shape[1] == 1:
         return
     for name in (features.names[0], features.names[-1]):
         if isinstance(name, str) and name in INDEX_NAMES:

@@ -16,7 +16,6 @@ from ..._backend import (
     any_true,
     argsort_rows,
     as_slice,
-    cast_into,
     device_of,
     fusable,
     in_c_order,
@@ -38,7 +37,6 @@ from .products import EXACT_ROWS, exact_dtype
 PRODUCT_CELLS = 1 << 18  # so that the one-hot matrix stays in cache
 MIN_PRODUCT_ROWS = 64
 MAX_DENSE_CLASSES = 32  # beyond this the one-hot matrix of y is sparse
-NARROW = 64  # with fewer columns, rows are too short to work along
 
 
 class DenseCodes:
@@ -79,12 +77,11 @@ class DenseSortable:
         """The rows that have a class."""
         if classes.counted is not None:
             cells = namespace(cells).take(cells, classes.counted, axis=0)
-        cells = in_c_order(cells.T).T if cells.shape[1] < NARROW else cells
         return cls(with_nan(cells, missing_value), classes.compact)
 
     def take(self, columns: np.ndarray) -> "DenseSortable":
         """Some of the columns, given in rising order."""
-        return self.of(pick(self.cells, ALL, as_slice(columns)), self.classes, None)
+        return DenseSortable(pick(self.cells, ALL, as_slice(columns)), self.classes)
 
     def dense(self) -> "DenseSortable":
         """The same columns with every cell stored, as columns of many levels must be."""
@@ -195,19 +192,12 @@ def count_values(block: Array, values: np.ndarray, classes: Classes) -> Array:
     xp, (rows, width) = device.xp, block.shape
     counts = device.zeros((len(values), classes.count, width), xp.int32)
     step = min(EXACT_ROWS, max(MIN_PRODUCT_ROWS, PRODUCT_CELLS // max(width, MAX_DENSE_CLASSES)))
-    # One buffer serves throughout: on a small input, fresh pages would cost more than the product.
-    buffer = xp.empty_like(block[: min(step, rows), :], dtype=xp.float32)  # in the block's order
     for start in range(0, rows, step):
         some = slice(start, min(start + step, rows))
-        by_level = buffer[: some.stop - start, :]
         by_class = _class_onehot(classes.codes[some], classes.count)
         for at, value in enumerate(values):
-            cast_into(by_level, matches(block[some, :], value))
-            if sparse.is_sparse(by_class):
-                product = sparse.product(by_class, by_level, device)
-            else:
-                product = by_class @ by_level
-            counts[at, ...] += xp.astype(product, xp.int32)
+            by_level = xp.astype(matches(block[some, :], value), xp.float32)
+            counts[at, ...] += xp.astype(sparse.product(by_class, by_level, device), xp.int32)
     return counts
 
 
