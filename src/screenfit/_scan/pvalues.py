@@ -95,9 +95,9 @@ def _allow_for_noise(fits: FeatureFits, noise: Noise, log_pvalue: Array, log_lim
     # A score is divided by the residuals' own spread, which counts as for normal noise at most.
     thinning = xp.minimum(pick(noise.tables.kurtosis, noise.table_of[response]) + 2, 2.0)
     thinning = xp.where(varies, 0.0, thinning / (8 * model.df))
-    for some in tiles(len(feature), bins.counts.shape[1], device, 16):
-        chosen = place[key_of[some]], noise.table_of[response[some]]
-        sums = resampled_sums(bins, noise.tables, *map(device.put, chosen))
+    for some in tiles(len(feature), bins.counts.shape[1], device):
+        own = Bins(*(pick(one, place[key_of[some]]) for one in bins))
+        sums = resampled_sums(own, noise.tables, device.put(noise.table_of[response[some]]))
         found.append(two_sided_log_tail(sums, z[some], normal[some], thinning[some]))
     larger = xp.maximum(xp.concat(found), pick(log_pvalue, feature, response))
     return put_cells(log_pvalue, (feature, response), larger)

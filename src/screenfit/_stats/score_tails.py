@@ -236,42 +236,30 @@ _STEPS = np.arange(-HALF_KNOTS, HALF_KNOTS + 1) / (HALF_KNOTS + 0.5)
 KNOTS = _STEPS / (1 - np.abs(_STEPS))
 
 
-def resampled_sums(bins: Bins, noise: NoiseTables, rows: Array, sets: Array) -> Sums:
-    """Sums whose coefficients are some `rows` of the bins, and whose noise is drawn from `sets`."""
-    xp, unit = namespace(rows), namespace(rows).take(noise.unit, sets)
-    squares, cubes, fourths = (xp.take(bins.power_sum(power), rows) for power in (2, 3, 4))
+def resampled_sums(bins: Bins, noise: NoiseTables, sets: Array) -> Sums:
+    """A sum for each row of binned coefficients, whose noise is drawn from one of the `sets`."""
+    device, count = device_of(sets), len(KNOTS)
+    xp, knots = device.xp, device.put(KNOTS)
+    squares, cubes, fourths = map(bins.power_sum, (2, 3, 4))
     # The normal term stands for the rows that are not listed, and the differences within bins.
     normal = xp.maximum(1 - squares, LEAST_NORMAL_VARIANCE)
 
     def cumulants(t: Array, which: Array) -> tuple[Array, Array, Array]:
-        own, rest, row, table = (xp.take(one, which) for one in (unit, normal, rows, sets))
-        value, mean, variance = tabulated_cumulants(
-            t * own, bins, noise.derivatives, row, table, KNOTS
+        """By Taylor's series from the knot that is nearest to each bin's tilt."""
+        rest, table, counts, means = (xp.take(one, which, axis=0) for one in (normal, sets, *bins))
+        means *= xp.take(noise.unit, table)[:, None]
+        tilt = means * t[:, None]
+        place = (tilt / (xp.abs(tilt) + 1) + 1) * (count / 2)
+        knot = xp.astype(xp.where(place < count, place, count - 1.0), xp.int64)
+        step, cells = tilt - gather(knots, knot), xp.reshape(knot + count * table[:, None], (-1,))
+        found = xp.take(xp.reshape(noise.derivatives, (-1, 4)), cells, axis=0)
+        value, first, second, third = (xp.reshape(found[:, at], tilt.shape) for at in range(4))
+        value = value + step * (first + step * (second / 2 + step * third / 6))
+        return (
+            xp.vecdot(counts, value) + rest * t * t / 2,
+            xp.vecdot(counts * means, first + step * (second + step * third / 2)) + rest * t,
+            xp.vecdot(counts * means * means, xp.maximum(second + step * third, 0.0)) + rest,
         )
-        return value + rest * t * t / 2, mean * own + rest * t, variance * own**2 + rest
 
-    return Sums(
-        cubes * xp.take(noise.skewness, sets), fourths * xp.take(noise.kurtosis, sets), cumulants
-    )
-
-
-@fusable("scan", when=lambda t, *_: is_large(t.size, 1 << 14))
-def tabulated_cumulants(
-    t: Array, bins: Bins, derivatives: Array, rows: Array, sets: Array, knots: np.ndarray
-) -> tuple[Array, Array, Array]:
-    """K, K' and K'' of each sum of binned terms, by Taylor's series from the nearest knots."""
-    device = device_of(t)
-    xp = device.xp
-    counts, means = (xp.take(one, rows, axis=0) for one in bins)
-    tilt = means * t[:, None]
-    place = (tilt / (xp.abs(tilt) + 1) + 1) * (len(knots) / 2)
-    knot = xp.astype(xp.where(place < len(knots), place, len(knots) - 1.0), xp.int64)
-    cells = xp.reshape(knot + len(knots) * sets[:, None], (-1,))
-    table = xp.take(xp.reshape(derivatives, (-1, 4)), cells, axis=0)
-    value, first, second, third = (xp.reshape(table[:, at], tilt.shape) for at in range(4))
-    step = tilt - gather(device.put(knots), knot)
-    return (
-        xp.vecdot(counts, value + step * (first + step * (second / 2 + step * third / 6))),
-        xp.vecdot(counts * means, first + step * (second + step * third / 2)),
-        xp.vecdot(counts * means * means, xp.maximum(second + step * third, 0.0)),
-    )
+    skewness, kurtosis = xp.take(noise.skewness, sets), xp.take(noise.kurtosis, sets)
+    return Sums(cubes * skewness, fourths * kurtosis, cumulants)

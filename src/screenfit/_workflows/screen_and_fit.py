@@ -36,8 +36,7 @@ from .._screen import (
 from .inference import Combined, Components, FeatureTest, HeldOut
 from .result import ScreenFitResult, SplitModel
 from .rivals import find_rivals
-from .rounds import Rounds
-from .selection import Limits, Selection
+from .selection import Limits, Rounds, Selection
 from .study import read_study
 
 MAX_SPLITS = 10_000

@@ -1,7 +1,4 @@
-"""A scan's passes over a dense or sparse block, and the loops of its saddlepoint tails.
-
-Dense cells become floats a tile at a time.
-"""
+"""A scan's passes over a dense block, whose cells become floats a tile at a time."""
 
 import math
 from typing import Any
@@ -9,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..gram import FULL_LEVERAGE
-from . import any_layout, kernel, strided_rows, summing_kernel
+from . import kernel, strided_rows, summing_kernel
 
-GATHERED_ROWS = 32
 TILE_LENGTH, TILE_LINES = 512, 64  # along and across the block's contiguous axis
 LOST = 1 << 32  # what a missing cell adds to the count of cells that differ from the origin
 MANY_WEIGHTS = 64  # from here, the product needs larger tiles to run at full speed
@@ -33,23 +29,6 @@ def column_sums(
         lost, moved = np.array(divmod(counts, LOST), float)
         found.append((cross.T if by_rows else cross, *powers, lost, moved))
     return tuple(map(np.concatenate, zip(*found, strict=True)))
-
-
-def column_floats(cells: np.ndarray, columns: np.ndarray, missing_value: float | None) -> Any:
-    floats = np.empty((len(columns), len(cells)))
-    _gather(cells, columns, np.nan if missing_value is None else float(missing_value), floats)
-    return floats
-
-
-@any_layout(2)
-def _gather(cells: np.ndarray, columns: np.ndarray, missing: float, floats: np.ndarray) -> None:
-    """A few rows at a time, so that their cache lines and pages serve every column."""
-    for top in range(0, len(cells), GATHERED_ROWS):
-        for at in range(len(columns)):
-            column = np.uintp(columns[at])
-            for row in range(top, min(top + GATHERED_ROWS, len(cells))):
-                value = np.float64(cells[np.uintp(row), column])
-                floats[at, np.uintp(row)] = np.nan if value == missing else value
 
 
 def robust_sums(
@@ -150,34 +129,6 @@ def _sums_by_columns(
                     cross[left + j, k] += products[j, k]
 
 
-def entry_sums(values: np.ndarray, entries: Any, weighting: Any, width: int) -> Any:
-    columns, weights, used = map(np.ascontiguousarray, weighting)
-    size = columns.shape[1]
-    sums = np.zeros((width, size + 4))  # a feature's sums lie together, to share a cache line
-    _sums(entries.rows, entries.columns, values, used, weights, columns, sums)
-    return sums[:, :size], *sums[:, size:].T.copy()
-
-
-@kernel
-def _sums(
-    rows: Any, columns: Any, values: Any, used: Any, row_weights: Any, weights: Any, sums: Any
-) -> None:
-    size = weights.shape[1]
-    for at in range(len(values)):
-        i, j, value = np.uintp(rows[at]), np.uintp(columns[at]), values[at]
-        if not used[i]:
-            continue
-        if value != value:
-            sums[j, size + 2] += 1.0
-            continue
-        for k in range(size):
-            sums[j, k] += value * weights[i, k]
-        square = row_weights[i] * value * value
-        sums[j, size] += square
-        sums[j, size + 1] += square * value
-        sums[j, size + 3] += value != 0
-
-
 def bin_totals(values: np.ndarray, half: float) -> tuple[np.ndarray, np.ndarray]:
     counts, totals = np.zeros((2, len(values), 2 * math.ceil(half) + 1))
     largest = np.maximum(np.maximum(values.max(axis=1), -values.min(axis=1)), 1e-300)
@@ -195,32 +146,3 @@ def _bin(values: np.ndarray, scales: np.ndarray, counts: np.ndarray, totals: np.
             if place >= 0:  # which NaN is not
                 counts[row, np.uintp(place)] += value != 0
                 totals[row, np.uintp(place)] += value
-
-
-def tabulated_cumulants(
-    t: Any, bins: Any, derivatives: Any, rows: Any, sets: Any, knots: Any
-) -> Any:
-    found = np.zeros((3, len(t)))
-    _cumulants(t, tuple(bins), derivatives, rows, sets, knots, found)
-    return tuple(found)
-
-
-@summing_kernel
-def _cumulants(
-    t: Any, bins: Any, derivatives: Any, rows: Any, sets: Any, knots: Any, found: Any
-) -> None:
-    for at in range(len(t)):
-        counts, means, table = bins[0][rows[at]], bins[1][rows[at]], derivatives[sets[at]]
-        value = mean = variance = 0.0
-        for one in range(len(counts)):
-            if counts[one]:
-                tilt = means[one] * t[at]
-                place = (tilt / (abs(tilt) + 1) + 1) * (len(knots) / 2)
-                knot = np.uintp(place if place < len(knots) else len(knots) - 1)
-                step, first, second = tilt - knots[knot], table[knot, 1], table[knot, 2]
-                bend, weight = step * table[knot, 3], counts[one] * means[one]
-                rise = step * (first + step * (second / 2 + bend * (1 / 6)))
-                value += counts[one] * (table[knot, 0] + rise)
-                mean += weight * (first + step * (second + bend / 2))
-                variance += weight * means[one] * max(second + bend, 0.0)
-        found[0, at], found[1, at], found[2, at] = value, mean, variance

@@ -18,9 +18,7 @@ from ..._backend import (
     Sparse,
     as_slice,
     device_of,
-    fusable,
     in_c_order,
-    is_large,
     item_bytes,
     length,
     pick,
@@ -170,7 +168,6 @@ class Block:
             yield some, DenseSortable.of(cells, classes, self.part.missing_value)
 
 
-@fusable("scan", when=lambda cells, columns, _: is_large(cells.shape[0] * len(columns)))
 def column_floats(cells: Array, columns: np.ndarray, missing_value: float | None) -> Array:
     """Some columns as the rows of a float64 array, with NaN for missing values."""
     return as_floats(in_c_order(pick(cells, slice(None), columns).T), missing_value)
