@@ -27,7 +27,6 @@ from .dispatch import (
 )
 from .gram import (
     FULL_LEVERAGE,
-    add_cluster_products,
     cluster_products,
     cluster_sums,
     cluster_weights,
