@@ -56,6 +56,7 @@ from .ops import (
     any_true,
     argsort_rows,
     as_slice,
+    copy_by_rows,
     gather,
     in_c_order,
     is_kind,

@@ -90,16 +90,28 @@ def in_c_order(array: Array) -> Array:
     return native(lambda module, array: module.ascontiguousarray(array), array)
 
 
+def copy_by_rows(array: Array, dtype: Any = None) -> Array:
+    """A C-ordered copy of a 2-D array, in another dtype if one is given."""
+    device, (height, width) = device_of(array), array.shape
+    copy = device.empty(array.shape, dtype or array.dtype)
+    # NumPy would walk a transpose from end to end, and lose it from the cache.
+    is_transposed = device is CPU and abs(array.strides[1]) > abs(array.strides[0])
+    step = max(128, (1 << 15) // max(height, 1)) if is_transposed else max(width, 1)
+    for start in range(0, width, step):
+        some = slice(start, min(start + step, width))
+        copy[:, some] = array[:, some] if device.kernels else device.xp.astype(array, copy.dtype)
+    return copy
+
+
 def sort_rows(array: Array) -> Array:
     """A C-ordered copy of a 2-D array with each row sorted, NaN last."""
 
-    def sort(module: Any, array: Array) -> Array:
-        ordered: Array = module.array(array, order="C")
+    def sort(_: Any, ordered: Array) -> Array:
         # NumPy sorts 8-bit values far faster by radix, which is its stable sort.
         ordered.sort(axis=1, **({"kind": "stable"} if ordered.itemsize == 1 else {}))
         return ordered
 
-    return native(sort, array)
+    return native(sort, copy_by_rows(array))
 
 
 def stable_argsort(keys: Array, slack: float = 0) -> Array:

@@ -18,6 +18,7 @@ from .._backend import (
     Array,
     Columns,
     Entries,
+    all_true,
     device_of,
     fusable,
     fused,
@@ -112,7 +113,7 @@ class FeatureFits(NamedTuple):
             values = block.floats(own)
             values -= pick(sums.origin, own)[:, None]
             present = (values == values) & counts
-            is_complete = bool(xp.all(present))
+            is_complete = all_true(present)
             values = values if is_complete else xp.where(present, values, 0.0)
             unit = -pick(slopes.x_coef, own) @ model.plain_basis.T
             unit += values

@@ -146,3 +146,27 @@ def _bin(values: np.ndarray, scales: np.ndarray, counts: np.ndarray, totals: np.
             if place >= 0:  # which NaN is not
                 counts[row, np.uintp(place)] += value != 0
                 totals[row, np.uintp(place)] += value
+
+
+def entry_sums(values: np.ndarray, entries: Any, weighting: Any, width: int) -> Any:
+    size = weighting.columns.shape[1]
+    sums = np.zeros((width, size + 4))  # a feature's sums lie together, to share a cache line
+    _add_entries((*entries[:2], values), tuple(map(np.ascontiguousarray, weighting)), sums)
+    return sums[:, :size], *sums[:, size:].T.copy()
+
+
+@kernel
+def _add_entries(entries: tuple, weighting: tuple, sums: np.ndarray) -> None:
+    (rows, features, values), (columns, weights, used) = entries, weighting
+    size = columns.shape[1]
+    for at in range(len(values)):
+        i, j, value = np.uintp(rows[at]), np.uintp(features[at]), values[at]
+        if used[i] and value != value:
+            sums[j, size + 2] += 1.0
+        elif used[i]:
+            for k in range(size):
+                sums[j, k] += value * columns[i, k]
+            square = weights[i] * value * value
+            sums[j, size] += square
+            sums[j, size + 1] += square * value
+            sums[j, size + 3] += value != 0

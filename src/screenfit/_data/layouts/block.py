@@ -17,8 +17,8 @@ from ..._backend import (
     Entries,
     Sparse,
     as_slice,
+    copy_by_rows,
     device_of,
-    in_c_order,
     item_bytes,
     length,
     pick,
@@ -170,4 +170,6 @@ class Block:
 
 def column_floats(cells: Array, columns: np.ndarray, missing_value: float | None) -> Array:
     """Some columns as the rows of a float64 array, with NaN for missing values."""
-    return as_floats(in_c_order(pick(cells, slice(None), columns).T), missing_value)
+    are_adjacent = len(columns) > 1 and bool((np.diff(columns) == 1).all())
+    cells = pick(cells, ALL, as_slice(columns) if are_adjacent else columns)
+    return as_floats(copy_by_rows(cells.T, device_of(cells).xp.float64), missing_value)

@@ -37,6 +37,7 @@ from .products import EXACT_ROWS, exact_dtype
 PRODUCT_CELLS = 1 << 18  # so that the one-hot matrix stays in cache
 MIN_PRODUCT_ROWS = 64
 MAX_DENSE_CLASSES = 32  # beyond this the one-hot matrix of y is sparse
+NARROW = 64  # with fewer columns, rows are too short to work along
 
 
 class DenseCodes:
@@ -77,11 +78,12 @@ class DenseSortable:
         """The rows that have a class."""
         if classes.counted is not None:
             cells = namespace(cells).take(cells, classes.counted, axis=0)
+        cells = in_c_order(cells.T).T if cells.shape[1] < NARROW else cells
         return cls(with_nan(cells, missing_value), classes.compact)
 
     def take(self, columns: np.ndarray) -> "DenseSortable":
         """Some of the columns, given in rising order."""
-        return DenseSortable(pick(self.cells, ALL, as_slice(columns)), self.classes)
+        return self.of(pick(self.cells, ALL, as_slice(columns)), self.classes, None)
 
     def dense(self) -> "DenseSortable":
         """The same columns with every cell stored, as columns of many levels must be."""

@@ -284,6 +284,7 @@ class SparseCut:
         return SparseCodes(entries._replace(values=slots), self.slots, width, self.zero_slot)
 
 
+@fusable("scan", when=lambda values, *_: is_large(values.size, 1 << 17))
 def entry_sums(
     values: Array, entries: Entries, weighting: Weighting, width: int
 ) -> tuple[Array, ...]:
