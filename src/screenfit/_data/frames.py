@@ -5,7 +5,7 @@ takes. So numbers of one dtype are converted together, and so is text.
 """
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -160,10 +160,14 @@ def read_frame(frame: Any, argument: str, index: Any, lazily: bool) -> Source:
     return source.with_parts(parts)
 
 
-def _positions_of_each(keys: Sequence[Hashable]) -> list[np.ndarray]:
-    """For each distinct key, where it occurs."""
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-    codes = np.fromiter(map(numbers.__getitem__, keys), np.intp, len(keys))
+def _positions_of_each(dtypes: Sequence[Any]) -> list[np.ndarray]:
+    """For each name of a dtype, where it occurs. Names are slow, but many share one object."""
+    numbers: dict[str, int] = {}
+    distinct = dict(zip(map(id, dtypes), dtypes, strict=True)).items()
+    known = {key: numbers.setdefault(str(dtype), len(numbers)) for key, dtype in distinct}
+    if len(numbers) == 1:
+        return [np.arange(len(dtypes))]
+    codes = np.fromiter(map(known.get, map(id, dtypes)), np.intp, len(dtypes))
     return [np.flatnonzero(codes == number) for number in numbers.values()]
 
 
@@ -178,13 +182,9 @@ def _to_pandas(frame: Any) -> "pd.DataFrame":
 
 def _pandas_parts(frame: "pd.DataFrame", describe: Describe) -> Iterator[Part]:
     dtypes = frame.dtypes.tolist()
-    # Extension dtypes are slow to hash, and many columns share one object.
-    distinct = dict(zip(map(id, dtypes), dtypes, strict=True))
-    spelled = {key: str(dtype) for key, dtype in distinct.items()}
-    groups, merged = _positions_of_each([*map(spelled.get, map(id, dtypes))]), None
-    are_numbers = all(
-        isinstance(one := dtypes[at[0]], np.dtype) and one.kind in "iuf" for at in groups
-    )
+    groups, merged = _positions_of_each(dtypes), None
+    kinds = (dtypes[at[0]] for at in groups)
+    are_numbers = all(isinstance(one, np.dtype) and one.kind in "iuf" for one in kinds)
     is_short = len(frame) < SHORT_ROWS and 8 * frame.size <= CPU.work_bytes()
     if len(groups) > 1 and are_numbers and is_short:
         merged = frame.to_numpy().T

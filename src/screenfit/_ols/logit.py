@@ -52,7 +52,8 @@ def logit(
     X, data, intercept, names, device, n_jobs, progress
         As in `ols`, for one design: an array, a sparse matrix, a frame or a formula.
     y : (n,)
-        Two classes of any type. The later in sorted order counts as 1.
+        Two classes of any type. The later in sorted order counts as 1, but "control" and the
+        like count as 0.
     cov : {None, "classical", "HC0", "HC1", "HC2", "HC3", "CR1", "guarded"}
         The standard errors. The default is "classical", or "CR1" with `clusters`.
     clusters : (n,) labels, or a column's name, optional

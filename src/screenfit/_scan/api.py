@@ -52,7 +52,8 @@ def scan(
     X : dense or sparse matrix, or data frame, of shape (n, p)
         Ordered categories count 0, 1, 2. Other text may have two levels: the later counts as 1.
     y : (n,) for one response, or (n, m) for many
-        Numbers, or two classes, of which the later in sorted order counts as 1.
+        Numbers, or two classes, of which the later in sorted order counts as 1, but "control" and
+        the like count as 0.
     covariates : (n,) or (n, q), optional
         In every fit beside the intercept. Text and categorical columns become dummies.
     cov : {None, "classical", "HC0", "HC1", "HC2", "HC3", "guarded"}

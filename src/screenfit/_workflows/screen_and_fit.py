@@ -84,7 +84,8 @@ def screen_and_fit(
     ----------
     X : dense or sparse matrix, or data frame, of shape (n, p)
     y : (n,) numbers, or two classes
-        Two classes get a logistic model, in which the later in sorted order counts as 1.
+        Two classes get a logistic model, in which the later in sorted order counts as 1,
+        but "control" and the like count as 0.
     keep : int, "fdr", "fwer" or "ratio", optional
         The most features to fit, by default floor(m / ln m) for the m fitting rows, up to 100. Or
         a rule of `screen`, which then says which features each round may propose.

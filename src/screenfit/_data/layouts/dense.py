@@ -194,11 +194,15 @@ def count_values(block: Array, values: np.ndarray, classes: Classes) -> Array:
     xp, (rows, width) = device.xp, block.shape
     counts = device.zeros((len(values), classes.count, width), xp.int32)
     step = min(EXACT_ROWS, max(MIN_PRODUCT_ROWS, PRODUCT_CELLS // max(width, MAX_DENSE_CLASSES)))
+    # One buffer serves throughout: on a small input, fresh pages would double the time.
+    buffer = xp.empty_like(block[: min(step, rows), :], dtype=xp.float32)  # in the block's order
     for start in range(0, rows, step):
         some = slice(start, min(start + step, rows))
+        by_level = buffer[: some.stop - start, :]
         by_class = _class_onehot(classes.codes[some], classes.count)
         for at, value in enumerate(values):
-            by_level = xp.astype(matches(block[some, :], value), xp.float32)
+            found = matches(block[some, :], value)
+            by_level[...] = found if device.kernels else xp.astype(found, xp.float32)
             counts[at, ...] += xp.astype(sparse.product(by_class, by_level, device), xp.int32)
     return counts
 
