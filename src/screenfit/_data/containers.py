@@ -80,7 +80,8 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
 
 
 def _row_ids(data: Any, attribute: str) -> RowIds | None:
-    ids = getattr(data, attribute, None)
+    # Without pandas there is no index to compare with, and a .fam file takes time to parse.
+    ids = getattr(data, attribute, None) if "pandas" in sys.modules else None
     return None if ids is None else RowIds(np.asarray(ids), attribute)
 
 
