@@ -197,3 +197,12 @@ def test_a_basis_that_spans_the_intercept_loses_a_column():
     fit = sf.ols(formula, people())
     assert fit.names == list(X.columns)
     assert_allclose(fit.coef, np.linalg.lstsq(X, y)[0][:, 0])
+
+
+def test_a_polars_enum_in_a_dict_keeps_the_order_of_its_levels():
+    pl = pytest.importorskip("polars")
+    dose = pl.Series(["low", "mid", "high"] * 4, dtype=pl.Enum(["mid", "low", "high"]))
+    y = np.tile([1.0, 2.0, 5.0], 4) + np.repeat([-1, 1, -2, 2], 3)
+    for fit in (sf.ols("y ~ dose", {"y": y, "dose": dose}), sf.ols({"dose": dose}, y)):
+        assert list(fit.names) == ["Intercept", "dose[T.low]", "dose[T.high]"]
+        assert_allclose(fit.coef, [2, -1, 3])

@@ -93,11 +93,9 @@ def frame_of_fields(data: Any, argument: str) -> "pd.DataFrame":
     if isinstance(data, np.ndarray):
         data = {name: data[name] for name in data.dtype.names or ()}
     if isinstance(data, Mapping):
-        data = {name: one if device_of(one) is CPU else to_host(one) for name, one in data.items()}
-        if all(
-            not hasattr(one, "__len__") or np.isscalar(one) for one in data.values()
-        ):  # a single row
-            data = {name: [one] for name, one in data.items()}
+        data = {name: _for_pandas(one) for name, one in data.items()}
+        if all(not hasattr(one, "__len__") or np.isscalar(one) for one in data.values()):
+            data = {name: [one] for name, one in data.items()}  # a single row
         series = {name: one for name, one in data.items() if is_pandas(one)}
         check_indexes(**{f"{argument}[{name!r}]": one.index for name, one in series.items()})
     try:
@@ -107,6 +105,15 @@ def frame_of_fields(data: Any, argument: str) -> "pd.DataFrame":
             f"{argument} ({type(data).__name__}) cannot be read as a table: {error}. Each column "
             "needs one value for each row."
         ) from error
+
+
+def _for_pandas(column: Any) -> Any:
+    """pandas would refuse an array on a GPU, and forget the order of a Polars Enum's levels."""
+    import pandas as pd
+
+    if type(getattr(column, "dtype", None)).__name__ == "Enum":
+        return pd.Categorical(column.to_list(), column.dtype.categories.to_list(), ordered=True)
+    return column if device_of(column) is CPU else to_host(column)
 
 
 def row_labels(data: Any) -> Any:

@@ -353,7 +353,5 @@ def most_enriched(tables: Tables, values: Array) -> Array:
 def highest_mean(grid: Array, values: Array, class_totals: Array) -> Array:
     """For each table, the first class with the highest mean value. 0 / 0 counts as 0."""
     xp = namespace(grid)
-    sums = xp.astype(grid[0, ...], xp.float64) * values[0, :]
-    for level in range(1, grid.shape[0]):
-        sums += xp.astype(grid[level, ...], xp.float64) * values[level, :]
+    sums = xp.sum(xp.astype(grid, xp.float64) * values[:, None, :], axis=0)
     return xp.argmax(sums / xp.astype(xp.maximum(class_totals, 1), xp.float64), axis=0)
