@@ -27,6 +27,7 @@ from .dispatch import (
 )
 from .gram import (
     FULL_LEVERAGE,
+    add_cluster_products,
     cluster_products,
     cluster_sums,
     cluster_weights,

@@ -35,6 +35,7 @@ def shifted(values: Array, weights: Array | None, origin: Array) -> Array:
     return xp.where(weights[:, :, None] > 0, rows, 0.0)
 
 
+@fusable("gram", when=lambda x, *_: is_large(x.size, KERNEL_CELLS))
 def design_rows(x: Array, weights: Array | None, origin: Array) -> Array:
     """The design z: ones and x less its origin, times the roots of the weights."""
     if isinstance(x, SparseRows):
@@ -77,12 +78,15 @@ def weighted_grams(values: Array, weights: Array) -> Array:
     return xp.reshape(gram[:, 1:, 1:], (height, count, size, size))
 
 
-def cluster_products(left: Array, right: Array, clusters: Array, count: int) -> Array:
-    """The sum of the rows' outer products in each cluster: (stack, count, left, right)."""
-    if left.shape[2] > right.shape[2] and not isinstance(right, SparseRows):
-        return cluster_products(right, left, clusters, count).mT  # long rows are added faster
-    device, (height, _, size), width = device_of(left), left.shape, right.shape[2]
-    xp, cluster = device.xp, clusters + count * device.arange(height)[:, None]
+@fusable("gram", when=lambda _, left, right, __: is_large(left.size + right.size, KERNEL_CELLS))
+def add_cluster_products(table: Array, left: Array, right: Array, clusters: Array) -> None:
+    """Add each row's outer product of `left` and `right` to the table's entry for its cluster.
+
+    The table is (stack, clusters, columns of left, columns of right), and `clusters` (stack, rows).
+    """
+    device = device_of(table)
+    xp, (height, count, size, width) = device.xp, table.shape
+    cluster = clusters + count * device.arange(height)[:, None]
     target = cluster[:, :, None] * size + device.arange(size)
     columns, values = (xp.reshape(one, (-1, size)) for one in (target, left))
     members = sparse.from_rows(columns, values, height * count * size).T
@@ -90,7 +94,16 @@ def cluster_products(left: Array, right: Array, clusters: Array, count: int) -> 
         total = (members.tocsr() @ right.matrix).toarray()
     else:
         total = sparse.product(members, xp.reshape(right, (-1, width)), device)
-    return xp.reshape(total, (height, count, size, width))
+    table += xp.reshape(total, table.shape)
+
+
+def cluster_products(left: Array, right: Array, clusters: Array, count: int) -> Array:
+    """The table of `add_cluster_products` for these rows alone."""
+    if left.shape[2] > right.shape[2] and not isinstance(right, SparseRows):
+        return cluster_products(right, left, clusters, count).mT  # long rows are added faster
+    table = device_of(left).zeros((left.shape[0], count, left.shape[2], right.shape[2]))
+    add_cluster_products(table, left, right, clusters)
+    return table
 
 
 def cluster_sums(values: Array, weights: Array | None, clusters: Array, count: int) -> Array:

@@ -12,9 +12,9 @@ from .devices import CPU, Array, device_of, namespace
 from .dispatch import FIRST_AXIS, fusable, fused
 from .ops import native
 
-# Beyond this order, factors are built from halves by matrix products. That is as fast as SciPy's
-# LAPACK, which has a thread pool of its own to fight with NumPy's.
-DIRECT_ORDER = 48
+# Between these orders factors are built from halves by matmul. SciPy's LAPACK has a thread pool of
+# its own, whose fight with NumPy's would cost more than it saves.
+DIRECT_ORDER, LARGE_ORDER = 48, 832
 MANY = 1024  # the height of a stack from which one loop beats a LAPACK call for each matrix
 
 
@@ -49,7 +49,10 @@ def inverse_cholesky(gram: Array, kept: Array) -> Array:
     The other rows and columns of T are zero. Where `gram` is not positive definite, T holds NaN
     or infinity.
     """
-    if isinstance(gram, np.ndarray) and (size := gram.shape[-1]) <= DIRECT_ORDER:
+    size, on_host = gram.shape[-1], isinstance(gram, np.ndarray)
+    if on_host and len(gram) == 1 and not DIRECT_ORDER < size < LARGE_ORDER:
+        return _by_lapack(gram[0], kept[0])[None]
+    if on_host and size <= DIRECT_ORDER:
         both = kept[:, :, None] & kept[:, None, :]
         with suppress(np.linalg.LinAlgError):
             upper = np.linalg.cholesky(np.where(both, gram, np.eye(size)), upper=True)
@@ -83,6 +86,20 @@ def whiten(gram: Array, kept: Array, least: Array | float = 0.0) -> tuple[Array,
     kept = xp.reshape(xp.broadcast_to(kept, gram.shape[:-1]), (-1, size))
     factor = xp.reshape(inverse_cholesky(xp.reshape(gram, (-1, size, size)), kept), gram.shape)
     return factor, row_dots(row_dots(factor, factor), xp.maximum(diagonal(gram), least))
+
+
+def _by_lapack(gram: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    from scipy.linalg import lapack
+
+    lower, left_out = gram.T.copy(order="F"), np.flatnonzero(~kept)
+    lower[left_out] = lower[:, left_out] = 0.0
+    lower[left_out, left_out] = 1.0
+    lower, failed = lapack.dpotrf(lower, lower=True, overwrite_a=True)
+    if failed:
+        return np.full(gram.shape, np.nan)
+    factor = lapack.dtrtri(lower, lower=True, overwrite_c=True)[0].T
+    factor[left_out, left_out] = 0.0
+    return factor
 
 
 def triangularize(matrix: Array, sides: Array) -> tuple[Array, Array]:

@@ -244,6 +244,7 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
+@fusable("sorted", when=lambda codes, count: len(codes) >= 1 << 19)
 def sort_rows_by(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows in stable order of their codes, less those coded -1, and the number with each."""
     sizes = np.bincount(codes + 1, minlength=count + 1)

@@ -56,7 +56,7 @@ class SparseRows:
 
     def __getitem__(self, key: tuple[Any, ...]) -> "SparseRows":
         """`[:, rows]`, for a slice of rows."""
-        return SparseRows(self.matrix[key[1]])
+        return SparseRows(some_rows(self.matrix, key[1]))
 
     def grams(self, weights: np.ndarray) -> np.ndarray:
         """The sum of u z z' (r, m, m) over the rows z, for each column u of `weights` (rows, r)."""
@@ -78,6 +78,15 @@ def _csr(*arguments: Any, **options: Any) -> Sparse:
 
 def with_values(matrix: Sparse, values: np.ndarray) -> Sparse:
     return _csr((values, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def some_rows(matrix: Sparse, rows: slice | np.ndarray) -> Sparse:
+    """`matrix[rows]`. SciPy would test the column of each entry in a slice of rows."""
+    if not isinstance(rows, slice):
+        return matrix[rows]
+    starts = matrix.indptr[rows.start : rows.stop + 1]
+    entries, shape = slice(starts[0], starts[-1]), (len(starts) - 1, matrix.shape[1])
+    return _csr((matrix.data[entries], matrix.indices[entries], starts - starts[0]), shape=shape)
 
 
 def every_cell(block: np.ndarray) -> Sparse:
@@ -129,6 +138,7 @@ def _is_large(matrix: Sparse, *_: Any) -> bool:
     return bool(matrix.nnz >= 1 << 16)
 
 
+@fusable("sparse", when=_is_large)
 def sparse_design(x: Sparse, weights: np.ndarray | None, origin: np.ndarray) -> Sparse:
     """The rows s [1, x - origin] of `gram.py`. Where the origin is not 0 a column fills up."""
     ones = every_cell(np.ones((x.shape[0], 1)))

@@ -84,7 +84,7 @@ class Numbers:
         if not part.is_sparse and self.entries == width:
             return sparse_rows.every_cell(self.read(ALL, rows, ALL, CPU).reshape(-1, width))
         if part.is_sparse:
-            block = part.data[rows]
+            block = sparse_rows.some_rows(part.data, rows)
         else:
             ranges = _in_steps(rows, max(sparse_rows.DENSE_CELLS // width, 1))
             blocks = [sparse_rows.nonzero_cells(computable(part.data[some])) for some in ranges]

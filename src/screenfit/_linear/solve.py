@@ -45,6 +45,7 @@ from .stacks import RowBlock
 LENGTH_NOISE = 1e-14
 SPREAD_NOISE = 1e-11
 MAX_OFFSETS = 1e4
+MENDABLE = 1e10  # the inflation up to which Cholesky's basis is orthonormal to six digits
 RIDGE = 1e-12  # lets Cholesky pass over dependent columns, whose inflation is then 1 / RIDGE
 LEAST_SQUARE = 1e-290
 
@@ -250,17 +251,34 @@ def _factor_again(
     origin = xp.concat([xp.zeros_like(spreads[:, :1]), moments.origin], axis=1)
     lengths = xp.sqrt(diagonal(gram) + gram[:, 0, :1] * origin * origin)  # within a small factor
     noise = noise + LENGTH_NOISE * lengths + SPREAD_NOISE * spreads
-    cells = stack.rows * gram.shape[1]
-    if limit > 0 and stack.height == 1 and cells * QUICK_QR_BYTES > CPU.work_bytes():
+    cells = stack.height * stack.rows * gram.shape[1]
+    may_skip_qr = limit > 0 and cells * QUICK_QR_BYTES > CPU.work_bytes()
+    is_mendable = may_skip_qr and all_true(_solution(moments, found, MENDABLE).is_easy)
+    if may_skip_qr and not is_mendable and stack.height == 1:
         aliased = _without_dependent(rows, moments, found.kept, noise, limit)
         if aliased is not None:
             return aliased
     hard = np.flatnonzero(to_host(~is_easy))
-    arrays = (pick(one, hard) for one in (moments.origin, moments.y_origin, found.kept, noise))
-    parts = _by_reflections(rows.some(hard).dense(), *arrays)
+    arrays = moments.origin, moments.y_origin, found.kept, found.factor if is_mendable else noise
+    method = _by_second_cholesky if is_mendable else _by_reflections
+    parts = method(rows.some(hard).dense(), *(pick(one, hard) for one in arrays))
     wholes = found.factor, found.kept, moments.cross @ found.factor, xp.zeros_like(gram)
     pairs = zip(wholes, parts, strict=True)
     return Factors(*(put_cells(whole, (hard,), part) for whole, part in pairs))
+
+
+def _by_second_cholesky(
+    rows: Rows, origin: Array, y_origin: Array, kept: Array, factor: Array
+) -> Factors:
+    """The basis z T is nearly orthonormal, so its own normal equations lose nothing."""
+
+    def sums(block: RowBlock) -> RowSums:
+        basis = design_rows(block.x, block.weights, origin) @ factor
+        return basis.mT @ basis, shifted(block.y, block.weights, y_origin).mT @ basis
+
+    gram, cross = rows.sum(sums)
+    mend = inverse_cholesky(gram, kept)
+    return Factors(factor @ mend, kept, cross @ mend, rows.device.zeros(gram.shape))
 
 
 def _without_dependent(

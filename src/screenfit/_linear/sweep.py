@@ -20,9 +20,9 @@ from .._backend import (
     Array,
     Entries,
     Sparse,
+    add_cluster_products,
     all_true,
     any_true,
-    cluster_sums,
     cluster_weights,
     column_squares,
     count_true,
@@ -134,17 +134,23 @@ def sweep_effects(rows: Rows) -> Sweep:
         x, y = (xp.where(has_rows[:, :, None], one, xp.nan) for one in halves)
         return FittedEffects(x, y, equations.weights, probe)
 
-    def weighted(block: RowBlock) -> RowSums:
-        values = shifted(xp.concat(block[:2], axis=2), block.weights, xp.zeros_like(origin))
-        roots = None if block.weights is None else xp.sqrt(block.weights)
-        return column_squares(values), values, roots, *block.levels
+    def level_sums() -> RowSums:
+        """What the effects so far leave of each column: its sums in the levels, and its squares."""
+        sums, squares = xp.zeros_like(table[:, :, None, :]), xp.zeros_like(origin)
 
-    def add_up(_: slice, found: RowSums) -> None:
-        """The tables of sums are large, so only the calling thread makes them."""
-        own_squares, values, roots, *levels = found
-        squares[...] += own_squares
-        for one in levels:
-            sums[...] += cluster_sums(values, roots, one, count)
+        def weighted(block: RowBlock) -> tuple[Array, ...]:
+            values = shifted(xp.concat(block[:2], axis=2), block.weights, xp.zeros_like(origin))
+            roots = xp.ones_like(values[:, :, :1]) * block.precisions() ** 0.5
+            return column_squares(values), roots, values, *block.levels
+
+        def add(_: slice, found: tuple[Array, ...]) -> None:  # in place, since the table is large
+            own, roots, values, *levels = found
+            squares[...] += own
+            for one in levels:
+                add_cluster_products(sums, roots, values, one)
+
+        rows.adjusted(effects_in(table).subtract).each(weighted, 0, add)
+        return sums[:, :, 0, :], squares
 
     probe = equations.probe()
     table = device.zeros((rows.stack.height, count, p + rows.stack.width))
@@ -153,8 +159,7 @@ def sweep_effects(rows: Rows) -> Sweep:
     origin = xp.concat(heaviest_row(rows), axis=1)
     table[:, : edges[1], :] = origin[:, None, :]
     for is_first in (True, False):
-        sums, squares = xp.zeros_like(table), xp.zeros_like(origin)
-        rows.adjusted(effects_in(table).subtract).each(weighted, 0, add_up)
+        sums, squares = level_sums()
         if not all_true(xp.isfinite(squares)):
             raise out_of_range("large")
         if is_first:
@@ -167,6 +172,7 @@ def sweep_effects(rows: Rows) -> Sweep:
             step = equations.solve(sums[:, :, some], squares[:, some])
             table[:, :, some] += step
             explained[:, some] = _column_dots(step, sums[:, :, some])
+        del sums
         if all_true(explained <= MOSTLY_EXPLAINED * squares):
             break
     if equations.links is not None:

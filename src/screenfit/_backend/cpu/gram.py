@@ -1,4 +1,4 @@
-"""The cross-products of `_backend/gram.py` in one read of the rows, and many small factors."""
+"""The sums of `_backend/gram.py` in one read of the rows, and factors of many small matrices."""
 
 from typing import Any
 
@@ -8,15 +8,34 @@ from numba.extending import register_jitable
 from ..devices import CPU, Array
 from ..gram import has_gram_kernel
 from ..sparse_rows import SparseRows
-from . import any_layout, padded, scratch
+from . import any_layout, padded, scratch, summing_kernel
 from .simd import HEIGHT, LANES, add_block, add_run, prefetch, row_dot, set_run, subtract_run
 
 # A part of a kernel. With no wrapper for Python and no reference counts, it compiles sooner.
 part = register_jitable(_nrt=False, error_model="numpy", fastmath={"reassoc", "contract"})
 
+NO_WEIGHTS = np.zeros((0, 0))
 TILE_CELLS = 4096
 AHEAD_CELLS = 1024  # how far ahead of its reads a kernel asks for memory
 MAX_ORDER = 128  # beyond this, a LAPACK call for each matrix of a stack is as fast as one loop
+
+
+def design_rows(x: Array, weights: Array | None, origin: Array) -> Any:
+    if isinstance(x, SparseRows):
+        return NotImplemented
+    design = np.empty((*x.shape[:2], x.shape[2] + 1))
+    _design_rows(x, NO_WEIGHTS if weights is None else weights, origin, design)
+    return design
+
+
+@any_layout(3)
+def _design_rows(x: Array, weights: Array, origin: Array, design: Array) -> None:
+    for fit in range(len(x)):
+        for row in range(x.shape[1]):
+            root = design[fit, row, 0] = np.sqrt(weights[fit, row]) if len(weights) else 1.0
+            for column in range(x.shape[2]):
+                value = root * (x[fit, row, column] - origin[fit, column])
+                design[fit, row, np.uint64(1 + column)] = value if root > 0 else 0.0
 
 
 def cross_products(x: Array, y: Array, weights: Array | None, *origins: Array) -> Any:
@@ -26,8 +45,7 @@ def cross_products(x: Array, y: Array, weights: Array | None, *origins: Array) -
     columns = padded(size + padded(width))
     columns += LANES * (columns % 32 == 0)  # rows a power of two apart would share cache sets
     tile = scratch(padded(min(128, max(32, size // 2, TILE_CELLS // columns))), columns)
-    weights = np.zeros((0, 0)) if weights is None else weights
-    data = x, y, weights, *map(np.ascontiguousarray, origins)
+    data = x, y, NO_WEIGHTS if weights is None else weights, *map(np.ascontiguousarray, origins)
     out = np.empty((height, size, size)), np.empty((height, width, size)), np.zeros((height, width))
     _cross_products(data, tile, scratch(padded(size), columns), *out)
     return out
@@ -99,6 +117,24 @@ def _clear(matrix: Array) -> None:
     for row in range(len(matrix)):
         for column in range(0, matrix.shape[1], LANES):
             set_run(0.0, matrix, matrix, (row, column), (row, column))
+
+
+def add_cluster_products(table: Array, left: Array, right: Array, clusters: Array) -> Any:
+    if isinstance(right, SparseRows):
+        return NotImplemented
+    contiguous = (np.require(one, None, ["C", "W"]) for one in (left, right, clusters))
+    return _add_products(table, *contiguous)
+
+
+@summing_kernel
+def _add_products(table: Array, left: Array, right: Array, clusters: Array) -> None:
+    for fit in range(len(table)):
+        for row in range(left.shape[1]):
+            cluster = np.uint64(clusters[fit, row])
+            for first in range(left.shape[2]):
+                factor = left[fit, row, first]
+                for second in range(right.shape[2]):
+                    table[fit, cluster, first, second] += factor * right[fit, row, second]
 
 
 def inverse_cholesky(gram: np.ndarray, kept: np.ndarray) -> Any:

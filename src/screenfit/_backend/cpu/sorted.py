@@ -193,6 +193,28 @@ def _count_bounds_passed(
                 found[j] += np.int8(cells[j] > bound[j])
 
 
+def sort_rows_by(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    order = np.empty(len(codes), np.int32 if len(codes) < 1 << 31 else np.int64)
+    sizes = np.zeros(count, np.int64)
+    _sort(codes, order, sizes, np.empty_like(sizes))
+    return order[: sizes.sum()], sizes
+
+
+@kernel
+def _sort(codes: np.ndarray, order: np.ndarray, sizes: np.ndarray, places: np.ndarray) -> None:
+    for code in codes:
+        if code >= 0:
+            sizes[code] += 1
+    total = 0
+    for code in range(len(sizes)):
+        places[code] = total
+        total += sizes[code]
+    for row, code in enumerate(codes):
+        if code >= 0:
+            order[places[code]] = row
+            places[code] += 1
+
+
 def take_rows(matrix: np.ndarray, rows: Any) -> Any:
     by_column = matrix.shape[1] == 1 or matrix.strides[0] < matrix.strides[1]
     if not (by_column and type(matrix) is type(rows) is np.ndarray and matrix.dtype == np.float64):

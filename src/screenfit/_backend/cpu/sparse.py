@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from ..devices import Array
 from ..sparse import Columns, Entries, Sparse
@@ -202,6 +203,50 @@ def _arrays(matrix: Any) -> tuple[Array, Array, Array]:
         for one in (matrix.indptr, matrix.indices)
     )
     return starts, columns, np.require(matrix.data, np.float64, ["C", "W"])
+
+
+def sparse_design(x: Any, weights: Array | None, origin: Array) -> Any:
+    (rows, width), moved = x.shape, np.flatnonzero(origin)
+    # Each row begins with the ones and the moved columns, in places of their own.
+    places = np.zeros(width, np.uint32)
+    places[moved] = 1 + np.arange(len(moved))
+    leading = np.append(0, 1 + moved).astype(np.uint32), np.append(1.0, -origin[moved])
+    room = x.nnz + rows * (1 + len(moved))
+    out = np.zeros(rows + 1, np.uint32), np.empty(room, np.uint32), np.empty(room)
+    roots = np.ones(rows) if weights is None else np.sqrt(weights)
+    _design(*_arrays(x), roots, places, *leading, *out)
+    starts, columns, values = out[0].view(np.int32), out[1].view(np.int32), out[2]
+    return csr_array((values[: starts[-1]], columns[: starts[-1]], starts), shape=(rows, 1 + width))
+
+
+@kernel
+def _design(
+    starts: Array,
+    columns: Array,
+    values: Array,
+    roots: Array,
+    places: Array,
+    first_columns: Array,
+    first_values: Array,
+    out_starts: Array,
+    out_columns: Array,
+    out_values: Array,
+) -> None:
+    end, one = np.uint64(0), np.uint64(1)
+    for row in range(len(roots)):
+        root, first = roots[row], end
+        if root > 0:
+            for at in range(len(first_columns)):
+                out_columns[end], out_values[end] = first_columns[at], first_values[at] * root
+                end += one
+            for entry in range(starts[row], starts[row + 1]):
+                place = places[columns[entry]]
+                if place > 0:
+                    out_values[first + place] = (values[entry] + first_values[place]) * root
+                else:
+                    out_columns[end], out_values[end] = columns[entry] + 1, values[entry] * root
+                    end += one
+        out_starts[row + 1] = end
 
 
 def add_sparse_gram(matrix: Any, weights: Array, gram: Array) -> None:
