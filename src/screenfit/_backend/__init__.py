@@ -70,6 +70,7 @@ from .ops import (
     put_columns,
     read_only,
     running_max,
+    slices,
     sort_rows,
     sort_rows_by,
     special,

@@ -6,7 +6,7 @@ import numpy as np
 
 from .devices import Array, device_of, namespace
 from .dispatch import EVERY_AXIS, fusable, fused, is_large
-from .ops import any_true, special
+from .ops import any_true, slices, special
 
 SERIES_FROM = 16.0  # the expected count from which the moment series is good to about 1e-5
 SUMMED_COUNTS = 52  # below that, larger counts have a probability under 1e-12
@@ -32,7 +32,7 @@ def expected_gains(levels: Array, classes: Array, repeats: Array, rows: Array) -
     a, b, weight, n = (xp.astype(one, xp.float64) for one in (levels, classes, repeats, rows))
     b = xp.where(weight > 0, b, 0.0)
     step = max(16 * CELLS_AT_ONCE // (a.shape[1] * b.shape[0]), 1)
-    batches = (a[at : min(at + step, a.shape[0]), None, :] for at in range(0, a.shape[0], step))
+    batches = (a[some, None, :] for some in slices(0, a.shape[0], step))
     return xp.concat([xp.sum(_cell_means(batch, b, n) * weight, axis=1) for batch in batches])
 
 
@@ -73,7 +73,7 @@ def _direct_sums(a: Array, b: Array, n: Array) -> Array:
     triples, triple = xp.unique_inverse(xp.astype(pair, xp.int64) << 32 | n)
     pairs, count = xp.take(pairs, triples >> 32), triples.shape[0]
     cells = [xp.astype(one & 0xFFFFFFFF, xp.float64) for one in (pairs >> 32, pairs, triples)]
-    batches = (slice(at, min(at + CELLS_AT_ONCE, count)) for at in range(0, count, CELLS_AT_ONCE))
+    batches = slices(0, count, CELLS_AT_ONCE)
     sums = [_sum_distribution(*(one[batch] for one in cells)) for batch in batches]
     return xp.take(xp.concat(sums), triple)
 

@@ -97,8 +97,7 @@ def copy_by_rows(array: Array, dtype: Any = None) -> Array:
     # NumPy would walk a transpose from end to end, and lose it from the cache.
     is_transposed = device is CPU and abs(array.strides[1]) > abs(array.strides[0])
     step = max(128, (1 << 15) // max(height, 1)) if is_transposed else max(width, 1)
-    for start in range(0, width, step):
-        some = slice(start, min(start + step, width))
+    for some in slices(0, width, step):
         copy[:, some] = array[:, some] if device.kernels else device.xp.astype(array, copy.dtype)
     return copy
 
@@ -256,6 +255,11 @@ def sort_rows_by(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]
 @fusable("sorted", when=lambda matrix, rows: matrix.size >= 1 << 19)
 def take_rows(matrix: Array, rows: slice | np.ndarray) -> Array:
     return pick(matrix, rows)
+
+
+def slices(start: int, stop: int, step: int) -> list[slice]:
+    """A range in consecutive slices of `step` positions, of which the last may be shorter."""
+    return [slice(at, min(at + step, stop)) for at in range(start, stop, step)]
 
 
 def as_slice(rising: np.ndarray) -> slice | np.ndarray:

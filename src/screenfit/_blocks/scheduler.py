@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Device, DevicePool, available_cores
+from .._backend import Device, DevicePool, available_cores, slices
 
 PROGRESS_DELAY_SECONDS = 1.0
 WORTH_THREADS_BYTES = 16 << 20
@@ -67,7 +67,7 @@ class Scheduler:
         step = -(-count // max(blocks, 1)) or 1
         if step > 256:
             step = -(-step // 64) * 64  # keeps vector loads aligned
-        return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+        return slices(0, count, step)
 
     def split_unevenly(self, item_bytes: np.ndarray, cpu_bytes: int) -> list[slice]:
         """As `split`, for items that each need their own number of bytes."""

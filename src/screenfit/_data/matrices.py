@@ -17,6 +17,7 @@ from .._backend import (
     is_kind,
     length,
     pick,
+    slices,
     sparse_rows,
 )
 from .containers import as_array, check_shape_known, is_dask, is_sliced
@@ -120,7 +121,7 @@ def is_plain(data: Any) -> bool:
 
 def _in_steps(rows: Key, step: int) -> list[Key]:
     if isinstance(rows, slice):
-        return [slice(at, min(at + step, rows.stop)) for at in range(rows.start, rows.stop, step)]
+        return slices(rows.start, rows.stop, step)
     return [rows[at : at + step] for at in range(0, len(rows), step)]
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Array, Device, device_of, length, sparse, to_host
+from .._backend import CPU, Array, Device, device_of, length, slices, sparse, to_host
 
 # As shares of the CPU's work space: the usual section, and the largest. Two are held at once.
 SECTION_SHARE = 1 / 3
@@ -129,10 +129,7 @@ class Store:
 
     def cut(self, axis: int, group: slice) -> list[slice]:
         """A group that does not fit, as sections that divide its chunks."""
-        step = self._lines_in_section(self.shape[1 - axis])
-        return [
-            slice(at, min(at + step, group.stop)) for at in range(group.start, group.stop, step)
-        ]
+        return slices(group.start, group.stop, self._lines_in_section(self.shape[1 - axis]))
 
     def bytes_of(self, cells: int) -> int:
         return cells * self.dtype.itemsize

@@ -10,7 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import CPU, Array, Sparse, all_true, namespace, pick, sparse, to_host, within_job
+from .._backend import (
+    CPU,
+    Array,
+    Sparse,
+    all_true,
+    namespace,
+    pick,
+    slices,
+    sparse,
+    to_host,
+    within_job,
+)
 from .._data import MISSING_CODE, Classes, as_floats, count_values
 from .._stats import Tables, pearson
 from .job import ScreenJob
@@ -146,8 +157,7 @@ class Associations:
         return Batch(places, unit, total / np.maximum(count, 1) / unit, np.ones(len(places)), None)
 
     def _rows_of(self, places: np.ndarray) -> Iterator[Array]:
-        for start in range(0, len(self.used), ROWS_AT_ONCE):
-            rows = slice(start, min(start + ROWS_AT_ONCE, len(self.used)))
+        for rows in slices(0, len(self.used), ROWS_AT_ONCE):
             cells = self.source.read_floats(self.columns[places], self.device, rows)
             yield cells if self.used[rows].all() else pick(cells, np.flatnonzero(self.used[rows]))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .._backend import Array, argsort_rows, device_of, put_columns, running_max
+from .._backend import Array, argsort_rows, device_of, put_columns, running_max, slices
 
 CORRECTIONS = ("bh", "holm", "bonferroni")
 AT_ONCE = 1 << 20
@@ -40,10 +40,9 @@ def adjust_rising(
     """`adjust` for p-values that rise (in `order`), in little memory: a slice at a time."""
     device = device_of(pvalue)
     xp, count = device.xp, (pvalue if order is None else order).shape[0]
-    starts, tests = range(0, count, AT_ONCE), tests or count
+    batches, tests = slices(0, count, AT_ONCE), tests or count
     carried: Array = xp.inf if method == "bh" else -xp.inf
-    for start in reversed(starts) if method == "bh" else starts:
-        some = slice(start, min(start + AT_ONCE, count))
+    for some in reversed(batches) if method == "bh" else batches:
         values = pvalue[some] if order is None else xp.take(pvalue, order[some])
         rank = device.arange(some.start + 1, some.stop + 1, dtype=xp.float64)
         factor = tests / rank if method == "bh" else tests - (rank - 1) * float(method == "holm")
@@ -54,4 +53,4 @@ def adjust_rising(
         else:
             values = xp.maximum(running_max(values), carried)
             carried = values[-1]
-        yield start, xp.minimum(values, 0.0 if logs else 1.0)
+        yield some.start, xp.minimum(values, 0.0 if logs else 1.0)

@@ -23,6 +23,7 @@ from .._backend import (
     is_large,
     namespace,
     put_columns,
+    slices,
     sort_rows,
     special,
     sum_by,
@@ -324,8 +325,7 @@ def pearson(tables: Tables) -> Array:
         share = cells * cells / xp.maximum(tables.margin_products(some), 1.0)
         return xp.sum(xp.astype(xp.round(share * float(one)), xp.int64), axis=0)
 
-    batches = (slice(start, min(start + step, count)) for start in range(0, count, step))
-    excess: Array = sum(map(shares, batches), -one)
+    excess: Array = sum(map(shares, slices(0, count, step)), -one)
     ratio = xp.astype(excess, xp.float64) / float(one)
     return xp.where(ratio > G_ROUNDING_PER_ROW / 4, ratio, 0.0) * xp.astype(
         tables.n_obs, xp.float64

@@ -36,7 +36,8 @@ from .._screen import (
 from .inference import Combined, Components, FeatureTest, HeldOut
 from .result import ScreenFitResult, SplitModel
 from .rivals import find_rivals
-from .selection import Limits, Rounds, Selection
+from .rounds import Rounds
+from .selection import Limits, Selection
 from .study import read_study
 
 MAX_SPLITS = 10_000

@@ -4,6 +4,7 @@ import cupy
 import numpy as np
 
 from ..devices import Array, device_of
+from ..ops import slices
 from .tensor_cores import int8_product, padded
 
 # The product moves the bits of each half of a byte to the low bits of four bytes.
@@ -29,10 +30,9 @@ def count_common_rows(left: Array, right: Array, edges: np.ndarray) -> Array:
     products = cupy.zeros((len(edges) - 1, height, padded(width)), np.int32)
     step = device_of(left).work_bytes() // (4 * 64 * (height + width)) + 1
     for out, first, last in zip(products, edges[:-1], edges[1:], strict=True):
-        for start in range(first, last, step):
-            words = slice(start, min(start + step, last))
+        for words in slices(first, last, step):
             int8_product(
-                _onehot(left[:, words])[:height], _onehot(right[:, words]), out, start > first
+                _onehot(left[:, words])[:height], _onehot(right[:, words]), out, words.start > first
             )
     shape = len(products), len(left), left.shape[2], len(right), right.shape[2]
     return products[..., :width].reshape(shape).transpose(1, 3, 0, 2, 4)

@@ -26,6 +26,7 @@ from ..._backend import (
     namespace,
     pick,
     put_columns,
+    slices,
     sort_rows,
     sparse,
 )
@@ -196,9 +197,8 @@ def count_values(block: Array, values: np.ndarray, classes: Classes) -> Array:
     step = min(EXACT_ROWS, max(MIN_PRODUCT_ROWS, PRODUCT_CELLS // max(width, MAX_DENSE_CLASSES)))
     # One buffer serves throughout: on a small input, fresh pages would double the time.
     buffer = xp.empty_like(block[: min(step, rows), :], dtype=xp.float32)  # in the block's order
-    for start in range(0, rows, step):
-        some = slice(start, min(start + step, rows))
-        by_level = buffer[: some.stop - start, :]
+    for some in slices(0, rows, step):
+        by_level = buffer[: some.stop - some.start, :]
         by_class = _class_onehot(classes.codes[some], classes.count)
         for at, value in enumerate(values):
             found = matches(block[some, :], value)

@@ -21,6 +21,7 @@ from ..._backend import (
     is_large,
     namespace,
     pick,
+    slices,
     sort_rows,
 )
 from ..source import as_floats
@@ -64,7 +65,7 @@ def tiles(count: int, rows: int, device: Device, size: float = 1, least: int = 1
     """
     room = TILE_CELLS * size if device.threaded else device.work_bytes() // 256
     step = max(int(room // rows), min(least, int(16 * room // rows)), 1)
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+    return slices(0, count, step)
 
 
 def exact_dtype(xp: Namespace, rows: int) -> Any:

@@ -20,6 +20,7 @@ from ..._backend import (
     is_large,
     namespace,
     pick,
+    slices,
     to_host,
     true_cells,
 )
@@ -67,8 +68,7 @@ def count_common_rows(left: Array, right: Array, edges: np.ndarray) -> Array:
     xp = device.xp
     counts = device.zeros((down, across, len(edges) - 1, height, width), xp.int32)
     for number in range(len(edges) - 1):
-        for start in range(edges[number], edges[number + 1], WORDS_AT_ONCE):
-            words = slice(start, min(start + WORDS_AT_ONCE, int(edges[number + 1])))
+        for words in slices(int(edges[number]), int(edges[number + 1]), WORDS_AT_ONCE):
             one, other = (unpack(side[:, words, :], xp.float32) for side in (left, right))
             product = xp.reshape(xp.astype(one @ other.T, xp.int32), (down, height, across, width))
             counts[:, :, number, ...] += xp.permute_dims(product, (0, 2, 1, 3))
