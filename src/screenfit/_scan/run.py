@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, Device, memory_bytes, namespace, pick, to_host, true_cells
-from .._blocks import Concat, Cost, Outcome, Scheduler, TopK, map_blocks
+from .._blocks import Concat, Cost, Outcome, Scheduler, TopK, limit_blas, map_blocks
 from .._data import Block, Source, warn
 from .._linear import Covariates, NullModel, infinite_cell, null_models, too_few_rows
 from .._report import format_label, plural
@@ -107,7 +107,7 @@ class ScanJob:
         count, plain = self.y.shape[1], self.options.covariance is not None
         terms = len(self.covariates.names)
         findings = ScanFindings(np.full(count, T_TAIL), np.zeros(count, int), np.zeros(terms, bool))
-        with self.scheduler.activate():
+        with self.scheduler.activate(), limit_blas():
             inputs = self.y, self.two_classes, self.covariates, plain, self.scheduler
             for models in null_models(*inputs):
                 for model in models:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, device_of
+from .._backend import Array, device_of, slices
 from .._data import Classes, DenseCodes, Labelings, SparseCodes
 from .._stats import Tables
 from .tabulate import CountedColumns, Tabulator
@@ -19,6 +19,7 @@ from .tabulate import CountedColumns, Tabulator
 MAX_DENSE_PRODUCT_CLASSES, MAX_SPARSE_PRODUCT_CLASSES = 64, 17
 MAX_CELLS_PER_ROW, MAX_TABLE_CELLS = 4, 1 << 15
 LABELINGS_AT_ONCE = 16
+COLUMNS_AT_ONCE = 64  # whose bits the kernels count side by side
 
 # The positions of some columns in X, some of the labelings, and a value for each pair of those.
 LabeledValues = tuple[np.ndarray, slice, Array]
@@ -70,9 +71,10 @@ def under_labelings(
     column_bytes += is_dense * 8 * classes.rows
     in_stratum = [slice(first, first + size) for first in range(0, size * strata, size)]
     in_stratum = [one for one in in_stratum if classes.totals_on_host[one].any()]
-    for columns in tabulator.job.scheduler.split(
-        codes.width, column_bytes, (32 - 16 * is_dense) << 20
-    ):
+    room = (16 if is_dense else 32) << 20
+    step = tabulator.job.scheduler.split(codes.width, column_bytes, room)[0].stop
+    step -= step % COLUMNS_AT_ONCE if COLUMNS_AT_ONCE < step < codes.width else 0
+    for columns in slices(0, codes.width, step):
         some, total = codes.take(columns), None
         for own in in_stratum if strata > 1 else [slice(0, classes.count)]:
             rows = None if strata == 1 else classes.rows_of(own)

@@ -40,7 +40,7 @@ from .dense import DenseSortable, SortedRows, matches, with_nan
 from .products import Products, Weighting, dense_products, exact_dtype, tiles
 
 ENTRY_BYTES = 16  # of an entry's row and column
-SORTED_ENTRY_BYTES = 80
+SORTED_ENTRY_BYTES = 48
 SAMPLED_ENTRIES = 64  # for each block, to find edges that give the blocks equally many
 
 
@@ -153,7 +153,7 @@ class SparseBlock(Block):
             stored = self._by_column.take(columns)  # which later reads of columns then share
         else:
             stored = group_stored(classes.codes, self, columns)
-        for some in split(SORTED_ENTRY_BYTES * to_host(stored.size)):
+        for some in split(max(SORTED_ENTRY_BYTES, cell_bytes) * to_host(stored.size)):
             group = stored.take(some)
             if self.part.missing_value is not None:  # it may share the whole matrix's values
                 (rows, _, values), ends = group.entries(), self.device.xp.cumulative_sum(group.size)
