@@ -31,7 +31,7 @@ def compare_splits(work, X, y, **options):
     one, single = timed(lambda: sf.screen_and_fit(X, y, **options), 1)
     fifty, many = timed(lambda: sf.screen_and_fit(X, y, splits=50, **options), 1)
     assert many.significant.size and set(many.significant) <= {0, 1, 2}
-    np.testing.assert_array_equal(many.screen.score, single.screen.score)
+    np.testing.assert_allclose(many.screen.score, single.screen.score, atol=1e-12)
     return Comparison(f"50 splits: {work}", "50 times one split", fifty, 50 * one, 2)
 
 
@@ -155,7 +155,7 @@ def selector():
 CASES = {
     "splits-small": small_splits,
     "splits-large": large_splits,
-    "growth": growth,
+    "splits-growth": growth,
     "splits-other": other_splits,
     "splits-methods": splits_by_method,
     "splits-tall": tall_splits,

@@ -17,7 +17,7 @@ from .slopes import InfiniteCell
 
 FIT_BYTES = 64  # of one fit's results, and again of the arrays that it passes through
 ENTRY_BYTES = 24
-MANY_RESPONSES = 128
+MANY_RESPONSES, MOST_SPARSE_MODELS = 128, 8
 SAMPLED_TESTS = 50_000  # from which `best_tests` lets the inflation factor be estimated
 
 # The tail that each response's p-values come from.
@@ -145,8 +145,12 @@ def test_models(
     if not (models := [model.on(scheduler.device) for model in models if model.count]):
         return
     few = [model for model in models if len(model.responses) < MANY_RESPONSES]
-    if 1 < len(few) < len(models):  # many responses make blocks narrow, which small models pay for
-        for some in (few, [model for model in models if len(model.responses) >= MANY_RESPONSES]):
+    many = [model for model in models if len(model.responses) >= MANY_RESPONSES]
+    # Each response makes the blocks narrower, and each model pays for every block. Only dense
+    # cells make up for that, by one product for all the models.
+    step = MOST_SPARSE_MODELS if features.parts[0].is_sparse else len(models)
+    if len(few) > step or (many and len(few) > 1):
+        for some in [*(few[at : at + step] for at in range(0, len(few), step)), many]:
             test_models(features, some, options, scheduler, finish, collect, log_limit)
         return
     names = Source((), features.shape, features.home, features.legend)

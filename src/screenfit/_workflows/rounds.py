@@ -43,6 +43,7 @@ from .terms import Kinds, column_reader
 MAX_ROUNDS = 12
 # A round lists n / ln n features, but no more than selection can weigh quickly and in little room.
 MOST_CANDIDATES, LEAST_CANDIDATES, CANDIDATE_CELLS = 200, 16, 1 << 21
+THREADED_ROWS = 8000  # on fewer, a split's steps are so short that threads only fight for the GIL
 RISK_GROUPS = 4
 RISK_LEVEL = 0.01  # strata cost power, so the covariates must first show that they matter
 
@@ -59,7 +60,8 @@ class Rounds:
 
     def on_host(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         scheduler = self.job.scheduler
-        return Scheduler(CPU, scheduler.workers, scheduler.progress).run(work, items)
+        workers = scheduler.workers if len(self.study.y) >= THREADED_ROWS else 1
+        return Scheduler(CPU, workers, scheduler.progress).run(work, items)
 
     def select(self, splits: Sequence[Split]) -> tuple[Findings, Kinds, list[Selection]]:
         """The first split's first round, how features can be coded, and each split's selection."""
