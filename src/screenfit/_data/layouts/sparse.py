@@ -40,7 +40,7 @@ from .dense import DenseSortable, SortedRows, matches, with_nan
 from .products import Products, Weighting, dense_products, exact_dtype, tiles
 
 ENTRY_BYTES = 16  # of an entry's row and column
-SORTED_ENTRY_BYTES = 48
+SORTED_ENTRY_BYTES = 64  # which also covers the codes that permutations make of the entries
 SAMPLED_ENTRIES = 64  # for each block, to find edges that give the blocks equally many
 
 
