@@ -17,7 +17,6 @@ from .devices import (
 from .dispatch import (
     EVERY_AXIS,
     FIRST_AXIS,
-    LARGE_CELLS,
     LAST_AXIS,
     LOOKUP,
     fusable,

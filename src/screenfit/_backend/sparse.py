@@ -9,7 +9,7 @@ import numpy as np
 
 from .devices import CPU, Array, Device, device_of, namespace, to_host
 from .dispatch import fusable
-from .ops import pick, put_columns, stable_argsort, sum_by
+from .ops import pick, put_columns, slices, stable_argsort, sum_by
 
 Sparse: TypeAlias = Any
 
@@ -121,7 +121,7 @@ def take(matrix: Sparse, rows: slice | np.ndarray, columns: slice | np.ndarray) 
             return matrix[:, index] if rows == slice(None) else matrix[rows, index]
         height = matrix.shape[0]
         step = max(height * device.work_bytes() // needed, 1)
-        taken = [matrix[at : at + step][:, index] for at in range(0, height, step)]
+        taken = [matrix[some][:, index] for some in slices(0, height, step)]
         return concatenate(taken, 0)[rows]
 
 

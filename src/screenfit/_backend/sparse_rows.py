@@ -13,7 +13,7 @@ import numpy as np
 
 from .devices import CPU, Device
 from .dispatch import fusable
-from .ops import true_cells
+from .ops import slices, true_cells
 from .sparse import Sparse
 
 DENSE_CELLS = 1 << 19  # in one dense block of a sparse matrix
@@ -64,7 +64,7 @@ class SparseRows:
         for gram, own in zip(grams, weights.T, strict=True):
             add_sparse_gram(self.matrix, own, gram)
             # The upper triangle is copied to the lower a few rows at a time, for the cache.
-            for rows in (slice(start, start + 64) for start in range(0, len(gram), 64)):
+            for rows in slices(0, len(gram), 64):
                 gram[rows, rows] = np.triu(gram[rows, rows]) + np.triu(gram[rows, rows], 1).T
                 gram[rows.stop :, rows] = gram[rows, rows.stop :].T
         return grams
@@ -161,5 +161,5 @@ def add_sparse_gram(matrix: Sparse, weights: np.ndarray, gram: np.ndarray) -> No
 def quadratic_forms(matrix: Sparse, metric: np.ndarray) -> np.ndarray:
     """z' metric z for each row z, where the metric is symmetric."""
     step = max(DENSE_CELLS // len(metric), 1)
-    blocks = (matrix[start : start + step] for start in range(0, matrix.shape[0], step))
+    blocks = (matrix[some] for some in slices(0, matrix.shape[0], step))
     return np.concatenate([block.multiply(block @ metric).sum(axis=1) for block in blocks])

@@ -10,7 +10,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from .._backend import Array, is_kind
+from .._backend import Array, is_kind, slices
 from .source import MISSING_CODE, Part
 from .stores import joined
 
@@ -120,7 +120,7 @@ def text_parts(code: Callable[[slice], Coded], rows: int, columns: np.ndarray) -
     The labels are sorted, after strings lose the spaces around them and take one Unicode form.
     """
     parts, step = [], max(BLOCK_CELLS // rows, 1)
-    for block in (slice(start, start + step) for start in range(0, len(columns), step)):
+    for block in slices(0, len(columns), step):
         codes, found = code(block)
         found = found.tolist()
         if is_text := all(isinstance(label, str | bytes) for label in found[:1]):

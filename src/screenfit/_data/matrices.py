@@ -122,7 +122,7 @@ def is_plain(data: Any) -> bool:
 def _in_steps(rows: Key, step: int) -> list[Key]:
     if isinstance(rows, slice):
         return [*slices(rows.start, rows.stop, step)]
-    return [rows[at : at + step] for at in range(0, len(rows), step)]
+    return [rows[some] for some in slices(0, len(rows), step)]
 
 
 def positions(key: Key, size: int) -> np.ndarray:

@@ -140,9 +140,7 @@ class ByResponse(NamedTuple):
     tvalue: Array = None
     pvalue: Array = None
     log_pvalue: Array = None
-    meats: Array = (
-        None  # (sandwiches, 1 + p, 1 + p), unless errors are classical or it is too large
-    )
+    meats: Array = None  # (sandwiches, 1 + p, 1 + p), unless errors are classical or it is too big
     y_effects: Array = None  # (levels,)
     total: Array = None  # the sum of squares about the mean, before fixed effects were swept out
 
@@ -163,11 +161,8 @@ class StackFit:
 
     def __init__(self, design: ByDesign, response: ByResponse) -> None:
         self.design, self.response, self.xp = design, response, namespace(design.kept)
-        self.factor, self.noise, self.effects = (
-            design.kept_factor(),
-            response.noise[:, None, :],
-            None,
-        )
+        self.factor, self.noise = design.kept_factor(), response.noise[:, None, :]
+        self.effects = None
         slopes = self.xp.where(design.kept[:, None, 1:], response.coef[:, :, 1:], 0.0)
         self.coef = self.xp.concat([response.level[:, :, None], slopes], axis=2)  # of z
         if response.y_effects is not None:

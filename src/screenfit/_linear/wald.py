@@ -153,11 +153,8 @@ def _excess(
     else:
         basis, factor, counted = orthonormalize(directions.mT, repeated * xp.sqrt(diagonal(gram)))
         factor = xp.where(counted[..., None, :], factor, 0.0)
-    counted, effects, robust = (
-        estimates.by_response(counted),
-        values @ estimates.by_response(factor),
-        [],
-    )
+    counted, effects = estimates.by_response(counted), values @ estimates.by_response(factor)
+    robust = []
     for at in range(0 if response.meats is None else response.meats.shape[2]):
         noise, floor = (one[..., None] for one in _noise(estimates))
         own = estimates.by_response(basis)
@@ -178,10 +175,8 @@ def _noise(estimates: Estimates) -> tuple[Array, Array]:
     After an exact fit, the coefficients that should be 0 and their errors are both rounding errors.
     """
     response, n_obs = estimates.response, estimates.by_response(estimates.design.n_obs)
-    noise, floor = (
-        response.noise[..., None],
-        (EXACT_FIT * (response.ess + response.rss) / n_obs)[..., None],
-    )
+    noise = response.noise[..., None]
+    floor = (EXACT_FIT * (response.ess + response.rss) / n_obs)[..., None]
     return noise, estimates.home.xp.where(noise < floor, floor, 0.0)
 
 

@@ -104,9 +104,8 @@ class Arguments:
                 "Give fixed effects either after the formula's '|' or in absorb=, not both."
             )
         if (right.absorbed or self.absorb is not None) and not right.intercept:
-            right = replace(
-                right, terms=((), *right.terms)
-            )  # the effects make a dummy redundant too
+            # The effects make a dummy redundant too, as an intercept does.
+            right = replace(right, terms=((), *right.terms))
         if self.is_logistic:
             y = two_classes(Side(*formula.formula_design(left, table, scope, is_response=True)))
         else:
@@ -165,10 +164,8 @@ class Arguments:
         stacked, cluster_keys = _read_clusters(self.clusters, table, rows, common_batch(sides))
         if stacked is not None:
             sides["clusters"] = Side(stacked.codes, Layout(1))
-        by, absorb = (
-            list(read_keys("by", self.by, table, rows).values()),
-            [*chain(*effects.values())],
-        )
+        by = list(read_keys("by", self.by, table, rows).values())
+        absorb = [*chain(*effects.values())]
         batch = common_batch(sides, clusters=cluster_keys, absorb=absorb, by=by)
         groups = read_groups(by) if by else None
         clusters = read_clusters(cluster_keys, groups.codes if groups else None)
@@ -190,10 +187,8 @@ class Arguments:
             effects={name: labels for name, (_, labels) in levels.items()},
         )
         X, Y, weights = (over(sides.get(name), batch) for name in ("X", "y", "weights"))
-        device, codes = (
-            choose_device(self.options.device, x.home),
-            number_levels([*levels.values()]),
-        )
+        device = choose_device(self.options.device, x.home)
+        codes = number_levels([*levels.values()])
         return Problem(model, X, Y, x.home, device, weights, clusters, groups, codes)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, Device, memory_bytes, namespace, pick, to_host, true_cells
+from .._backend import Array, Device, memory_bytes, namespace, pick, slices, to_host, true_cells
 from .._blocks import Concat, Cost, Outcome, Scheduler, TopK, limit_blas, map_blocks
 from .._data import Block, Source, warn
 from .._linear import Covariates, NullModel, infinite_cell, null_models, too_few_rows
@@ -150,7 +150,7 @@ def test_models(
     # cells make up for that, by one product for all the models.
     step = MOST_SPARSE_MODELS if features.parts[0].is_sparse else len(models)
     if len(few) > step or (many and len(few) > 1):
-        for some in [*(few[at : at + step] for at in range(0, len(few), step)), many]:
+        for some in [*(few[part] for part in slices(0, len(few), step)), many]:
             test_models(features, some, options, scheduler, finish, collect, log_limit)
         return
     names = Source((), features.shape, features.home, features.legend)

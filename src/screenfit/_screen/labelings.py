@@ -69,7 +69,7 @@ def under_labelings(
         16 + codes.slots * size * (4 if of_product else 40 if strata == 1 else 100)
     )
     column_bytes += is_dense * 8 * classes.rows
-    in_stratum = [slice(first, first + size) for first in range(0, size * strata, size)]
+    in_stratum = slices(0, size * strata, size)
     in_stratum = [one for one in in_stratum if classes.totals_on_host[one].any()]
     room = (16 if is_dense else 32) << 20
     step = tabulator.job.scheduler.split(codes.width, column_bytes, room)[0].stop
@@ -122,12 +122,11 @@ def _one_by_one(
         ).tables(strata)
         return tables.total(of_tables(tables))
 
-    for first in range(0, len(labelings.on_host), LABELINGS_AT_ONCE):
-        some = labelings.on_host[first : first + LABELINGS_AT_ONCE]
+    for some in slices(0, len(labelings.on_host), LABELINGS_AT_ONCE):
         yield (
             group.positions,
-            slice(first, first + len(some)),
-            device.xp.stack([*map(evaluate, some)], axis=-2),
+            some,
+            device.xp.stack([*map(evaluate, labelings.on_host[some])], axis=-2),
         )
 
 

@@ -60,9 +60,9 @@ def _walk(measure: "Associations", most: int, limit: float) -> tuple[np.ndarray,
         batch, within = measure.read(np.arange(start, min(start + size, count)))
         start, size = start + size, min(BATCH, 2 * size)
         closest, stand_in = np.zeros(len(batch.places)), np.full(len(batch.places), NO_PROXY)
-        for first in range(0, len(selected), 4 * BATCH):
+        for some in slices(0, len(selected), 4 * BATCH):
             assert earlier is not None
-            other = earlier.take(slice(first, first + 4 * BATCH))
+            other = earlier.take(some)
             among = measure.between(other, batch)
             closer = among.max(axis=0) > np.maximum(closest, limit)
             stand_in[closer] = other.places[among[:, closer].argmax(axis=0)]

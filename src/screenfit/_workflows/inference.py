@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import CPU, chi2_log_tail, f_tail
+from .._backend import CPU, chi2_log_tail, f_tail, slices
 from .._blocks import Scheduler
 from .._data import Layout, Source
 from .._linear import (
@@ -57,7 +57,7 @@ class Components(NamedTuple):
             return nothing
         positions, rows = _spaced(numbers, SAMPLED_COLUMNS), _spaced(usable, SAMPLED_ROWS)
         read, step = column_reader(source, positions), max(READ_CELLS // source.shape[0], 1)
-        batches = [slice(start, start + step) for start in range(0, len(positions), step)]
+        batches = slices(0, len(positions), step)
         sample = standardised(np.vstack([read(positions[some]).take(rows, 1) for some in batches]))
         kurtosis = len(rows) * np.vecdot(squares := sample * sample, squares)
         varies = (kurtosis > 0) & (kurtosis < MOST_KURTOSIS)

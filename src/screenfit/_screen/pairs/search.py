@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from ..._backend import length, to_host
+from ..._backend import length, slices, to_host
 from ..._blocks import Concat, Cost, Outcome, Scheduler, TopK, map_blocks
 from ..._data import FEW_LEVELS, Block
 from ..tabulate import Tabulator
@@ -143,8 +143,7 @@ class PairSearch:
             if number == len(steps) or sum(len(one[0]) for one in waiting) >= WORTH_FITTING:
                 first, second, grid = map(np.concatenate, zip(*waiting, strict=True))
                 waiting.clear()
-                for start in range(0, len(grid), FITTED_CELLS // cells):
-                    pairs = slice(start, start + FITTED_CELLS // cells)
+                for pairs in slices(0, len(grid), FITTED_CELLS // cells):
                     yield first[pairs], second[pairs], PairTables.of_grid(grid[pairs])
 
     def _steps(self, left: Planes, right: Planes, cells: int) -> Iterator[tuple[slice, slice]]:
@@ -166,8 +165,8 @@ class PairSearch:
         cells = min(classes.rows, left.levels * right.levels) * classes.count
         step = max(FITTED_CELLS // max(classes.rows, cells), 1)
         few, many = sorted((left, right), key=len)
-        for start in range(0, len(many), step):
-            others = many.take(slice(start, start + step))
+        for some in slices(0, len(many), step):
+            others = many.take(some)
             other_codes = others.codes(classes)
             for at in range(len(few)):
                 one = few.take(slice(at, at + 1))

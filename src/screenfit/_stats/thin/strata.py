@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._backend import chi2_log_tail, special
+from ..._backend import chi2_log_tail, slices, special
 from ..null_mean import null_mean_of
 from .margins import MarginMemo, Margins, group
 from .nulls import build_nulls, look_up
@@ -64,8 +64,8 @@ def _terms(
     counts = chosen.sum(axis=1)
     features = np.flatnonzero(counts)
     step = max(TERMS_AT_ONCE // (size * max(counts.max(), 1)), 1)
-    for start in range(0, features.size, step):
-        at = features[start : start + step]
+    for some in slices(0, features.size, step):
+        at = features[some]
         feature, stratum = chosen[at].nonzero()
         tables = margins.take(at[feature] * chosen.shape[1] + stratum)
         first, which = group(tables.fingerprints())
