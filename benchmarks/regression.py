@@ -242,7 +242,7 @@ def groups():
     frame = pd.DataFrame(random.standard_normal((len(labels), 6)), columns=list("yabcde"))
     frame["g"] = labels
     seconds, found = timed(lambda: ours("y ~ a + b + c + d + e", data=frame, by="g"))
-    peer, expected = timed(lambda: frame.groupby("g").apply(least_squares))
+    peer, expected = timed(lambda: frame.groupby("g").apply(least_squares, include_groups=False))
     check(found[:1], [np.stack(expected)])
     work = "ols by: 20,000 groups of 20 to 180 rows x 5"
     yield Comparison(work, "pandas `groupby` of `lstsq` (no errors)", seconds, peer, 7)

@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 
 from . import any_layout, kernel, strided_rows
+from .simd import prefetch_address
 
 SEARCHES = 128
+GATHERED_ROWS, AHEAD_ROWS = 2048, 192
+LONG_ROW = 24  # NumPy is quicker to copy contiguous rows of so many cells
 # Lengths to which columns are padded, so that NumPy's vector sort takes many in one call.
 PADDED = np.unique(np.ceil(2.0 ** np.arange(0, 32.5, 0.5)).astype(np.int64))
 
@@ -215,9 +218,10 @@ def _sort(codes: np.ndarray, order: np.ndarray, sizes: np.ndarray, places: np.nd
             places[code] += 1
 
 
-def take_rows(matrix: np.ndarray, rows: Any) -> Any:
-    by_column = matrix.shape[1] == 1 or matrix.strides[0] < matrix.strides[1]
-    if not (by_column and type(matrix) is type(rows) is np.ndarray and matrix.dtype == np.float64):
+def take_rows(matrix: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
+    if not (type(matrix) is type(rows) is np.ndarray and matrix.dtype == np.float64):
+        return NotImplemented
+    if matrix.shape[1] >= LONG_ROW and matrix.strides[0] > matrix.strides[1]:
         return NotImplemented
     out = np.empty((matrix.shape[1], len(rows)))
     _gather(matrix, rows, out)
@@ -226,6 +230,11 @@ def take_rows(matrix: np.ndarray, rows: Any) -> Any:
 
 @any_layout(2)
 def _gather(matrix: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    for column in range(len(out)):
-        for at in range(len(rows)):
-            out[column, at] = matrix[np.uint64(rows[at]), column]
+    """Scattered rows are asked for well ahead, so that many are on their way at once."""
+    down, across = matrix.strides
+    for top in range(0, len(rows), GATHERED_ROWS):
+        for column in range(len(out)):
+            for at in range(top, min(top + GATHERED_ROWS, len(rows))):
+                coming = rows[np.uintp(min(at + AHEAD_ROWS, len(rows) - 1))]
+                prefetch_address(matrix.ctypes.data + np.uintp(coming * down + column * across))
+                out[column, np.uintp(at)] = matrix[np.uintp(rows[np.uintp(at)]), column]
