@@ -39,6 +39,13 @@ STRAINS = [
     ("cases", "rare", "many", 1000),
     ("cases", "common", "pairs", 400),
     ("skewed", "rare", "pairs", 400),
+    ("skewed", "common", "pairs", 400),
+    ("normal", "common", "uneven pairs", 400),
+    ("normal", "common", "product", 1000),
+    ("counts", "rare", "product", 1000),
+    ("cases", "common", "product", 1000),
+    ("normal", "common", "log", 1000),
+    ("normal", "common", "cycle", 1000),
 ]
 
 
@@ -53,13 +60,19 @@ class Case:
         """What the tests are given, and the index of it that y and the features follow."""
         if self.role == "none":
             return None, np.zeros(self.rows)
-        if self.role == "pairs":
+        if self.role in ("pairs", "uneven pairs"):
             pair = np.arange(self.rows) // 2
             return np.char.add("pair ", pair.astype(str)), rng.normal(size=self.rows)[pair]
         if self.role == "group":
             group = 1.0 * (np.arange(self.rows) % 5 == 0)
             return group, 2 * group
         Z = rng.normal(size=(self.rows, 30 if self.role == "many" else 2))
+        if self.role == "product":
+            return Z, Z[:, 0] * (1 + Z[:, 1] / 2)
+        if self.role == "log":
+            return np.exp(1.5 * Z[:, 0]), Z[:, 0]
+        if self.role == "cycle":
+            return Z[:, 0], np.sin(3 * Z[:, 0])
         return Z, Z[:, :2].sum(axis=1) / np.sqrt(2) if self.role == "many" else Z[:, 0]
 
     def features(self, rng, index):
@@ -73,9 +86,9 @@ class Case:
 
     def draw(self, rng, index, X):
         """A response for each column of X, on which that column has a detectable effect."""
-        spreads = self.role in ("spread", "group")
+        spreads = self.role in ("spread", "group", "uneven pairs")
         mean = (index**2 / 2 if self.role == "curve" else index * (not spreads))[:, None]
-        scale = np.exp(index / (2 if self.role == "spread" else 5) * spreads)[:, None]
+        scale = np.exp(index / (5 if self.role == "group" else 2) * spreads)[:, None]
 
         def effect(information, size=4.4):
             design = np.c_[np.ones(self.rows), index] * np.sqrt(information)

@@ -1,5 +1,7 @@
 """The default scan of numbers whose noise is not normal, not constant, or curved in a covariate."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -116,3 +118,32 @@ def test_skewed_noise_on_twenty_rows_gives_few_hits():
     X, Y = rng.lognormal(size=(20, 200)), rng.gamma(2, size=(20, 600))
     assert share_with_a_hit(sf.scan(X, Y).pvalue) < 0.07
     assert share_with_a_hit(sf.scan(X, Y, cov="classical").pvalue) > 0.12
+
+
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("noise", ["spread", "skewed"])
+def test_matched_sets_that_differ_in_spread_or_level_give_no_hits(size, noise):
+    rng = np.random.default_rng(5)
+    sets = np.arange(600) // size
+    level, labels = rng.normal(size=600)[sets, None], np.char.add("set ", sets.astype(str))
+    X = rng.binomial(2, special.expit(-2 + level * rng.normal(size=200)))
+    Y = level + rng.lognormal(size=(600, 200))
+    if noise == "spread":
+        Y = np.exp(level / 2) * rng.normal(size=Y.shape)
+        assert share_with_a_hit(sf.scan(X, Y, covariates=labels, cov="classical").pvalue) > 0.12
+    with warnings.catch_warnings(action="ignore"):  # a lognormal draw can be a gross outlier
+        assert share_with_a_hit(sf.scan(X, Y, covariates=labels).pvalue) <= 0.09
+    screens = [sf.screen(X, y, covariates=labels).pvalue for y in Y.T[:40]]
+    assert share_with_a_hit(np.transpose(screens)) <= 0.15
+
+
+def test_the_spread_of_matched_sets_is_the_same_on_every_backend(backend):
+    rng = np.random.default_rng(6)
+    X, sets = (
+        rng.binomial(2, 0.3, (300, 60)),
+        np.char.add("set ", (np.arange(300) // 3).astype(str)),
+    )
+    y = rng.gamma(1, size=300) + X[:, 0]
+    found = backend.host(sf.scan(backend(X), y, covariates=sets).log_pvalue)
+    assert_allclose(found, sf.scan(X, y, covariates=sets).log_pvalue, 1e-6)
+    assert found[0] < np.log(1e-8)

@@ -172,3 +172,35 @@ def test_counts_whose_spread_alone_follows_a_covariate_give_no_hits():
     responses = rng.poisson(rng.gamma(1 / variance, variance, (20, 10_000)) / 2)
     found = [sf.screen(X, y, covariates=Z, categorical_y=False).pvalue for y in responses]
     assert np.mean(np.array(found) < 0.05) < 0.08
+
+
+@pytest.mark.parametrize("kind", ["cases", "curve", "counts", "spread"])
+@pytest.mark.parametrize("in_strata", [False, True])
+def test_permutations_of_correlations_hold_their_size_and_power_beside_covariates(kind, in_strata):
+    rng = np.random.default_rng(0)
+    c, strata = rng.normal(size=600), np.arange(600) % 3 if in_strata else None
+    X = rng.binomial(2, special.expit(-2 + np.outer(c, rng.normal(size=100))))
+    X[:, 0] = rng.binomial(2, 0.4, 600)
+    false_hits = found = by_holm = 0
+    for seed in range(30):
+        y = {
+            "cases": rng.random(600) < special.expit(-2.5 + 2 * c + 0.8 * X[:, 0]),
+            "curve": c * c + 0.25 * X[:, 0] + rng.normal(size=600),
+            "counts": 1.0 * rng.poisson(np.exp(c + 0.2 * X[:, 0])),
+            "spread": c + 0.35 * X[:, 0] + np.exp(c / 2) * rng.normal(size=600),
+        }[kind]
+        options = {"covariates": c, "strata": strata, "permutations": 39, "seed": seed}
+        result = sf.screen(X, y, method="correlation", keep="fwer", **options)
+        false_hits, found = false_hits + np.any(result.selected > 0), found + (0 in result.selected)
+        by_holm += result.adjusted("holm")[0] <= 0.05
+    assert false_hits <= 4
+    assert found >= 0.7 * by_holm > 7
+
+
+def test_permutations_beside_covariates_are_the_same_on_every_backend(backend):
+    rng = np.random.default_rng(1)
+    X, c = rng.binomial(2, 0.3, (200, 30)), rng.normal(size=200)
+    options = {"method": "correlation", "covariates": c, "permutations": 19}
+    for y in (rng.random(200) < special.expit(c), np.exp(c / 2) * rng.normal(size=200)):
+        found = backend.host(sf.screen(backend(X), y, **options).perm_pvalue)
+        assert_allclose(found, sf.screen(X, y, **options).perm_pvalue)

@@ -149,7 +149,6 @@ def _leverage(
 class LogitFit(NamedTuple):
     estimates: Estimates  # of the weighted regression
     stderr: Array  # (1 + p,), where the first is the intercept's
-    deviance: float  # the least that the model can reach, even if only in the limit
     log_likelihood: float  # at the estimates
     separated: bool  # whether the estimates are Firth's
     log_odds: Array  # of each row, and NaN where it was left out
@@ -179,8 +178,8 @@ def fit_logit(problem: Problem, linear: Estimates | None = None) -> LogitFit:
         kept = np.flatnonzero(to_host(linear.design.kept))
         basis = design_rows(x, xp.astype(used, xp.float64), origin) @ pick(factor, ALL, ALL, kept)
         y = xp.where(used, y[:, :, 0], 0.0)
-        best = fit = fit_logistic(basis, y, used, 0.0)
-        if separated := bool(best.separated[0]):
+        fit = fit_logistic(basis, y, used, 0.0)
+        if separated := bool(fit.separated[0]):
             fit = fit_logistic(basis, y, used, 0.0, firth=True, tolerance=1e-16)
         mean, weights = probabilities(fit.log_odds)
         residuals = y - mean
@@ -189,12 +188,11 @@ def fit_logit(problem: Problem, linear: Estimates | None = None) -> LogitFit:
             residuals += weights * row_dots(rotated, rotated) * (0.5 - mean)
         log_odds = xp.where(used, fit.log_odds, xp.nan)
         y, weights = (Numbers(Part(one.T)) for one in (log_odds + residuals / weights, weights))
-        deviance, log_likelihood = float(best.deviance[0]), -float(fit.deviance[0]) / 2
+        log_likelihood = -float(fit.deviance[0]) / 2
     working = replace(problem, model=replace(model, weighted=True), y=y, weights=weights)
     estimates, home = fit_problem(working, full=True), problem.home
     with home.activate():
         outer, robust = estimates.design.outer()[0, 0, ...], estimates.response.stderr[0, 0, :]
         known = home.xp.where(estimates.design.kept[0, 0, :], home.xp.vecdot(outer, outer), np.nan)
         stderr = covariance.combine(known, [robust**2]) ** 0.5
-        summary = deviance, log_likelihood, separated
-        return LogitFit(estimates, stderr, *summary, home.put(log_odds[0, :]))
+        return LogitFit(estimates, stderr, log_likelihood, separated, home.put(log_odds[0, :]))

@@ -18,17 +18,33 @@ from .slopes import FeatureFits, ListedRows
 LOG_HIT = math.log(1e-3)
 WEAK_ERROR, HIT_ERROR = 0.1, 0.002  # that an estimate is allowed, in standard errors
 FIRTH_STEPS = 4  # each of which takes the leverages from the estimate before
+LEAST_INFORMATION = 0.05
 MATCHED_ROWS = 6  # levels with no more rows than this, on average, are matched sets
 
 
-def score_tests(fits: FeatureFits, least_z: float) -> Array:
+def own_information(fits: FeatureFits) -> Array:
+    """Each feature's information on its own rows, as a multiple of what the null model gives them.
+
+    A feature may be missing in more controls than cases, as when they were measured apart. The
+    share of cases on its rows is then not the model's. This moves the model's typical probability
+    to match, which is exact if there are no covariates.
+    """
+    xp, weights = fits.block.device.xp, fits.model.fit.weights
+    typical = xp.vecdot(weights, fits.model.bernoulli.mean) / xp.sum(weights)
+    drift = fits.slopes.drift
+    return xp.maximum((1 + drift * (1 - typical)) * (1 - drift * typical), LEAST_INFORMATION)
+
+
+def score_tests(fits: FeatureFits, own: Array, least_z: float) -> Array:
     """The log p-values. A score beyond `least_z` gets its own variance and the saddlepoint tail.
 
     A fit draws each probability towards its row's class, so p (1 - p) is too small by a factor of
     about 1 - leverage. In matched pairs that is a half. Small scores get the mean of that factor.
+    `own` is the features' `own_information`.
     """
     xp, fit, slopes = fits.block.device.xp, fits.model.fit, fits.slopes
     z, rows = xp.abs(slopes.coef[:, 0] * slopes.length), max(int(xp.count_nonzero(fit.weights)), 1)
+    z /= xp.sqrt(own)
     log_pvalue = normal_log_tail(z * math.sqrt(1 - int(fit.rank) / rows))
     inflated = fit.weights / xp.maximum(1 - fit.leverage, 1e-6)
     for listed in fits.listed(np.flatnonzero(to_host(z > least_z))):
@@ -41,8 +57,13 @@ def score_tests(fits: FeatureFits, least_z: float) -> Array:
     return log_pvalue
 
 
-def log_odds_ratios(fits: FeatureFits, log_pvalue: Array, log_limit: float) -> tuple[Array, Array]:
-    """The estimates and their errors. Those above `log_limit` stay at the first Newton step."""
+def log_odds_ratios(
+    fits: FeatureFits, own: Array, log_pvalue: Array, log_limit: float
+) -> tuple[Array, Array]:
+    """The estimates and their errors. Those above `log_limit` stay at the first Newton step.
+
+    `own` is the features' `own_information`.
+    """
     xp, model, slopes = fits.block.device.xp, fits.model, fits.slopes
     z, information = slopes.coef[:, 0] * slopes.length, float(xp.sum(model.fit.weights))
     odds = xp.stack([z, 1 + 0 * z, 0 * z], axis=1)  # the estimate, its error, and if it separates
@@ -64,6 +85,8 @@ def log_odds_ratios(fits: FeatureFits, log_pvalue: Array, log_limit: float) -> t
     size = xp.where(is_hit, xp.abs(odds[:, 0]), xp.abs(z))  # z overstates a rare hit's effect
     error = size**3 / (4 * information) + xp.abs(odds[:, 0] - z) / (1 + skewness**2)
     rough &= ~xp.where(is_hit, error < HIT_ERROR, error < WEAK_ERROR)
+    odds[:, 0] /= own
+    odds[:, 1] /= xp.sqrt(own)
     for listed in fits.whole(np.flatnonzero(to_host(rough)), 1 + model.fit.basis.shape[1] // 2):
         found = _in_full(listed, model, pick(odds[:, 0], listed.features))
         odds = put_cells(odds, (listed.features, slice(2)), found)

@@ -9,13 +9,25 @@ import numpy as np
 from .._backend import Array, pick, put_cells, sort_rows, t_tail, to_host
 from .._blocks import Scheduler
 from .._data import Block, Products, tiles
-from .._linear import CLASSICAL, COVARIANCES, Covariance, Noise, NullModel, fit_numbers, minor_count
+from .._linear import (
+    CLASSICAL,
+    COVARIANCES,
+    Covariance,
+    Noise,
+    NullModel,
+    fit_classes,
+    fit_numbers,
+    minor_count,
+)
 from .._stats import Bins, bin_rows, normal_log_tail, resampled_sums, two_sided_log_tail
-from .logistic import log_odds_ratios, score_tests
+from .logistic import log_odds_ratios, own_information, score_tests
 from .slopes import FeatureFits, fit_slopes
 
 LEAST_SCORE_ROWS = 20  # on fewer, the score test of two classes has almost no power
 FEW_VALUES = 3
+# A feature with missing values gets its own null model if it may be a hit, and would else have so
+# large an error in its log p-value.
+LOG_REFITTED, DRIFT_ERROR = math.log(2e-3), 0.15
 LOG_SMALL = math.log(0.05)  # a larger p-value of least squares needs no allowance for the noise
 
 
@@ -48,28 +60,50 @@ def test_block(
     """Tests whose log p-value is above `log_limit` are of no interest, and may be left rough."""
     xp, covariance = block.device.xp, options.covariance or CLASSICAL
     fits = fit_slopes(block, model, sums, covariance)
-    slopes = fits.slopes
-    coef, stderr, testable = slopes.coef, slopes.stderr, slopes.df > 0
+    slopes, testable = fits.slopes, fits.slopes.df > 0
     if (least := max(options.min_count, covariance.least_minor_count)) > 1:
         testable &= ~_is_rare(fits, least)
     if model.classes is None:
-        tvalue = coef / stderr
+        coef, stderr, tvalue = slopes.coef, slopes.stderr, slopes.coef / slopes.stderr
         pvalue, log_pvalue = t_tail(tvalue, xp.where(testable, slopes.df, xp.nan)[:, None])
         if model.noise is not None:
             log_pvalue = _allow_for_noise(fits, model.noise, log_pvalue, log_limit)
             pvalue = xp.exp(log_pvalue)
     else:
-        log_pvalue, stderr = score_tests(fits, options.least_z), 1 / slopes.length[:, None]
-        if options.estimates:
-            limit = 0.0 if model.count < LEAST_SCORE_ROWS else log_limit
-            coef, stderr = (one[:, None] for one in log_odds_ratios(fits, log_pvalue, limit))
-        if model.count < LEAST_SCORE_ROWS:
-            log_pvalue = _on_few_rows(block, model, log_pvalue)
-        tvalue, log_pvalue = coef / stderr, xp.where(testable, log_pvalue, xp.nan)[:, None]
+        coef, stderr, log_pvalue = (one[:, None] for one in _logistic(fits, options, log_limit))
+        tvalue, log_pvalue = coef / stderr, xp.where(testable[:, None], log_pvalue, xp.nan)
         pvalue = xp.exp(log_pvalue)
     counts = xp.maximum(slopes.df, 0.0), model.count - sums.missing
     df, n_obs = (xp.astype(one, xp.int64)[:, None] for one in counts)
     return Tests(coef, stderr, tvalue, pvalue, log_pvalue, slopes.correlation, df, n_obs)
+
+
+def _logistic(fits: FeatureFits, options: TestOptions, log_limit: float) -> list[Array]:
+    """Each feature's log odds ratio, its error and its log p-value."""
+    block, model, _, slopes = fits
+    has_few_rows, own = model.count < LEAST_SCORE_ROWS, own_information(fits)
+    log_pvalue = score_tests(fits, own, options.least_z)
+    coef, stderr = slopes.coef[:, 0] / own, 1 / (slopes.length * own**0.5)
+    if options.estimates:
+        coef, stderr = log_odds_ratios(fits, own, log_pvalue, 0.0 if has_few_rows else log_limit)
+    if has_few_rows:
+        return [coef, stderr, _on_few_rows(block, model, log_pvalue)]
+    found = [coef, stderr, log_pvalue]
+    # A drift changes a log p-value by about as large a share of it.
+    error = block.device.xp.abs(slopes.drift * log_pvalue)
+    for at in np.flatnonzero(to_host((log_pvalue < LOG_REFITTED) & (error > DRIFT_ERROR))).tolist():
+        for whole, refitted in zip(found, _on_own_rows(fits, at, options), strict=True):
+            whole[at] = refitted[0]
+    return found
+
+
+def _on_own_rows(fits: FeatureFits, feature: int, options: TestOptions) -> list[Array]:
+    """`_logistic` for one feature, beside a null model of just the rows on which it is present."""
+    block, model = fits.block.narrow(slice(feature, feature + 1)), fits.model
+    used = model.used & ~np.isnan(to_host(block.floats(np.array([0])))[0])
+    model = fit_classes(model.bernoulli.y, model.covariates, used, Scheduler(block.device, 1), True)
+    fits = fit_slopes(block, model, block.products([model.weighting])[0], CLASSICAL)
+    return _logistic(fits, options, 0.0)
 
 
 def _allow_for_noise(fits: FeatureFits, noise: Noise, log_pvalue: Array, log_limit: float) -> Array:
@@ -88,8 +122,11 @@ def _allow_for_noise(fits: FeatureFits, noise: Noise, log_pvalue: Array, log_lim
     keys = feature * noise.scales.shape[0] + noise.scale_of[response]
     keys, key_of = np.unique(keys, return_inverse=True)
     bins, spread, place = _binned(fits, noise.scales, *np.divmod(keys, noise.scales.shape[0]))
-    sigma = pick(model.lengths, response) / math.sqrt(model.df) * pick(spread, place[key_of])
-    z = xp.abs(pick(slopes.coef, feature, response)) * pick(slopes.length, feature) / sigma
+    # The noise is taken to be as wide as on all rows, or on the feature's own if that is wider.
+    sigma = pick(model.lengths, response) / math.sqrt(model.df)
+    on_all = pick(slopes.coef, feature, response) * pick(slopes.length, feature) / sigma
+    on_own = pick(slopes.correlation, feature, response) * xp.sqrt(pick(slopes.df, feature) + 1)
+    z = xp.minimum(xp.abs(on_all), xp.abs(on_own)) / pick(spread, place[key_of])
     varies, found = device.put(noise.scale_of[response] > 0), []
     normal = xp.where(varies, normal_log_tail(z), -xp.inf)
     # A score is divided by the residuals' own spread, which counts as for normal noise at most.

@@ -11,7 +11,7 @@ from .._backend import Array, Device, memory_bytes, namespace, pick, slices, to_
 from .._blocks import Concat, Cost, Outcome, Scheduler, TopK, limit_blas, map_blocks
 from .._data import Block, Source, warn
 from .._linear import Covariates, NullModel, infinite_cell, null_models, too_few_rows
-from .._report import format_label, plural
+from .._report import plural
 from .pvalues import TestOptions, Tests, test_block
 from .slopes import InfiniteCell
 
@@ -37,7 +37,7 @@ class ScanFindings:
     tail: np.ndarray  # for each response
     rows: np.ndarray  # how many rows each response had, with all covariates present
     aliased: np.ndarray  # the covariates that depend on earlier ones, for any response
-    curves: dict[str, None] = field(default_factory=dict)  # what any model has a spline of
+    curves: dict[str, None] = field(default_factory=dict)  # the names of all models' curves
     unfit: list[int] = field(default_factory=list)  # responses with nothing left to explain
     outliers: dict[int, int] = field(default_factory=dict)  # a gross outlier's row, by response
 
@@ -76,9 +76,9 @@ class ScanFindings:
         ]
         if self.curves:
             where = " for some responses" * (len(self.tail) > 1)
-            listed = ", ".join(map(format_label, [*self.curves][:5]))
+            listed = ", ".join([*self.curves][:5])
             more = " and more" * (len(self.curves) > 5)
-            lines.append(f"y is curved{where}, so the model has a spline of {listed}{more}")
+            lines.append(f"y is curved{where}, so the model has {listed}{more}")
         return lines
 
 

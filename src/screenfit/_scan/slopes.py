@@ -57,6 +57,7 @@ class Slopes(NamedTuple):
     length: Array  # (features,): of what the covariates leave of the feature
     df: Array
     share: Array  # of the model's weight, on the rows where the feature is present
+    drift: Array  # the weighted mean of the first response's residuals on those rows
     x_coef: Array  # (features, terms): the feature, less its origin, on the model's basis
 
 
@@ -176,6 +177,7 @@ def _from_sums(
         lost, lost_squares = _sums_over_missing(block, model)
         gram = device.eye(terms) - lost[..., :terms]
         share = gram[:, 0, 0]
+        drift = -lost[:, 0, terms] / (share * xp.sqrt(xp.sum(model.fit.weights))) * model.lengths[0]
         whitener = inverse_cholesky(gram, device.full(gram.shape[:2], True, xp.bool)).mT
         x_white = whitener @ x_coef[..., None]
         y_white = -whitener @ lost[..., terms:]
@@ -186,7 +188,7 @@ def _from_sums(
         doubt = CANCELLATION * (xp.sum(whitener * whitener, axis=(1, 2)) - (terms - 1))[:, None]
     else:
         xx = sums.squares - (x_coef[:, 0] ** 2 if terms == 1 else row_dots(x_coef, x_coef))
-        yy, doubt, share = 1.0, CANCELLATION, xp.ones_like(xx)
+        yy, doubt, share, drift = 1.0, CANCELLATION, xp.ones_like(xx), xp.zeros_like(xx)
     if effect is not None:  # the sums do not say what a level's missing rows change
         xx -= block.effect_squares(effect.indicator(model.fit.weights), sums.origin)
         doubt = xp.where(sums.missing > 0, xp.inf, xp.full_like(xx, doubt))[:, None]
@@ -194,7 +196,7 @@ def _from_sums(
     df = model.df - 1 - sums.missing
     for_features = xx[:, None], sums.squares[:, None], sums.moved[:, None], df[:, None]
     found = _classical(xy, yy, *for_features, doubt, model.lengths)
-    slopes = Slopes(*found, xp.sqrt(xx), df, share, x_coef)
+    slopes = Slopes(*found, xp.sqrt(xx), df, share, drift, x_coef)
     if not covariance.is_robust:
         return slopes
     fits = FeatureFits(block, model, sums, slopes)
@@ -320,6 +322,8 @@ def _refit(fits: FeatureFits, covariance: Covariance, features: np.ndarray) -> S
     xp, (fit, x, x_length) = block.device.xp, _fit_own_rows(block, model, features)
     responses = np.flatnonzero(to_host(pick(slopes.doubtful, features)).any(axis=0))
     y, y_length = fit.unit_residuals(model.unweighted(pick(model.residuals, ALL, responses)))
+    first = model.unweighted(model.residuals[:, :1])[:, 0] * model.lengths[0]
+    drift = fit.weights @ first / xp.sum(fit.weights, axis=-1) + xp.zeros_like(x_length)
     x_length, y_length = (xp.where(one > 0, one, xp.nan) for one in (x_length, y_length))
     ratio = y_length * pick(model.lengths, responses) / x_length[:, None]
     df = pick(slopes.df, features) + xp.astype(model.fit.rank - fit.rank, xp.float64)
@@ -341,4 +345,5 @@ def _refit(fits: FeatureFits, covariance: Covariance, features: np.ndarray) -> S
         correlation=put_block(slopes.correlation, *at, correlation),
         length=put_cells(slopes.length, (features,), x_length),
         df=put_cells(slopes.df, (features,), df),
+        drift=put_cells(slopes.drift, (features,), drift),
     )

@@ -10,4 +10,5 @@ from .prune import NO_PROXY
 from .result import ScreenResult
 from .scores import KEY_TIE, AllScores, Findings, rank_key
 from .select import candidates, check_keep, default_size, rank
-from .target import Target, binned_residuals, measurements
+from .slices import binned_residuals
+from .target import Target, measurements

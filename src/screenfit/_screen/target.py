@@ -1,11 +1,5 @@
-"""Turns y into classes for a screen, and allows for covariates by way of the null model.
+"""Turns y, or what the covariates leave of it, into the classes that a screen counts against."""
 
-Binning plain residuals would let the covariates back in, through ties and unequal spread. So each
-row is ranked only among rows of about the same fitted value and spread. Those ranks are uniform
-whatever the covariates are, so their bins can be calibrated and permuted like any classes.
-"""
-
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +11,6 @@ from .._data import (
     MISSING_CODE,
     Classes,
     Outcomes,
-    Part,
     Response,
     Source,
     Vector,
@@ -25,14 +18,10 @@ from .._data import (
     read_response,
     some,
 )
-from .._linear import Covariates, NullModel, check_finite, fit_numbers, read_covariates
+from .._linear import check_finite, fit_numbers, read_covariates
 from .._report import plural
 from .job import ScreenJob
-
-SLICE_ROWS, LEAST_SLICE_ROWS = 40, 8
-TIED_SHARE = 0.1  # if one value holds more of y, a slice must be narrow for its ranks to be fair
-ROWS_PER_PATTERN = 4
-TIE_STREAM = 0x71E5  # keeps the order of ties apart from other uses of the seed
+from .slices import binned_residuals
 
 
 class RowData(NamedTuple):
@@ -108,7 +97,7 @@ def classes_of(job: ScreenJob, rows: RowData) -> tuple[Response, list[str]]:
         )
     response = binned_residuals(model, values, job.reading.bins, job.seed)
     terms = plural(design.terms, "covariate term")
-    curves = [f"with a spline of {name}" for name in model.covariates.curve_names()]
+    curves = [f"with {name}" for name in model.covariates.curve_names()]
     return response, [response.describe(), f"{terms} regressed out of y", *curves]
 
 
@@ -120,58 +109,3 @@ def measurements(y: Outcomes) -> np.ndarray | None:
     values = to_host(y.values).astype(float)
     check_finite(values, "y", y.source.name_of)
     return values[:, 0]
-
-
-def binned_residuals(model: NullModel, y: np.ndarray, bins: int, seed: int) -> Response:
-    """Bins of the residuals' percentiles within slices, for a least-squares model on the host."""
-    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(TIE_STREAM,)))
-    rows, residuals = np.flatnonzero(model.used), model.residuals[model.used, 0]
-    value_of, repeats = np.unique(y[rows], return_inverse=True, return_counts=True)[1:]
-    slices, noise = _patterns(model.covariates, rows), model.noise
-    scales = None if noise is None or not noise.scale_of[0] else noise.scales[1, rows]
-    if slices is None:
-        size = SLICE_ROWS
-        if repeats.max() > TIED_SHARE * len(rows):
-            size = int(np.clip(math.sqrt(len(rows)), LEAST_SLICE_ROWS, SLICE_ROWS))
-        fitted = (y[rows] - y[rows].mean()) / model.lengths[0] - residuals
-        keys = [fitted] if scales is None else [scales, fitted]
-        count = max(round((len(rows) / size) ** (1 / len(keys))), 1)
-        slices = np.zeros(len(rows), int)
-        for key in keys:
-            place = _ranks(slices, _tied(key), rng)
-            slices = slices * count + place * count // np.bincount(slices)[slices]
-
-    residuals = residuals if scales is None else residuals / scales
-    alike = np.unique(slices * len(repeats) + value_of, return_inverse=True)[1]
-    shared = (np.bincount(alike, residuals) / np.bincount(alike))[alike]
-    percent = np.full(len(y), np.nan)
-    ranks = _ranks(slices, _tied(shared), rng) + rng.random(len(rows))
-    percent[rows] = 100 * ranks / np.bincount(slices)[slices]
-    return read_response(Vector(Part(percent[:, None])), bins, False)
-
-
-def _patterns(covariates: Covariates, rows: np.ndarray) -> np.ndarray | None:
-    """A number for each row's combination of covariates, unless there are too many of those."""
-    effect, patterns = covariates.effect, np.zeros(len(rows), np.int64)
-    for column in [
-        *covariates.values.T[: len(covariates.names)],
-        *([effect.codes] if effect else []),
-    ]:
-        distinct, own = np.unique(column[rows], return_inverse=True)
-        distinct, patterns = np.unique(patterns * len(distinct) + own, return_inverse=True)
-        if ROWS_PER_PATTERN * len(distinct) >= len(rows):
-            return None
-    return patterns
-
-
-def _tied(values: np.ndarray) -> np.ndarray:
-    """The values, rounded so that those which differ only by rounding errors are equal."""
-    return np.round(values * (math.pi * 1e9 / max(np.abs(values).max(), 1e-300)))
-
-
-def _ranks(slices: np.ndarray, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each value's rank from 0 within its slice, with ties broken at random."""
-    order, sizes = np.lexsort((rng.random(len(values)), values, slices)), np.bincount(slices)
-    ranks = np.empty(len(values), np.int64)
-    ranks[order] = np.arange(len(values)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return ranks

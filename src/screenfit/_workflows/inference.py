@@ -9,6 +9,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,24 +107,29 @@ class HeldOut:
         edges = np.cumsum([study.covariates.shape[1], *(one.width for one in selection.codings)])
         self.covariates, *self.columns = np.split(self.design, edges[:-1], axis=1)
 
+    @cached_property
+    def controls(self) -> np.ndarray:
+        """The covariates, with any curves of them that y needs on these rows."""
+        if not self.covariates.shape[1]:
+            return self.covariates
+        return self.selection.study.null_model(self.rows).covariates.values[self.rows.positions]
+
     def test_all(self, components: Components) -> list[FeatureTest]:
         """Each feature beside the others, the covariates, their curves and the components."""
-        selection, study, controls = self.selection, self.selection.study, self.covariates
+        selection, study = self.selection, self.selection.study
         if not selection.codings:
             return []
-        if controls.shape[1]:
-            controls = study.null_model(self.rows).covariates.values[self.rows.positions]
         scores = components.scores
         for at in selection.values.keys() & components.loadings:  # none may control for itself
             own = standardised(selection.values[at][study.usable])
             scores = scores - np.outer(own, components.loadings[at])
         scores = scores[np.searchsorted(study.usable, self.rows.positions)]
-        return self._test(np.c_[controls, scores], self.columns, selection.codings)
+        return self._test(np.c_[self.controls, scores], self.columns, selection.codings)
 
     def test_alone(self) -> list[FeatureTest]:
-        """Each feature beside the covariates only."""
+        """Each feature beside the covariates and their curves only."""
         pairs = zip(self.columns, self.selection.codings, strict=True)
-        return [self._test(self.covariates, [columns], [coding])[0] for columns, coding in pairs]
+        return [self._test(self.controls, [columns], [coding])[0] for columns, coding in pairs]
 
     def problem(
         self, design: np.ndarray, scheduler: Scheduler, layout: Layout | None = None
@@ -144,7 +150,9 @@ class HeldOut:
         if self.covariance is None:
             estimates, stderr = (fit := fit_logit(problem)).estimates, fit.stderr
             kept = design * estimates.design.kept[0, 0, 1:]
-            found.append([_score_test(kept, self.y, at[at > 0] - 1, fit.deviance) for at in sets])
+            # A feature may be missing more often in one class, so its filled rows are left out.
+            pairs = zip(map(self._present, codings), sets, strict=True)
+            found.append([_score_test(kept[own], self.y[own], at[at > 0] - 1) for own, at in pairs])
         else:
             estimates = fit_problem(problem, full=True)
             stderr = estimates.response.stderr[0, 0]
@@ -158,6 +166,9 @@ class HeldOut:
         coef, stderr = estimates.response.coef[0, 0, 1 + starts], stderr[1 + starts]
         fitted = coef * single, stderr * single, df * single
         return list(map(FeatureTest, codings, log_pvalue, adjusted, *fitted))
+
+    def _present(self, coding: Coding) -> np.ndarray:
+        return ~np.isnan(self.selection.values[coding.position][self.rows.positions])
 
     def _robust_df(self, columns: np.ndarray, coding: Coding) -> float:
         """Of a feature's robust covariance, which rests on few rows if the feature is rare."""
@@ -181,11 +192,11 @@ def _f_tests(estimates: Estimates, sets: np.ndarray, robust_df: np.ndarray) -> n
     return np.where(valid, np.maximum(log_pvalue, welch), np.nan)
 
 
-def _score_test(design: np.ndarray, y: np.ndarray, tested: np.ndarray, deviance: float) -> float:
+def _score_test(design: np.ndarray, y: np.ndarray, tested: np.ndarray) -> float:
     """The log p-value of some columns, under the logistic model of all the other columns.
 
     One column is tested as in `scan`. Several must pass both the score test and the likelihood
-    ratio against the whole model's `deviance`, which err in different cases.
+    ratio, which err in different cases.
     """
     null = GrowingFit.of(y, True, np.delete(design, tested, axis=1), tolerance=1e-9)
     left, weights = standardised(design.T[tested]) * math.sqrt(len(y)), null.weights
@@ -197,7 +208,8 @@ def _score_test(design: np.ndarray, y: np.ndarray, tested: np.ndarray, deviance:
     scores = null.residuals @ left.T @ vectors
     statistic = np.sum(scores[varies] ** 2 / values[varies], keepdims=True)
     if len(tested) > 1:
-        statistic = np.minimum(statistic, null.deviance - deviance)
+        whole = null.grown(standardised(design.T[tested]))
+        statistic = np.minimum(statistic, null.deviance - whole.deviance)
         return chi2_log_tail(statistic, np.array([float(df)]))[0]
     unit, means = left / math.sqrt(left[0] ** 2 @ weights), probabilities(null.log_odds)[0]
     sums, z = bernoulli_sums(unit, means[None], np.zeros(1)), np.sqrt(statistic)

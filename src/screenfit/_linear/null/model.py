@@ -1,7 +1,7 @@
 """Fits the null model of each response: its mean given the covariates, and its noise.
 
-Two classes get a logistic regression, and numbers get least squares. Either gains a natural spline
-of a covariate, or of the fitted value, wherever that clearly improves the fit.
+Two classes get a logistic regression, and numbers get least squares. Either gains one curve
+after another, for as long as that clearly improves the fit.
 """
 
 import math
@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
-from itertools import chain
+from functools import cached_property, partial, reduce
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +31,9 @@ from ..._data import ALL, Weighting
 from ..._stats import NoiseTables
 from ..linear_fit import FixedEffect, LinearFit
 from ..logistic import fit_logistic, probabilities
-from .covariates import FITTED, LEVEL, Covariates, CurveSearch, share_log_tail
-from .noise import Noise, Standardised, fit_scales
+from .covariates import FITTED, Covariates, Curve
+from .curves import LEVEL, CurveSearch, share_log_tail
+from .noise import Noise, Standardised, fit_scales, level_scales
 
 DETERMINED = 1e-9  # a row whose class has all but this much of the probability says nothing more
 
@@ -216,28 +217,35 @@ def fit_classes(
     response: int = 0,
 ) -> NullModel:
     """The logistic model of y (rows,), whose larger value counts as 1. `plain` adds no curves."""
-    xp, model = scheduler.device.xp, _logistic(y, covariates, used, response)
-    while covariates.names and not (plain or math.isnan(length := float(model.lengths[0]))):
+    model = _logistic(y, covariates, used, response)
+    while covariates.names and not (plain or math.isnan(float(model.lengths[0]))):
         search = CurveSearch(model.covariates, model.fit, scheduler)
-        found, fitted = [search.explained(model.residuals)], model.bernoulli.log_odds[:, None]
-        if search.tries_fitted:
-            found.append(search.explained_by_fitted(fitted, model.residuals))
-        squares, df = (xp.concat(field) for field in zip(*found, strict=True))
-        if not squares.shape[0]:
-            break
-        shrinkage, df = model.df / model.count, xp.maximum(df, 1.0)
-        (curve,) = search.best(chi2_log_tail(squares * (length**2 * shrinkage), df))
-        if np.isnan(curve):
+        if (curve := _best_logistic_curve(model, search)) is None:
             break
         # With few cases the score test is too eager, so the likelihood ratio has the last word.
-        covariates = search.add_curve(model.covariates, int(curve), fitted)
+        covariates = search.add_curve(model.covariates, curve, model.bernoulli.log_odds[:, None])
         curved = _logistic(y, covariates, used, response)
-        gain = np.array([shrinkage * (model.bernoulli.deviance - curved.bernoulli.deviance)])
-        terms = np.array([max(curved.rank - model.rank, 1.0)])
-        if not chi2_log_tail(gain, terms)[0] < search.log_level:
+        gain = (model.bernoulli.deviance - curved.bernoulli.deviance) * model.df / model.count
+        terms = max(curved.rank - model.rank, 1.0)
+        if not chi2_log_tail(np.array([gain]), np.array([terms]))[0] < search.log_level:
             break
         model = curved
     return model
+
+
+def _best_logistic_curve(model: NullModel, search: CurveSearch) -> Curve | None:
+    """By score tests, which need no new fit."""
+    xp, residuals = model.fit.device.xp, model.residuals
+    total = float(model.lengths[0]) ** 2 * model.df / model.count
+
+    def log_tail(squares: Array, df: Array) -> Array:
+        return chi2_log_tail(squares * total, xp.maximum(df, 1.0))
+
+    of_fitted = xp.zeros_like(residuals[:1, :])
+    if search.tries_fitted:
+        log_odds = model.bernoulli.log_odds[:, None]
+        of_fitted = log_tail(*search.explained_by_fitted(log_odds, residuals))
+    return search.best(residuals, log_tail(*search.explained(residuals)), of_fitted, log_tail)[0]
 
 
 def _logistic(y: Array, covariates: Covariates, used: np.ndarray, response: int) -> NullModel:
@@ -279,47 +287,54 @@ def fit_numbers(
         yield model
         return
 
-    # Levels as small as matched pairs say nothing of the spread.
+    # Levels as small as matched pairs cannot be fitted as terms of the spread.
     search, of_spread, spread_fit = CurveSearch(covariates, fit, scheduler), covariates, fit
     if covariates.has_small_levels:
         spread_fit = (of_spread := replace(covariates, effect=None)).fit(used)
-    checks = scheduler.run(lambda at: _check(model.take(at), y[:, at], search, spread_fit), tiles)
-    curves, *noise, outlier = map(np.concatenate, zip(*checks, strict=True))
+    by_tile = scheduler.run(lambda at: _check(model.take(at), y[:, at], search, spread_fit), tiles)
+    checks = _Checks(*map(np.concatenate, zip(*by_tile, strict=True)))
 
-    def spread_design(bent: tuple[int, ...]) -> LinearFit:
-        curved = reduce(search.add_curve, search.candidates[list(bent)].tolist(), of_spread)
-        return curved.fit(used) if bent else spread_fit
+    def spread_design(bends: tuple[bool, ...]) -> LinearFit:
+        curved = reduce(search.add_curve, compress(search.splines, bends), of_spread)
+        return curved.fit(used) if any(bends) else spread_fit
 
-    if len(settled := np.flatnonzero(np.isnan(curves))):
-        done = model if len(settled) == len(curves) else model.take(settled)
-        outliers = {int(responses[at]): int(outlier[at]) for at in settled[outlier[settled] >= 0]}
-        tables = _tabulate(done, [one[settled] for one in noise], spread_design, scheduler)
-        yield replace(done, noise=tables, outliers=outliers)
-    for curve in np.unique(curves[~np.isnan(curves)]).astype(int).tolist():
-        members = np.flatnonzero(curves == curve)
-        for some in members[:, None] if curve == FITTED else [members]:
-            own = pick(y, ALL, some)
-            curved = search.add_curve(covariates, curve, model.take(some).fitted(own))
-            yield from fit_numbers(own, curved, used, scheduler, False, responses[some])
+    by_curve = defaultdict(list)
+    for at, curve in enumerate(checks.curve):
+        by_curve[curve].append(at)
+    if len(settled := np.array(by_curve.pop(None, []))):
+        done = model.take(settled) if by_curve else model
+        own = _Checks(*(field[settled] for field in checks))
+        rows = zip(done.responses.tolist(), own.outlier_row.tolist(), strict=True)
+        outliers = {response: row for response, row in rows if row >= 0}
+        yield replace(done, noise=_tabulate(done, own, spread_design, scheduler), outliers=outliers)
+    for curve, members in by_curve.items():
+        for some in np.array(members)[:, None] if curve == FITTED else [np.array(members)]:
+            values = pick(y, ALL, some)
+            curved = search.add_curve(covariates, curve, model.take(some).fitted(values))
+            yield from fit_numbers(values, curved, used, scheduler, False, responses[some])
 
 
-def _check(
-    model: NullModel, y: Array, search: CurveSearch, spread_fit: LinearFit
-) -> tuple[np.ndarray, ...]:
-    """What the residuals show, for each response.
+class _Checks(NamedTuple):
+    """What the residuals show, on the host and for each response."""
 
-    That is the spline that its mean needs most (or NaN), whether its noise is not normal, whether
-    its spread varies, a mask of the splines that the spread needs, and the row of an outlier.
-    """
+    curve: np.ndarray  # the `Curve` that the mean needs most, or None
+    is_not_normal: np.ndarray
+    spread_varies: np.ndarray
+    spread_bends: np.ndarray  # (responses, splines): whether the spread needs each spline
+    outlier_row: np.ndarray  # -1 if there is none
+
+
+def _check(model: NullModel, y: Array, search: CurveSearch, spread_fit: LinearFit) -> _Checks:
     xp, count, noise = model.fit.device.xp, y.shape[1], Standardised.of(model.residuals, model.fit)
-    curve, varies = np.full(count, np.nan), np.zeros(count, bool)
-    bends = np.zeros((count, len(search.candidates)), bool)
+    curve, varies = np.full(count, None), np.zeros(count, bool)
+    bends = np.zeros((count, len(search.splines)), bool)
     if model.rank > 1:
         sizes, rank = noise.sizes(), int(spread_fit.rank)
         left, length = spread_fit.unit_residuals(sizes)
         squares, df = search.explained(xp.concat([model.residuals, left], axis=1))
-        of_mean = share_log_tail(squares[:, :count], df, model.df)
-        curve = search.best(xp.concat([of_mean, _curve_of_fitted(model, y, search)]))
+        log_tail = partial(share_log_tail, df_before=model.df)
+        of_mean = log_tail(squares[:, :count], df), _curve_of_fitted(model, y, search)
+        curve = np.fromiter(search.best(model.residuals, *of_mean, log_tail), object)
 
         # The level is shared between a straight and a curved change of spread.
         of_spread = share_log_tail(squares[:, count:], df, model.count - rank)
@@ -327,7 +342,7 @@ def _check(
         share = 1 - length * length / _squares_about_mean(model, sizes)
         straight = to_host(share_log_tail(share, rank - 1.0, model.count - 1))
         varies = ((straight < math.log(LEVEL / 2)) | bends.any(axis=1)) & to_host(length > 0)
-    return curve, noise.is_not_normal(), varies, bends, noise.outlier_rows()
+    return _Checks(curve, noise.is_not_normal(), varies, bends, noise.outlier_rows())
 
 
 def _squares_about_mean(model: NullModel, values: Array) -> Array:
@@ -351,14 +366,17 @@ def _curve_of_fitted(model: NullModel, y: Array, search: CurveSearch) -> Array:
 
 def _tabulate(
     model: NullModel,
-    checks: list[np.ndarray],
+    checks: _Checks,
     design: Callable[..., LinearFit],
     scheduler: Scheduler,
 ) -> Noise | None:
     """The noise of the responses that failed a check of it. `design` gives that of the spread."""
-    xp, (not_normal, varies, bends), alike = model.fit.device.xp, checks, defaultdict(list)
-    for at in np.flatnonzero(not_normal | varies).tolist():
-        alike[tuple(np.flatnonzero(bends[at])) if varies[at] else None].append(at)
+    xp, varies, alike = model.fit.device.xp, checks.spread_varies, defaultdict(list)
+    for at in np.flatnonzero(checks.is_not_normal | varies).tolist():
+        alike[tuple(checks.spread_bends[at]) if varies[at] else None].append(at)
+    # Among small levels, unequal spreads cannot be told from heavy tails, so both are allowed for.
+    by_level = model.covariates.has_small_levels
+    varies = varies | (checks.is_not_normal & by_level)
     tasks = [
         (bent, np.array(members[tile]))
         for bent, members in alike.items()
@@ -367,13 +385,17 @@ def _tabulate(
     if not tasks:
         return None
 
-    def tabulate(task: tuple[tuple[int, ...] | None, np.ndarray]) -> tuple[Array, ...]:
+    def tabulate(task: tuple[tuple[bool, ...] | None, np.ndarray]) -> tuple[Array, ...]:
         noise = Standardised.of(pick(model.residuals, ALL, task[1]), model.fit)
-        scales = noise.values[:, :0]
+        scales = xp.ones_like(noise.values)
         if task[0] is not None:
             scales = fit_scales(noise, design(task[0]))
             noise = noise.divided_by(scales)
-            scales *= noise.spread * math.sqrt(model.df)
+        scales *= noise.spread * math.sqrt(model.df)
+        if by_level:
+            own = level_scales(noise, model.fit)
+            noise, scales = noise.divided_by(own), scales * own
+        scales = scales if by_level or task[0] is not None else scales[:, :0]
         return scales.T, *NoiseTables.of(noise.values.T, noise.size)
 
     scales, *tables = map(xp.concat, zip(*scheduler.run(tabulate, tasks), strict=True))

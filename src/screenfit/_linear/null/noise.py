@@ -19,6 +19,7 @@ LEAST_TESTED_ROWS = 8
 FEW_ROWS, FEW_ROWS_Z = 40, 1.96  # on fewer, that test would miss too much skewness
 SCALE_STEPS = 8
 LEAST_LOG_SCALE = -4.0
+PRIOR_DF = 2  # the weight of the common variance, in that of a small level
 # One residual is a gross outlier if it holds this share of the squares, and dwarfs the next.
 OUTLIER_SHARE, OUTLIER_RATIO, OUTLIER_ROWS = 0.4, 5.0, 30
 
@@ -127,3 +128,17 @@ def fit_scales(residuals: Standardised, design: LinearFit) -> Array:
         step = xp.where(residuals.known, excess - design.residualize(excess), 0.0)
         log_mean += step / xp.maximum(xp.max(step, axis=0) / 2, 1.0)
     return xp.exp(xp.maximum(log_mean / 2, LEAST_LOG_SCALE))
+
+
+def level_scales(residuals: Standardised, fit: LinearFit) -> Array:
+    """For each row (rows, m), the spread in its level of the fit's fixed effect.
+
+    A feature's own effect also widens the levels that hold it. So each level's variance is drawn
+    towards the common one, as if it had a few more rows of ordinary spread (Smyth 2004).
+    """
+    assert fit.effect is not None
+    xp, values = fit.device.xp, residuals.values
+    known = xp.astype(residuals.known.T, xp.float64)
+    squares = fit.effect.means((values * values)[None, ...], known)[0, ...]
+    df = xp.maximum(xp.take(fit.effect.totals(known)[0, :], fit.effect.codes) - 1, 0.0)[:, None]
+    return xp.sqrt((df * squares + PRIOR_DF) / (df + PRIOR_DF))

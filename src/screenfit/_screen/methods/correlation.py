@@ -1,22 +1,20 @@
 """SIS: the absolute correlation of each feature with y, tested as `scan` tests it."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ..._backend import Array, device_of, namespace, to_host
-from ..._data import some
-from ..._linear import COVARIANCES, LinearFit, check_finite, null_device, read_covariates
+from ..._backend import Array, namespace, to_host
+from ..._data import MISSING_CODE, some
+from ..._linear import CLASSICAL, check_finite, null_device, null_models, read_covariates
 from ..._report import plural
 from ..._scan import ScanJob, TestOptions, Tests, all_tests
 from ..job import ScreenJob
 from ..permutations import Shuffler, Tally
 from ..scores import NO_CLASS, Findings, Keeper, PermutationTests, Scores
+from ..slices import find_slices, tie_breaker
 from ..target import RowData
 from .method import Method
-
-CLASSICAL = COVARIANCES["classical"]
 
 
 class Correlation(Method):
@@ -51,23 +49,30 @@ class Correlation(Method):
             )
         if strata is not None:
             notes.append(f"tested within {groups.max() + 1:,} strata")
-        notes += [f"with a spline of {name}" for name in found.curves]
-        shuffled = (
-            _permute(job, scan, scores, np.where(used, groups, -1)) if job.permutations else None
-        )
+        notes += [f"with {name}" for name in found.curves]
+        shuffled = _permute(job, scan, scores, groups) if job.permutations else None
         return Findings(scores, shuffled, used, labels, tuple(notes))
 
 
 def _permute(job: ScreenJob, scan: ScanJob, scores: Scores, strata: np.ndarray) -> PermutationTests:
-    """Shuffle what the covariates leave of y, and scan all the shuffles as many responses."""
-    device, covariates = job.scheduler.device, scan.covariates
-    put = device_of(covariates.values).put
-    fit = LinearFit(covariates.values, put(1.0 * (strata >= 0)), covariates.effect)
-    residuals = to_host(fit.unit_residuals(put(scan.y))[0][:, 0])
-    plain = replace(scan, options=TestOptions(CLASSICAL))
+    """Shuffle what the null model leaves of y within slices, and scan the shuffles as responses.
+
+    The statistic is the correlation of those residuals with what the covariates leave of a feature.
+    """
+    device, y = job.scheduler.device, to_host(scan.y)[:, 0]
+    ((model,),) = null_models(scan.y, scan.two_classes, scan.covariates, False, job.scheduler)
+    slices, classes = np.full(len(y), MISSING_CODE), model.classes
+    slices[model.used] = find_slices(model, y, tie_breaker(job.seed), strata)
+    residuals = to_host(model.residuals[:, 0] if classes is None else classes.y - classes.mean)
+    residuals = np.where(model.used, residuals, np.nan)
+
+    def scan_of(responses: Array) -> ScanJob:
+        two_classes, options = np.zeros(responses.shape[1], bool), TestOptions(CLASSICAL)
+        return ScanJob(job.source, responses, two_classes, model.covariates, job.scheduler, options)
+
     observed = scores.score
-    if covariates.terms:  # the scores may come from another model than the shuffles will
-        observed = device.xp.abs(all_tests(plain, device)[0].correlation[:, 0])
+    if scan.covariates.terms:  # the scores may come from another model than the shuffles will
+        observed = abs(all_tests(scan_of(residuals[:, None]), device)[0].correlation[:, 0])
     tally = Tally(scores, observed, False, job.permutations)
 
     def collect(first: int, features: np.ndarray, responses: np.ndarray, sizes: Array) -> None:
@@ -75,11 +80,10 @@ def _permute(job: ScreenJob, scan: ScanJob, scores: Scores, strata: np.ndarray) 
         numbers = slice(first + int(responses[0]), first + int(responses[-1]) + 1)
         tally.add(numbers, *tally.count(features, sizes.T))
 
-    shuffler, each_bytes = Shuffler(strata, job.seed, device), 8 * len(residuals)
+    shuffler, each_bytes = Shuffler(slices, job.seed, device), 8 * len(y)
     batches = shuffler.batches(residuals, np.nan, job.permutations, each_bytes, job.scheduler)
     for first, shuffled in batches:
-        batch = replace(plain, y=shuffled.T, two_classes=np.zeros(shuffled.shape[0], bool))
-        batch.run(lambda _, tests: abs(tests.correlation), partial(collect, first))
+        scan_of(shuffled.T).run(lambda _, tests: abs(tests.correlation), partial(collect, first))
     return tally.finish()
 
 
