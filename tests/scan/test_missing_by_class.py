@@ -54,3 +54,11 @@ def test_screen_and_fit_finds_the_cause_and_nothing_else():
         found = sf.screen_and_fit(with_missing(rng, X, y, 0, 0.7), y).significant
         false_hits, causes = false_hits + np.any(found > 0), causes + (0 in found)
     assert false_hits <= 3 and causes >= 17
+
+
+def test_filled_values_of_rare_features_give_screen_and_fit_no_false_hits():
+    rng, false_hits = np.random.default_rng(3), 0
+    for _ in range(80):
+        X, y = rng.random((ROWS, 200)) < 0.02, rng.random(ROWS) < 0.1
+        false_hits += len(sf.screen_and_fit(with_missing(rng, X, y, 0, 0.7), y).significant) > 0
+    assert false_hits <= 8

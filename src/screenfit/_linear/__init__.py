@@ -4,7 +4,7 @@ from .covariance import CLASSICAL, COVARIANCES, MIN_MINOR_COUNT, Covariance, rea
 from .estimates import Estimates, FitStatus, StackFit, frozen
 from .fit import NEARLY_DEPENDENT, fit_problem
 from .linear_fit import FixedEffect, LinearFit
-from .logistic import LogitFit, fit_logistic, fit_logit, probabilities
+from .logistic import LogitFit, fit_logistic, fit_logit, own_information, probabilities
 from .minor_count import minor_count
 from .null import (
     Covariates,

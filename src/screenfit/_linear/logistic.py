@@ -32,6 +32,7 @@ from .problem import Problem
 MAX_STEPS = 100
 CONVERGED = 1e-11
 RIDGE = 1e-14  # lets Cholesky's method pass over a term that the rows in use do not determine
+LEAST_INFORMATION = 0.05
 DIVERGING = 0.3  # a last step that moves some row's log odds this far shows separation
 
 
@@ -114,6 +115,19 @@ def probabilities(log_odds: Array) -> tuple[Array, Array]:
     larger = 1 / (1 + odds)
     smaller = odds * larger
     return xp.where(log_odds > 0, larger, smaller), smaller * larger
+
+
+def own_information(drift: Array, mean: Array, weights: Array) -> Array:
+    """The information on each feature's own rows, as a multiple of what a fit gives those rows.
+
+    A feature may be missing in more controls than cases, as when they were measured apart. The
+    share of cases on its rows is then not the fit's. `drift` is the sum of y - p on those rows over
+    that of the `weights`. The fit's typical probability is moved to match it, which is exact if
+    there are no covariates.
+    """
+    xp = namespace(drift)
+    typical = xp.vecdot(weights, mean) / xp.sum(weights)
+    return xp.maximum((1 + drift * (1 - typical)) * (1 - drift * typical), LEAST_INFORMATION)
 
 
 def _softplus(values: Array) -> Array:

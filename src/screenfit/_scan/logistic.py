@@ -18,21 +18,7 @@ from .slopes import FeatureFits, ListedRows
 LOG_HIT = math.log(1e-3)
 WEAK_ERROR, HIT_ERROR = 0.1, 0.002  # that an estimate is allowed, in standard errors
 FIRTH_STEPS = 4  # each of which takes the leverages from the estimate before
-LEAST_INFORMATION = 0.05
 MATCHED_ROWS = 6  # levels with no more rows than this, on average, are matched sets
-
-
-def own_information(fits: FeatureFits) -> Array:
-    """Each feature's information on its own rows, as a multiple of what the null model gives them.
-
-    A feature may be missing in more controls than cases, as when they were measured apart. The
-    share of cases on its rows is then not the model's. This moves the model's typical probability
-    to match, which is exact if there are no covariates.
-    """
-    xp, weights = fits.block.device.xp, fits.model.fit.weights
-    typical = xp.vecdot(weights, fits.model.bernoulli.mean) / xp.sum(weights)
-    drift = fits.slopes.drift
-    return xp.maximum((1 + drift * (1 - typical)) * (1 - drift * typical), LEAST_INFORMATION)
 
 
 def score_tests(fits: FeatureFits, own: Array, least_z: float) -> Array:

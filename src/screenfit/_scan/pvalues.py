@@ -18,9 +18,10 @@ from .._linear import (
     fit_classes,
     fit_numbers,
     minor_count,
+    own_information,
 )
 from .._stats import Bins, bin_rows, normal_log_tail, resampled_sums, two_sided_log_tail
-from .logistic import log_odds_ratios, own_information, score_tests
+from .logistic import log_odds_ratios, score_tests
 from .slopes import FeatureFits, fit_slopes
 
 LEAST_SCORE_ROWS = 20  # on fewer, the score test of two classes has almost no power
@@ -81,7 +82,8 @@ def test_block(
 def _logistic(fits: FeatureFits, options: TestOptions, log_limit: float) -> list[Array]:
     """Each feature's log odds ratio, its error and its log p-value."""
     block, model, _, slopes = fits
-    has_few_rows, own = model.count < LEAST_SCORE_ROWS, own_information(fits)
+    has_few_rows = model.count < LEAST_SCORE_ROWS
+    own = own_information(slopes.drift, model.bernoulli.mean, model.fit.weights)
     log_pvalue = score_tests(fits, own, options.least_z)
     coef, stderr = slopes.coef[:, 0] / own, 1 / (slopes.length * own**0.5)
     if options.estimates:

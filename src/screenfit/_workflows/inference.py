@@ -33,7 +33,7 @@ from .._linear import (
 )
 from .._stats import adjust, bernoulli_sums, normal_log_tail, two_sided_log_tail
 from .selection import GrowingFit, Selection
-from .study import standardised
+from .study import mean_filled, standardised
 from .terms import Coding, Filling, column_reader
 
 MOST_COMPONENTS, SAMPLED_COLUMNS, SAMPLED_ROWS, LEAST_COLUMNS = 5, 384, 2048, 24
@@ -149,10 +149,7 @@ class HeldOut:
         problem, found = self.problem(design, Scheduler(CPU, 1, progress=False)), list[Any]()
         if self.covariance is None:
             estimates, stderr = (fit := fit_logit(problem)).estimates, fit.stderr
-            kept = design * estimates.design.kept[0, 0, 1:]
-            # A feature may be missing more often in one class, so its filled rows are left out.
-            pairs = zip(map(self._present, codings), sets, strict=True)
-            found.append([_score_test(kept[own], self.y[own], at[at > 0] - 1) for own, at in pairs])
+            found += self._score_tests(design * estimates.design.kept[0, 0, 1:], codings)
         else:
             estimates = fit_problem(problem, full=True)
             stderr = estimates.response.stderr[0, 0]
@@ -167,8 +164,22 @@ class HeldOut:
         fitted = coef * single, stderr * single, df * single
         return list(map(FeatureTest, codings, log_pvalue, adjusted, *fitted))
 
-    def _present(self, coding: Coding) -> np.ndarray:
-        return ~np.isnan(self.selection.values[coding.position][self.rows.positions])
+    def _score_tests(self, design: np.ndarray, codings: list[Coding]) -> list[list[float]]:
+        """One or two lists of log p-values for the features, whose columns end the design.
+
+        A feature may be missing more often in one class, so it is tested on its own rows. The
+        filled values of the others then still mark that class, and regression has put a trace of
+        the tested feature into them. So it must also pass with the others filled by their means.
+        """
+        values, widths = self.selection.values, [one.width for one in codings]
+        present = ~np.isnan([values[one.position][self.rows.positions] for one in codings])
+        first, designs = design.shape[1] - sum(widths), [design]
+        if len(codings) > 1 and not present.all():
+            features = np.where(present.repeat(widths, axis=0), design.T[first:], np.nan)
+            designs.append(np.c_[design[:, :first], mean_filled(features).T])
+        tested = np.split(np.arange(first, design.shape[1]), np.cumsum(widths)[:-1])
+        pairs = list(zip(present, tested, strict=True))
+        return [[_score_test(one[own], self.y[own], at) for own, at in pairs] for one in designs]
 
     def _robust_df(self, columns: np.ndarray, coding: Coding) -> float:
         """Of a feature's robust covariance, which rests on few rows if the feature is rare."""

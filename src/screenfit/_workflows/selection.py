@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import chi2_log_tail, inverse_cholesky
-from .._linear import LinearFit, NullModel, fit_logistic, probabilities
+from .._linear import LinearFit, NullModel, fit_logistic, own_information, probabilities
 from .study import Split, Study, mean_filled, standardised
 from .terms import Coding, Kinds
 
@@ -108,6 +108,7 @@ class Candidates:
             one for at, own in fitting.items() for one in kinds.codings(at, own, split.fitting)
         ]
         self.positions = np.array([one.position for one in self.codings], int)
+        self.absent = np.isnan([screening[at] for at in self.positions.tolist()])
         self.is_open = np.ones(len(self.codings), bool)
         # The codings of each width, and their columns (codings, width, screening rows).
         self.stacks, widths = {}, np.array([one.width for one in self.codings], int)
@@ -165,6 +166,10 @@ class Selection:
         rows, (gain, df) = self.split.screening, np.zeros((2, len(candidates.codings)))
         for alike, columns in candidates.stacks.values():
             gain[alike], df[alike] = self._fit.gains(columns, least_share)
+        if self.study.is_logistic and candidates.absent.any():
+            fit, present = self._fit, ~candidates.absent
+            drift = present @ fit.residuals / np.maximum(present @ fit.weights, 1e-9)
+            gain /= own_information(drift, fit.y - fit.residuals, fit.weights)
         # Rows of one cluster repeat each other, as far as both y and the feature are shared.
         shared = np.array([one.between for one in candidates.codings])
         gain /= rows.repeats(shared * rows.between(self._fit.residuals))
