@@ -31,7 +31,7 @@ does, but names, labels and frames are on the host. `log_pvalue` is a natural lo
 The argument `device` is `"cpu"`, `"cuda"`, `"cuda:N"` or `"auto"`, and `None` computes
 [where X is](gpu.md#choosing-the-device). A result's `device` says where the work ran. `n_jobs=None`
 uses every core. A `seed` gives the same draws on every device. If X is a
-[`.bed` file](large-data.md#plink-files), the frames of screens, scans and `screen_and_fit` also
+[`.bed` file](large-data.md#plink-files), the frames of its features also
 have each SNP's position and alleles.
 """
 

@@ -11,7 +11,7 @@ from scipy import sparse
 
 import screenfit as sf
 from screenfit._backend.devices import CPU, device_of, to_host
-from screenfit._report.tables import Result
+from screenfit._report import Result
 from tests.reference import from_table, mixed_columns
 
 pytestmark = pytest.mark.filterwarnings("ignore::screenfit.ScreenfitWarning")

@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 import screenfit as sf
+from screenfit._data import Legend
 from screenfit._report import plots
 
 figure = pytest.importorskip("matplotlib.figure")
@@ -69,11 +70,13 @@ def test_inflation_factor():
 
 def test_groups_lie_side_by_side():
     groups, positions = pd.Series(["X", "2", "X", "2"]), [900, 5, 100, 55]
-    ax = plots.manhattan(np.log([0.1] * 4), groups=groups, positions=positions, ax=new_axes())
+    ax = plots.manhattan(
+        np.log([0.1] * 4), Legend(4), groups=groups, positions=positions, ax=new_axes()
+    )
     np.testing.assert_allclose(np.diff(dots(ax)[:, 0]), [800, 8.5, 50])
     assert shown(ax, ax.get_xticklabels()) == ["X", "2"]
     with pytest.raises(ValueError, match="groups must hold one value for each of the 4"):
-        plots.manhattan(np.zeros(4), groups=[1, 2], ax=new_axes())
+        plots.manhattan(np.zeros(4), Legend(4), groups=[1, 2], ax=new_axes())
 
 
 def test_groups_are_never_paired_with_the_wrong_features():
@@ -88,7 +91,7 @@ def test_groups_are_never_paired_with_the_wrong_features():
 
 def test_group_names_never_overlap():
     groups = np.repeat([f"chromosome {at}" for at in range(200)], 3)
-    ax = plots.manhattan(np.full(600, -1.0), groups=groups, ax=new_axes())
+    ax = plots.manhattan(np.full(600, -1.0), Legend(600), groups=groups, ax=new_axes())
     assert len(shown(ax, ax.get_xticklabels())) > 2
     boxes = [text.get_window_extent() for text in ax.get_xticklabels()]
     assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
@@ -136,13 +139,20 @@ def test_a_million_points_are_thinned_but_no_outlier_is_lost():
     log_pvalue[[3, 500_000]] = -2_000, -np.inf
     ordered = -np.sort(log_pvalue[np.isfinite(log_pvalue)])
     for ax in (
-        plots.manhattan(log_pvalue, ax=new_axes()),
+        plots.manhattan(log_pvalue, Legend(len(log_pvalue)), ax=new_axes()),
         plots.pvalue_qq(log_pvalue, ax=new_axes()),
     ):
         assert len(dots(ax)) < 100_000
         assert ax.get_yscale() == "symlog"
         assert np.sum(dots(ax)[:, 1] > 800) == 2
-    ax = plots.ranked_scores(ordered, np.arange(len(ordered)), np.arange(100), ax=new_axes())
+    ax = plots.ranked_scores(
+        ordered,
+        np.arange(len(ordered)),
+        np.arange(100),
+        Legend(len(ordered)),
+        "score",
+        ax=new_axes(),
+    )
     assert len(dots(ax)) < 20_000
     np.testing.assert_allclose(dots(ax)[:20, 1], ordered[:20])
 

@@ -81,3 +81,10 @@ def test_a_feature_tested_alone_in_a_split_is_tested_beside_the_curves():
     ]
     alone = pd.concat(frames).alone_pvalue.dropna()
     assert len(alone) > 20 and np.mean(alone < 0.05) < 0.15
+
+
+def test_a_curved_covariate_cannot_drive_the_terminal():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=300)
+    result = sf.scan(rng.random((300, 3)), z**2 + rng.normal(size=300), covariates={"a\x1b[2J": z})
+    assert "a spline of a\\x1b[2J" in repr(result) and "\x1b" not in repr(result)

@@ -85,7 +85,9 @@ def test_a_bed_file_equals_its_genotypes(tmp_path):
     to_bed(tmp_path / "a.bed", X := X.round().clip(0, 2))
     with open_bed(tmp_path / "a.bed") as bed:
         expected = sf.markers(X, y, names=bed.sid.tolist()).to_frame()
-        assert_frame_equal(sf.markers(bed, y).to_frame(), expected)
+        found = sf.markers(bed, y).to_frame()
+        assert_frame_equal(found[expected.columns], expected)
+        assert found["bp_position"].tolist() == bed.bp_position[found["position"]].tolist()
 
 
 def test_each_label_of_a_multi_label_y_is_a_class():

@@ -12,16 +12,15 @@ from .checks import (
     some,
     warn,
 )
+from .columns import match_columns, take_columns
 from .containers import (
     count_axes,
     is_annotated,
     is_bed,
     is_pydata_sparse,
     is_sliced,
-    match_columns,
     read_features,
     settle,
-    take_columns,
 )
 from .design import (
     INTERCEPT,
@@ -48,6 +47,7 @@ from .groups import (
 from .layouts import Block, Codes, DenseCodes, Sortable, SparseCodes, block_of
 from .layouts.dense import SortedRows, count_values
 from .layouts.products import VOTED_ROWS, Products, Weighting, tiles
+from .legend import Legend
 from .levels import (
     FEW_LEVELS,
     MAX_WHOLE_LEVELS,
@@ -76,7 +76,7 @@ from .response import (
     read_outcomes,
     read_response,
 )
-from .source import MISSING_CODE, Legend, Part, Source, Vector, as_floats, in_days, one_column
+from .source import MISSING_CODE, Part, Source, Vector, as_floats, in_days, one_column
 from .stores import ALL, Key
 from .variables import (
     DataTable,

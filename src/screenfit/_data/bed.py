@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .source import Legend
+from .legend import Legend
 from .stores import Key, Store
 
 MISSING_CALL = -127  # bed-reader's mark in int8
@@ -49,4 +49,4 @@ def bed_legend(bed: Any) -> Legend:
     loci = {"chromosome": bed.chromosome, "bp_position": bed.bp_position}
     loci |= {"counted_allele": alleles[0], "other_allele": alleles[1]}
     names = None if bed.sid is None else bed.sid.astype(object)
-    return Legend(names, {key: one for key, one in loci.items() if one is not None})
+    return Legend(bed.shape[1], names, {key: one for key, one in loci.items() if one is not None})

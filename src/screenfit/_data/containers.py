@@ -1,4 +1,4 @@
-"""The containers that X can come in: how each is read, and how columns are taken out of it."""
+"""The containers that X can come in, and how each is read."""
 
 import math
 import sys
@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import CPU, Array, device_of, host_scalar, is_kind, item_bytes, pick, sparse
+from .._backend import CPU, Array, device_of, host_scalar, is_kind, item_bytes, sparse
 from .bed import MISSING_CALL, BedStore, bed_legend
 from .cells import array_parts, check_real, join_parts, sharing_labels, without_codes
-from .checks import RowIds, check_room, some
-from .frames import as_frame, column_names, has_fields, is_frame, is_pandas, read_frame, row_labels
-from .source import Legend, Part, Source, positions_by_name
-from .stores import ALL, Store, dense
+from .checks import RowIds, check_room
+from .frames import as_frame, has_fields, is_frame, is_pandas, read_frame, row_labels
+from .legend import Legend
+from .source import Part, Source
+from .stores import Store, dense
 
 CONTAINERS = (
     "Pass an array, sparse matrix, data frame or list. A file must be opened first, as with "
@@ -62,7 +63,7 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
     if is_bed(data):
         store: Store = BedStore(data)
         part = Part(store, missing_value=MISSING_CALL)
-        return Source((_near(part),), store.shape, CPU, bed_legend(data), _row_ids(data, "iid"))
+        return Source((_near(part),), store.shape[0], bed_legend(data), index=_row_ids(data, "iid"))
     if not (is_sliced(data) and len(data.shape) == 2 and np.dtype(data.dtype).kind in "biuf"):
         return None
     if data.shape[1] == 1:
@@ -72,11 +73,11 @@ def stored_features(data: Any, argument: str = "X") -> Source | None:
         from .dask import DaskStore
 
         store = DaskStore(data)
-        return Source((Part(store),), store.shape, store.home)
+        return Source.of(Part(store), store.home)
     # A CSR matrix on disk, as in a backed AnnData object, can only be read in whole rows.
     whole_rows = (1, data.shape[1]) if getattr(data, "format", None) == "csr" else None
     store = Store(data, data.dtype, getattr(data, "chunks", whole_rows))
-    return Source((_near(Part(store)),), store.shape, CPU)
+    return Source.of(_near(Part(store)))
 
 
 def _row_ids(data: Any, attribute: str) -> RowIds | None:
@@ -194,7 +195,7 @@ def _read(data: Any, argument: str, lazily: bool) -> Source:
     if is_pandas(data) and data.ndim == 1 and isinstance(data.dtype, np.dtype):
         names = np.fromiter([0 if data.name is None else data.name], object)
         return replace(
-            _read(data.to_numpy(), argument, lazily), legend=Legend(names), index=data.index
+            _read(data.to_numpy(), argument, lazily), legend=Legend(1, names), index=data.index
         )
     if is_annotated(data):
         features = with_names(_read(data.X, f"{argument}.X", lazily), data.var_names.tolist())
@@ -204,7 +205,7 @@ def _read(data: Any, argument: str, lazily: bool) -> Source:
     if sparse.is_sparse(data):
         matrix = sparse.canonical(data.reshape(-1, 1) if data.ndim == 1 else data)
         check_real(matrix.data, argument)
-        return Source((Part(matrix),), matrix.shape, device_of(matrix))
+        return Source.of(Part(matrix), device_of(matrix))
     # To look for a frame takes a slow import.
     if not is_bed(data) and (frame := as_frame(data, argument)) is not None:
         return read_frame(frame, argument, row_labels(data), lazily)
@@ -221,11 +222,11 @@ def _read(data: Any, argument: str, lazily: bool) -> Source:
         )
     if array.ndim == 1:
         array = array[:, None]
-    source = Source((Part(array),), array.shape, home)
+    source = Source.of(Part(array), home)
     if home is not CPU or array.dtype.kind not in "OUSTMm":
         check_real(array, argument)
     elif array.size:
-        describe = partial(source.describe, argument=argument)
+        describe = partial(source.legend.describe, argument=argument)
         return source.with_parts(array_parts(array, np.arange(array.shape[1]), describe))
     return source
 
@@ -266,67 +267,5 @@ def with_names(features: Source, names: Any) -> Source:
             f"{arrived}."
         )
     listed = names.tolist() if isinstance(names, np.ndarray) else names
-    return replace(
-        features, legend=Legend(np.fromiter(listed, object, count), features.legend.loci)
-    )
-
-
-def match_columns(
-    X: Any, positions: np.ndarray, width: int, names: np.ndarray | None
-) -> np.ndarray:
-    """Where X has the columns that were at `positions` among `width` columns called `names`."""
-    own = _own_names(X)
-    if own is not None and names is not None and own != names.tolist():
-        found = positions_by_name(own, wanted := names[positions].tolist())
-        if unclear := [name for name in wanted if len(found.get(name, ())) != 1]:
-            raise ValueError(
-                f"X must have exactly one column for each selected feature, but not so for "
-                f"{some(unclear)}. Pass a frame with those columns, or an array in the old order."
-            )
-        return np.array([found[name][0] for name in wanted], np.int64)
-    if own is not None and len(own) == width:
-        return positions
-    shape = settle(X, "X").shape
-    if tuple(shape[1:]) != (width,) and (len(shape), width) != (1, 1):
-        raise ValueError(
-            f"X has shape {tuple(shape)}, but the screen was of {width:,} columns. Pass rows of "
-            "the same features; for a single row use X[None, :]."
-        )
-    return positions
-
-
-def _own_names(X: Any) -> list[Any] | None:
-    if is_bed(X) or is_annotated(X):
-        names = X.sid if is_bed(X) else X.var_names
-        return None if names is None else names.tolist()
-    frame = as_frame(X, "X", lazy=True)
-    return None if frame is None else column_names(frame)
-
-
-def take_columns(X: Any, positions: np.ndarray) -> Any:
-    """Some columns of X, in the same kind of container unless that is a file."""
-    if is_bed(X):
-        return X.read((ALL, positions), num_threads=1)
-    if is_annotated(X) or is_pydata_sparse(X) or is_dask(X):
-        return (X[:, None] if is_dask(X) and X.ndim == 1 else X)[:, positions]
-    if sparse.is_sparse(X):
-        return sparse.take(X, ALL, positions)
-    if (stored := stored_features(X)) is not None:
-        return stored.parts[0].take(positions).data
-    if (frame := as_frame(X, "X")) is None:
-        array = as_array(X, "X")
-        return pick(array if array.ndim == 2 else array[:, None], ALL, positions)
-    if not has_fields(X):
-        return (
-            frame.iloc[:, positions]
-            if is_pandas(frame)
-            else frame[:, positions.tolist()].to_native()
-        )
-    names = frame.columns[positions].tolist()
-    if isinstance(X, np.ndarray):
-        from numpy.lib.recfunctions import repack_fields
-
-        return repack_fields(X[names]).copy()
-    if isinstance(X, list):
-        return [{name: record.get(name) for name in names} for record in X]
-    return {name: X[name] for name in names}
+    legend = replace(features.legend, names=np.fromiter(listed, object, count))
+    return replace(features, legend=legend)

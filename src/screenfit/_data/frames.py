@@ -25,7 +25,8 @@ from .cells import (
     with_missing,
 )
 from .checks import check_indexes
-from .source import MISSING_CODE, Legend, Part, Source
+from .legend import Legend
+from .source import MISSING_CODE, Part, Source
 from .stores import ALL, Key, Store
 
 if TYPE_CHECKING:
@@ -149,10 +150,10 @@ class FrameColumns(Store):
 def read_frame(frame: Any, argument: str, index: Any, lazily: bool) -> Source:
     """Read what `as_frame` gave. With `lazily`, numbers too many to copy stay in the frame."""
     names = np.fromiter(column_names(frame), object, frame.shape[1])
-    source = Source((), frame.shape, CPU, Legend(names), index)
+    source = Source((), frame.shape[0], Legend(frame.shape[1], names), index=index)
     if not all(frame.shape):
         return source
-    describe = partial(source.describe, argument=argument)
+    describe = partial(source.legend.describe, argument=argument)
     if not is_pandas(frame) and frame.implementation.is_polars():
         found = _polars_parts(frame.to_native(), names, describe)
     else:

@@ -108,9 +108,9 @@ class Outcomes:
         if len(several := np.flatnonzero(self.n_classes > 2)):
             labels = self.groups(several[0])[1]
             raise ValueError(
-                f"{self.source.describe(several[0], 'y')} has the classes {some(labels)}, but must "
-                f"be numeric or have two classes. {remedy}, or test one class against the rest, "
-                f"as in y == {some(labels[-1:])} on the rows where y is known."
+                f"{self.source.legend.describe(several[0], 'y')} has the classes {some(labels)}, "
+                f"but must be numeric or have two classes. {remedy}, or test one class against the "
+                f"rest, as in y == {some(labels[-1:])} on the rows where y is known."
             )
 
 

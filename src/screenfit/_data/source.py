@@ -1,8 +1,7 @@
 """A matrix of features, held as groups of columns that are stored alike."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,8 @@ from .._backend import (
     pick,
     sparse,
     take_rows,
-    to_host,
 )
-from .checks import some
+from .legend import Legend
 from .stores import ALL, Key, Store, dense
 
 MISSING_CODE = -1
@@ -211,27 +209,25 @@ def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Legend:
-    """What labels the columns: any names, and for SNPs the columns of a frame of their loci."""
-
-    names: np.ndarray | None = None
-    loci: Mapping[str, np.ndarray] = field(default_factory=dict)
-
-    def loci_at(self, positions: np.ndarray) -> dict[str, np.ndarray]:
-        return {key: values[positions] for key, values in self.loci.items()}
-
-
-@dataclass(frozen=True)
 class Source:
     """An input matrix, checked but not copied where that can be avoided."""
 
     parts: tuple[Part, ...]
-    shape: tuple[int, int]
-    home: Device  # where the input lives, and so where results go
-    legend: Legend = field(default_factory=Legend)
+    rows: int
+    legend: Legend
+    home: Device = CPU  # where the input lives, and so where results go
     index: Any = None  # a pandas frame's row labels
     # How each column of text was read, by its position, so that new rows can be read alike.
     notations: Mapping[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, part: Part, home: Device = CPU) -> "Source":
+        """One part, whose columns have no names."""
+        return cls((part,), part.data.shape[0], Legend(part.width), home)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.legend.width
 
     @property
     def names(self) -> np.ndarray | None:
@@ -262,18 +258,11 @@ class Source:
         """A copy of the columns at some rising positions, each in its own dtype and layout."""
         names = None if self.names is None else self.names[positions]
         found = ((part, *part.locate(positions)) for part in self.parts)
-        return Source((), (self.shape[0], len(positions)), self.home, Legend(names)).with_parts(
+        return Source((), self.rows, Legend(len(positions), names), self.home).with_parts(
             replace(part.take(within), columns=np.flatnonzero(held))
             for part, held, within in found
             if len(within)
         )
-
-    def name_of(self, column: int) -> Any:
-        return int(column) if self.names is None else self.names[column]
-
-    def describe(self, column: int, argument: str) -> str:
-        """A column, as the subject of a message."""
-        return argument if self.shape[1] == 1 else f"Column {self.name_of(column)!r} of {argument}"
 
     def read_floats(self, positions: np.ndarray, device: Device, rows: slice = ALL) -> Array:
         """Some columns, in the order given, as dense float64 with NaN where missing."""
@@ -292,40 +281,6 @@ class Source:
             if part.is_stored:
                 part.data.hold(part.locate(positions)[1])
 
-    def find(self, argument: str, columns: Any) -> np.ndarray:
-        """The positions of columns given by name, by position or as a mask."""
-        width = self.shape[1]
-        names = [] if self.names is None else self.names.tolist()
-        if hasattr(columns, "dtype"):
-            wanted = np.atleast_1d(to_host(columns)).tolist()
-        elif isinstance(columns, Iterable) and not isinstance(columns, str | bytes):
-            # A tuple may be one name in a MultiIndex.
-            is_name = isinstance(columns, tuple) and any(name == columns for name in names)
-            wanted = [columns] if is_name else list(columns)
-        else:
-            wanted = [columns]
-        if wanted and all(isinstance(one, bool | np.bool_) for one in wanted):
-            if len(wanted) != width:
-                raise ValueError(
-                    f"{argument} is a mask of {len(wanted)} values, but X has {width} columns. "
-                    "Give one value for each column, or a list of names or positions."
-                )
-            return np.flatnonzero(wanted)
-        by_name, found, unknown = positions_by_name(names, wanted), [], []
-        for one in wanted:
-            if isinstance(one, Hashable) and one in by_name:
-                found.extend(by_name[one])
-            elif isinstance(one, int | np.integer) and -width <= one < width:
-                found.append(int(one) % width)
-            else:
-                unknown.append(one)
-        if unknown:
-            raise ValueError(
-                f"{argument} lists {some(unknown)}, which X does not have. Give column names, "
-                f"or positions below {width}."
-            )
-        return np.array(found, dtype=np.int64)
-
 
 def one_column(features: Source, argument: str) -> Vector:
     if features.shape[1] != 1:
@@ -339,12 +294,3 @@ def one_column(features: Source, argument: str) -> Vector:
 def in_days(features: Source) -> Source:
     """Dates and durations count in days, as they do in `ols`."""
     return features.with_parts(part.in_days() for part in features.parts)
-
-
-def positions_by_name(names: list[Any], wanted: list[Any]) -> dict[Any, list[int]]:
-    """Where each of the wanted names that occurs is."""
-    sought = {name for name in wanted if isinstance(name, Hashable)}
-    found: dict[Any, list[int]] = {}
-    for position in compress(count(), map(sought.__contains__, names)):
-        found.setdefault(names[position], []).append(position)
-    return found

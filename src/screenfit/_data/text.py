@@ -129,8 +129,8 @@ def parse_text(
             except UnclearText as cause:
                 levels = f" If each string is a level of its own, {remedy}."
                 raise ValueError(
-                    f"{source.describe(columns[0], argument)} holds numbers or dates stored as "
-                    f"text, but {cause}.{levels * (role != Role.NUMBERS)}"
+                    f"{source.legend.describe(columns[0], argument)} holds numbers or dates "
+                    f"stored as text, but {cause}.{levels * (role != Role.NUMBERS)}"
                 ) from None
             if verdict.note:
                 noted[verdict.note].extend(columns.tolist())
@@ -140,10 +140,10 @@ def parse_text(
                 _converted(replace(part.take(members), columns=columns), used, verdict)
             )
     for note, columns in list(noted.items())[:MOST_WARNINGS]:
-        others = some([source.name_of(at) for at in sorted(columns)[1:]])
+        others = some([source.legend.cite(at) for at in sorted(columns)[1:]])
         warn(
-            f"{source.describe(min(columns), argument)} {note} To keep each string as a level, "
-            f"{remedy}." + f" The same goes for {others}." * bool(others)
+            f"{source.legend.describe(min(columns), argument)} {note} To keep each string as a "
+            f"level, {remedy}." + f" The same goes for {others}." * bool(others)
         )
     return replace(source.with_parts(parts + join_parts(converted)), notations=notations)
 

@@ -49,7 +49,7 @@ def read_predictors(
         if isinstance(categorical, bool | np.bool_):
             roles[:] = Role.DECLARED if categorical else Role.NUMBERS
         elif categorical is not None:
-            roles[features.find("categorical", categorical)] = Role.DECLARED
+            roles[features.legend.find("categorical", categorical)] = Role.DECLARED
         roles[list(notations or ())] = Role.NUMBERS
         remedy = DECLARE if numeric else "list the column in categorical="
         features = mark_missing(parse_text(features, "X", roles, remedy, notations), missing_value)
@@ -93,7 +93,7 @@ def read_numbers(data: Any, argument: str) -> Source:
         if part.labels is not None:
             _, levels = features.column(part.positions()[0]).groups()
             raise TypeError(
-                f"{features.describe(part.positions()[0], argument)} must hold numbers or "
+                f"{features.legend.describe(part.positions()[0], argument)} must hold numbers or "
                 f"booleans, but it holds text or categories such as {some(levels)}. Convert it, "
                 "keeping missing values as NaN. For two classes, map them to 0 and 1."
             )
@@ -110,7 +110,7 @@ def _levels_as_numbers(part: Part, features: Source) -> Part:
     has_more = ((codes > low) & (codes < high)).any(axis=0)
     if has_more.any() and not part.is_ordered:
         raise ValueError(
-            f"Column {features.name_of(part.positions()[has_more.argmax()])!r} of X is text or "
+            f"Column {features.legend.cite(part.positions()[has_more.argmax()])!r} of X is text or "
             "categorical with more than two levels, which have no slope. Use screen(X, y) with "
             "method='lr', or if the levels have an order, make the column an ordered categorical."
         )
@@ -124,7 +124,7 @@ def warn_of_codes(features: Source, argument: str, remedy: str = "replace {} wit
     """Point out a value such as -9 that lies far from all others in its column."""
     for part in features.parts:
         for column, code in _missing_codes(part):
-            subject = argument if part.is_sparse else features.describe(column, argument)
+            subject = argument if part.is_sparse else features.legend.describe(column, argument)
             warn(
                 f"{subject} holds {code}, far from its other values, and it was read as a number. "
                 f"If it marks a missing value, {remedy.format(code)}."
@@ -166,9 +166,10 @@ def _check_exact(features: Source) -> None:
             distinct = np.unique(column.compressed())
             if len(merged := np.flatnonzero(np.diff(distinct.astype(float)) == 0)):
                 raise ValueError(
-                    f"{features.describe(position, 'X')} has missing values beside whole numbers "
-                    f"past 2**53, such as {distinct[merged[0]]}, which floats cannot tell apart. "
-                    "Convert it to text if it holds codes, or else subtract its smallest value."
+                    f"{features.legend.describe(position, 'X')} has missing values beside whole "
+                    f"numbers past 2**53, such as {distinct[merged[0]]}, which floats cannot tell "
+                    "apart. Convert it to text if it holds codes, or else subtract its smallest "
+                    "value."
                 )
 
 

@@ -208,5 +208,5 @@ class Rows:
             return work(replace(self, problem=replace(problem, x=x))._block(where), where.start)
 
         cost = Cost(row_bytes, passes=0, block_bytes=BLOCK_BYTES)
-        source = Source((stored,), stored.data.shape, CPU)
+        source = Source.of(stored)
         return map_blocks(of_stored, source, lambda _: cost, collect, scheduler, ROWS)

@@ -10,7 +10,8 @@ import numpy as np
 
 from .._backend import Array, special, to_host
 from .._data import Legend, check_count, check_fraction, import_extra, some
-from .tables import format_label, names_at
+from .._stats import inflation_factor
+from .tables import format_label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,11 +27,9 @@ AS_TEXT: dict[str, Any] = {"usetex": False, "parse_math": True}
 PEAK_SHARE, PEAK_BASE_PAIRS = 0.01, 500_000
 MAX_PEAK_HITS = 10_000  # peaks are sought among this many of the best hits
 
-NO_LEGEND = Legend()
 MAX_TERMS = 40
 MAX_LINEAR_RANKS = 30
 MAX_LINEAR_HEIGHT = 100  # a taller plot would flatten all but its best few points
-CHI2_MEDIAN = 0.454936423119572  # with 1 degree of freedom
 DASHES: dict[str, Any] = {"color": RED, "linestyle": "--", "linewidth": 1}
 
 
@@ -121,13 +120,13 @@ def ranked_scores(
     scores: Array,
     ranking: Array,
     chosen: Array,
-    names: Any = None,
-    rank_by: str = "score",
+    legend: Legend,
+    rank_by: str,
     *,
     label: int = 5,
     ax: Axes | None = None,
 ) -> Axes:
-    """Scores against rank. `ranking` and `chosen` hold positions among the scores and names."""
+    """Scores against rank. `ranking` and `chosen` hold positions among the scores."""
     ranking, selected = to_host(ranking), np.zeros(scores.shape, bool)
     selected[to_host(chosen)] = True
     scores, kept = to_host(scores)[ranking], np.flatnonzero(selected[ranking])
@@ -147,13 +146,13 @@ def ranked_scores(
     ax.margins(y=0.08)
     ax.legend(loc="upper right", edgecolor="none", framealpha=0.9)
     best = np.flatnonzero(scores[: len(kept) or None] > 0)
-    name_points(ax, rank, scores, lambda at: _name(names, ranking[at]), best, label)
+    name_points(ax, rank, scores, lambda at: legend.name_at(ranking[at]), best, label)
     return ax
 
 
 def manhattan(
     log_pvalue: Array,
-    legend: Legend = NO_LEGEND,
+    legend: Legend,
     *,
     groups: Any = None,
     positions: Any = None,
@@ -202,7 +201,7 @@ def manhattan(
         hits = _peaks(
             hits[:MAX_PEAK_HITS], x, group, max(reach, PEAK_SHARE * np.ptp(ax.get_xlim()))
         )
-    name_points(ax, x, height, lambda at: _name(names, at), hits, label)
+    name_points(ax, x, height, legend.name_at, hits, label)
     return ax
 
 
@@ -232,8 +231,7 @@ def pvalue_qq(log_pvalue: Array, *, ax: Axes | None = None) -> Axes:
     ax.plot([0, expected[0]], [0, expected[0]], color=GREY, linewidth=1)
     shown = visible(ax, expected, observed)
     dots(ax, expected[shown], observed[shown], BLUE)
-    median = observed[(count - 1) // 2 : count // 2 + 1].mean() * -math.log(10)
-    inflation = special("ndtri_exp", np.array(median - math.log(2))) ** 2 / CHI2_MEDIAN
+    inflation = inflation_factor(observed[(count - 1) // 2 : count // 2 + 1] * -math.log(10))
     ax.text(0.04, 0.96, f"inflation \u03bb = {inflation:.2f}", transform=ax.transAxes, va="top")
     return ax
 
@@ -390,7 +388,3 @@ def _lay_out(count: int, groups: Any, positions: Any) -> tuple[np.ndarray, np.nd
     space = (extent.sum() or 1) * min(0.01, 0.25 / len(labels))
     left = np.cumsum(extent + space) - extent
     return x + (left - start)[group], group, (left + extent / 2, labels)
-
-
-def _name(names: Any, feature: int) -> Any:
-    return names_at(names, np.array([feature]))[0]

@@ -9,8 +9,6 @@ from unicodedata import combining, east_asian_width
 
 import numpy as np
 
-from .._backend import read_only
-
 MAX_CELL_WIDTH = 48
 KEPT_END = 18
 
@@ -47,7 +45,11 @@ def format_label(label: Any) -> str:
     text = "" if label is None else str(label)
     if len(text) > MAX_CELL_WIDTH:
         text = f"{text[: MAX_CELL_WIDTH - 3 - KEPT_END]}...{text[-KEPT_END:]}"
-    # Control characters would break the layout, or drive the terminal.
+    return _printable(text)
+
+
+def _printable(text: str) -> str:
+    """Control characters would break the layout, or drive the terminal."""
     return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
 
 
@@ -99,7 +101,7 @@ class Table:
             fills = [(" " * (width - _width(cell)), cell) for cell in column]
             padded.append([fill + cell if right else cell + fill for fill, cell in fills])
         rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-        return "\n".join([self.title, *self.header, "", *rows, *self.footer])
+        return "\n".join(map(_printable, [self.title, *self.header, "", *rows, *self.footer]))
 
     def html(self) -> str:
         columns, right = self._cells()
@@ -123,42 +125,3 @@ class Table:
             + "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in body)
             + f"</tbody></table><p><small>{footer}</small></p></div>"
         )
-
-
-class Result:
-    """Base of the results, which are `@dataclass(frozen=True, eq=False, repr=False)`."""
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, np.ndarray):
-                vars(self)[name] = read_only(value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        Result.__post_init__(self)  # a pickle forgets that an array was read-only
-
-    def _table(self) -> Table:
-        raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return self._table().text()
-
-    def _repr_html_(self) -> str:
-        return self._table().html()
-
-
-def names_at(names: np.ndarray | None, positions: np.ndarray) -> np.ndarray:
-    """The names of some columns, which are "x0", "x1" and so on if X has none."""
-    if names is not None:
-        return names[positions]
-    return np.fromiter((f"x{at}" for at in positions.tolist()), object, len(positions))
-
-
-def all_names(names: np.ndarray | None, count: int) -> np.ndarray:
-    """`names_at` for every column, read-only."""
-    if names is not None:
-        return read_only(names)
-    # Joining two strings is several times faster than writing out a number.
-    first, thousands = (names_at(None, np.arange(n)) for n in (min(count, 1000), count // 1000 + 1))
-    units = np.array([f"{at:03}" for at in range(len(first))], object)
-    return read_only(np.append(first, np.add.outer(thousands[1:], units))[:count])

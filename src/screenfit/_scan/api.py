@@ -23,8 +23,9 @@ from .._data import (
 )
 from .._linear import COVARIANCES, check_finite, null_device, read_covariates
 from .._report import plural
+from .._stats import inflation_factor
 from .pvalues import TestOptions, Tests
-from .result import ScanHits, ScanResult, ScanSetting, inflation_factor
+from .result import ScanHits, ScanResult, ScanSetting
 from .run import ScanFindings, ScanJob, all_tests, best_tests
 
 
@@ -166,12 +167,12 @@ def _describe(job: ScanJob, y: Outcomes, findings: ScanFindings) -> dict[str, An
             "Left out of the covariates, being constant or a combination of earlier ones on the "
             f"rows in use: {some(aliased)}. The results equal those without."
         )
-    if unfit := [y.source.name_of(at) for at in sorted(findings.unfit)]:
+    if unfit := [y.source.legend.cite(at) for at in sorted(findings.unfit)]:
         warn(
             "These columns of y are constant, missing or determined by the covariates, so their "
             f"results are NaN: {some(unfit)}."
         )
-    findings.warn_of_outliers(y.source)
+    findings.warn_of_outliers(y.source.legend)
     X, covariance, labels = job.features, job.options.covariance, None
     if y.shape[1] == 1 and job.two_classes[0]:
         labels = y.groups()[1] if covariance is None or y.vector().part.labels is not None else None
@@ -179,7 +180,8 @@ def _describe(job: ScanJob, y: Outcomes, findings: ScanFindings) -> dict[str, An
         "responses": None if y.is_vector else y.source.names,
         "cov": "classical" if covariance is None else covariance.name,
         "device": job.scheduler.device.name,
-        "_setting": ScanSetting(X.shape, X.legend, job.covariates.terms, labels, findings),
+        "_setting": ScanSetting(X.rows, job.covariates.terms, labels, findings),
+        "_legend": X.legend,
     }
 
 
@@ -206,7 +208,7 @@ def _read(
     responses.warn_of_plink_codes(X)
     with responses.source.home.activate():
         if is_kind(responses.values, "real floating"):
-            check_finite(responses.values, "y", responses.source.name_of)
+            check_finite(responses.values, "y", responses.source.legend.cite)
     columns = responses.shape[1] + (0 if given is None else given.shape[1])
     with (fitting := null_device(working, features.shape[0], columns)).activate():
         design = read_covariates(given, features.shape[0], fitting)

@@ -7,20 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, device_of, pick, special, t_quantile, to_host
-from .._data import Legend, check_choice, check_fraction
+from .._backend import Array, device_of, pick, t_quantile, to_host
+from .._data import check_choice, check_fraction
 from .._report import (
     SHOWN_ROWS,
-    Result,
+    FeatureResult,
     Table,
-    all_names,
     format_label,
     format_pvalues,
-    names_at,
     plots,
     plural,
 )
-from .._stats import CORRECTIONS, adjust
+from .._stats import CORRECTIONS, adjust, inflation_factor
 from .pvalues import Tests
 from .run import SCORE, ScanFindings
 
@@ -31,24 +29,14 @@ if TYPE_CHECKING:
 class ScanSetting(NamedTuple):
     """What the printed result says of the inputs."""
 
-    shape: tuple[int, int]  # of X
-    legend: Legend
+    rows: int
     n_covariates: int
     classes: np.ndarray | None  # the labels of a lone response that was read as two classes
     findings: ScanFindings
 
 
-def inflation_factor(log_pvalue: Array) -> float:
-    """The median of the tests' chi-square statistics on 1 df, over its value under the null."""
-    known = to_host(log_pvalue).ravel()
-    if not len(known := known[~np.isnan(known)]):
-        return math.nan
-    z = special("ndtri_exp", np.array([np.median(known) - math.log(2), math.log(0.25)]))
-    return float((z[0] / z[1]) ** 2)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class _Tests(Result):
+class _Tests(FeatureResult):
     coef: Array
     stderr: Array
     tvalue: Array
@@ -62,11 +50,6 @@ class _Tests(Result):
     device: str
     _setting: ScanSetting
 
-    @cached_property
-    def names(self) -> np.ndarray:
-        """The column names of X, on the host; "x0", "x1" and so on if it has none."""
-        return all_names(self._setting.legend.names, self._setting.shape[1])
-
     @property
     def model(self) -> str | np.ndarray:
         """Either "linear" or "logistic", or an array of those if the responses differ."""
@@ -76,9 +59,6 @@ class _Tests(Result):
     def _is_logistic(self) -> np.ndarray:
         """A host mask that broadcasts against `coef`."""
         return self._setting.findings.tail == SCORE
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "names"}
 
     def conf_int(self, level: float = 0.95) -> Array:
         """Intervals for `coef` along a last axis of 2: from t, or if logistic from the normal."""
@@ -101,7 +81,7 @@ class _Tests(Result):
     def _frame(self, feature: np.ndarray, response: np.ndarray | None) -> "pd.DataFrame":
         import pandas as pd
 
-        columns = self._labels(feature, response) | self._setting.legend.loci_at(feature)
+        columns = self._labels(feature, response) | self._legend.loci_at(feature)
         columns |= {name: to_host(getattr(self, name)) for name in Tests._fields}
         if (self._setting.findings.tail == SCORE).any():
             ends = np.where(self._is_logistic()[:, None], to_host(self.conf_int()), np.nan)
@@ -110,8 +90,8 @@ class _Tests(Result):
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
 
     def _labels(self, feature: np.ndarray, response: np.ndarray | None) -> dict[str, np.ndarray]:
-        names, most = self._setting.legend.names, len(feature) >= self._setting.shape[1]
-        labels = {"feature": self.names[feature] if most else names_at(names, feature)}
+        names, most = self._legend.names, len(feature) >= self.n_features
+        labels = {"feature": self.names[feature] if most else self._legend.names_at(feature)}
         if names is not None and len(set(map(str, names))) < len(names):
             labels["position"] = feature
         if response is not None:
@@ -127,7 +107,7 @@ class _Tests(Result):
         inflation: float,
     ) -> Table:
         """The results at the flat positions `at`, out of so many `tests`."""
-        (rows, width), _, covariates, classes, findings = self._setting
+        rows, covariates, classes, findings = self._setting
         used, ratio = findings.rows, "odds_ratio" if (findings.tail == SCORE).all() else "tvalue"
         with device_of(self.coef).activate():
             where = np.unravel_index(at, self.coef.shape)
@@ -154,7 +134,9 @@ class _Tests(Result):
         if not math.isnan(inflation):
             footer += [f"The inflation factor λ is {inflation:.2f}, and would be near 1 for noise."]
         against = "" if len(used) == 1 else f" against {plural(len(used), 'response')}"
-        return Table(f"Scan of {plural(width, 'feature')}{against}", header, columns, footer)
+        return Table(
+            f"Scan of {plural(self.n_features, 'feature')}{against}", header, columns, footer
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -208,7 +190,7 @@ class ScanResult(_Tests):
             return plots.pvalue_qq(log_pvalue, **options)
         tests = int(np.count_nonzero(~np.isnan(log_pvalue)))
         best = np.fmin.reduce(log_pvalue, axis=1)
-        return plots.manhattan(best, self._setting.legend, n_tests=tests, **options)
+        return plots.manhattan(best, self._legend, n_tests=tests, **options)
 
     def _pairs_at(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The feature and the response of the tests at some flat positions."""
@@ -256,11 +238,11 @@ class ScanHits(_Tests):
         return int(self.feature.shape[0])
 
     def adjusted(self, method: str = "bh") -> Array:
-        """P-values adjusted for all `n_tests`, by "bonferroni" or "bh".
+        """P-values adjusted for all `n_tests`, by "bh", "holm" or "bonferroni".
 
         "bh" is an upper bound: the tests that were not kept could only lower it.
         """
-        check_choice("method", method, ["bh", "bonferroni"])
+        check_choice("method", method, CORRECTIONS)
         return adjust(self.pvalue, method, tests=self.n_tests)
 
     def to_frame(self) -> "pd.DataFrame":

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend import Array, Device, memory_bytes, namespace, pick, slices, to_host, true_cells
 from .._blocks import Concat, Cost, Outcome, Scheduler, TopK, limit_blas, map_blocks
-from .._data import Block, Source, warn
+from .._data import Block, Legend, Source, warn
 from .._linear import Covariates, NullModel, infinite_cell, null_models, too_few_rows
 from .._report import plural
 from .pvalues import TestOptions, Tests, test_block
@@ -55,7 +55,7 @@ class ScanFindings:
         self.curves |= dict.fromkeys(model.covariates.curve_names())
         self.outliers |= model.outliers
 
-    def warn_of_outliers(self, y: Source) -> None:
+    def warn_of_outliers(self, y: Legend) -> None:
         if not self.outliers:
             return
         (response, row), others = min(self.outliers.items()), len(self.outliers) - 1
@@ -153,7 +153,7 @@ def test_models(
         for some in [*(few[part] for part in slices(0, len(few), step)), many]:
             test_models(features, some, options, scheduler, finish, collect, log_limit)
         return
-    names = Source((), features.shape, features.home, features.legend)
+    legend = features.legend  # so that `work` does not carry X to a Dask worker
     counts, weightings = [len(one.responses) for one in models], [one.weighting for one in models]
     feature_bytes = FIT_BYTES * (sum(counts) + max(counts) + 2)
     feature_bytes += 16 * sum(one.columns.shape[1] + 4 for one in weightings)
@@ -171,7 +171,7 @@ def test_models(
                 tests = test_block(block, model, sums, options, log_limit())
                 yield block.positions, model.responses, finish(block.positions, tests)
         except InfiniteCell as cell:
-            raise infinite_cell("X", cell.args[0], names.name_of(cell.args[1])) from None
+            raise infinite_cell("X", cell.args[0], legend.cite(cell.args[1])) from None
 
     map_blocks(work, features, cost, collect, scheduler)
 

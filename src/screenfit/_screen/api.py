@@ -184,7 +184,7 @@ def screen(
         if found.kept is None:
             return result
         _warn_of_dropped(found, found.kept, keep, admitted.shape[0], selected.shape[0], most)
-        return ScreenHits.assemble(features.home, result, found.kept, features.shape[1])
+        return ScreenHits.assemble(features.home, result, found.kept)
 
 
 def _prune(

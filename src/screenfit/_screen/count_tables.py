@@ -12,7 +12,7 @@ from .._backend import CPU, Array, Device, to_host
 from .._blocks import Outcome
 from .._data import (
     Block,
-    Source,
+    Legend,
     check_room,
     check_rows,
     interval_labels,
@@ -108,7 +108,7 @@ class CountTables(Result):
             return position
         if self.names is None and isinstance(feature, str) and re.fullmatch(r"x\d+", feature):
             feature = int(feature[1:])  # the name that a screen gives the column
-        (position,) = Source((), (0, len(self)), CPU).find("feature", [feature])
+        (position,) = Legend(len(self)).find("feature", [feature])
         return int(position)
 
     def _cells_of(self, position: int) -> slice:

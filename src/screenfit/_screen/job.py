@@ -62,5 +62,5 @@ def make_reading(source: Source, bins: Any, categorical: Any, missing: Any) -> R
     as_levels = np.broadcast_to(for_all and categorical, source.shape[1])
     if not (for_all or categorical is None):
         as_levels = as_levels.copy()
-        as_levels[source.find("categorical", categorical)] = True
+        as_levels[source.legend.find("categorical", categorical)] = True
     return Reading(int(bins), as_levels, not for_all or bool(categorical), missing == "level")

@@ -27,7 +27,7 @@ from .._data import (
     some,
     tiles,
 )
-from .._report import Result, Table, all_names, as_objects, format_pvalues, names_at, plural
+from .._report import FeatureResult, Table, as_objects, format_pvalues, plural
 from .._stats import Tables, adjust
 from .job import ScreenJob, make_reading, make_scheduler
 from .result import Setting
@@ -46,7 +46,7 @@ SHOWN_CLASSES, SHOWN_MARKERS = 30, 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MarkerHits(Result):
+class MarkerHits(FeatureResult):
     """Each class's markers, class by class, and within a class the smallest p-value first.
 
     Attributes
@@ -59,8 +59,8 @@ class MarkerHits(Result):
         G for the feature's levels in the class against the rest, with its calibrated p-value.
     mean_in, mean_out, nonzero_in, nonzero_out
         The feature's mean and its share of non-zeros, inside and outside the class.
-    n_features, n_tests
-        The columns of X, and the tests that were made over all classes.
+    n_tests
+        The tests that were made, over all classes.
     """
 
     class_number: Array
@@ -74,7 +74,6 @@ class MarkerHits(Result):
     nonzero_in: Array
     nonzero_out: Array
     classes: np.ndarray
-    n_features: int
     n_tests: int
     device: str
     _adjusted: Array
@@ -83,21 +82,16 @@ class MarkerHits(Result):
     def __len__(self) -> int:
         return int(self.feature.shape[0])
 
-    @property
-    def names(self) -> np.ndarray:
-        """The column names of X, on the host; "x0", "x1" and so on if it has none."""
-        return all_names(self._setting.names, self.n_features)
-
     def to_frame(self) -> "pd.DataFrame":
         """A row for each marker. `adjusted` is Benjamini-Hochberg's over all `n_tests`."""
         import pandas as pd
 
         feature = to_host(self.feature)
         columns = {"class": self.classes[to_host(self.class_number)]}
-        columns["feature"] = names_at(self._setting.names, feature)
+        columns["feature"] = self._legend.names_at(feature)
         for name in ("statistic", "df", "pvalue", "log_pvalue", "_adjusted", *MEASURES):
             columns[name.lstrip("_")] = to_host(getattr(self, name))
-        return pd.DataFrame(columns | {"position": feature})
+        return pd.DataFrame(columns | {"position": feature} | self._legend.loci_at(feature))
 
     def _table(self) -> Table:
         setting, count = self._setting, min(len(self.classes), SHOWN_CLASSES)
@@ -106,7 +100,7 @@ class MarkerHits(Result):
         feature, adjusted, log_pvalue = map(
             to_host, (self.feature, self._adjusted, self.log_pvalue)
         )
-        best = (names_at(setting.names, feature[at[:SHOWN_MARKERS]]) for at in own)
+        best = (self._legend.names_at(feature[at[:SHOWN_MARKERS]]) for at in own)
         columns = {
             "class": as_objects(self.classes[:count]),
             "markers": [len(at) for at in own],
@@ -201,10 +195,10 @@ def markers(
     return MarkerHits(
         **{name: source.home.put(one) for name, one in arrays.items()},
         classes=labels,
-        n_features=width,
         n_tests=int(np.count_nonzero(~np.isnan(every.arrays[0]))),
         device=scheduler.device.name,
-        _setting=Setting.of(source, int(used.sum()), [note], labels),
+        _setting=Setting(source.rows, int(used.sum()), (note,), labels),
+        _legend=source.legend,
     )
 
 
@@ -224,8 +218,9 @@ def classes_or_labels(y: Outcomes, bins: int) -> tuple[np.ndarray, Iterator[Resp
     for column, own in enumerate(values):
         if len(own) > 2:
             raise ValueError(
-                f"{y.source.describe(column, 'y')} has the values {some(own)}, but each column of "
-                "a multi-label y must have two, such as 0 and 1. Pass classes as a single column."
+                f"{y.source.legend.describe(column, 'y')} has the values {some(own)}, but each "
+                "column of a multi-label y must have two, such as 0 and 1. Pass classes as a "
+                "single column."
             )
     columns = np.flatnonzero([len(own) == 2 for own in values])
     if not len(columns):

@@ -1,22 +1,19 @@
 """The results of `screen`: of every feature, or of the best ones alone."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .._backend import Array, Device, device_of, read_only, to_host
-from .._data import Legend, Source, check_choice, match_columns, take_columns
+from .._data import Legend, check_choice, match_columns, take_columns
 from .._report import (
     SHOWN_ROWS,
-    Result,
+    FeatureResult,
     Table,
-    all_names,
     as_objects,
     format_pvalues,
-    names_at,
     plural,
 )
 from .._stats import CORRECTIONS, adjust
@@ -32,7 +29,7 @@ if TYPE_CHECKING:
 
 PER_FEATURE = ("score", "statistic", "df", "pvalue", "log_pvalue", "n_obs", "n_levels", "binned")
 
-SHARED = (*PER_FEATURE, "perm_pvalue", "names", "enriched", "method", "rank_by", "device")
+SHARED = (*PER_FEATURE, "perm_pvalue", "enriched", "method", "rank_by", "device")
 RANKED_BY = {"score": "score", "tail": "strength of evidence"}
 
 
@@ -43,16 +40,7 @@ class Setting(NamedTuple):
     rows_used: int
     notes: tuple[str, ...]  # how the input was read
     class_labels: np.ndarray
-    legend: Legend
     cut: int | None = None  # the columns cut into intervals, if the result lacks some columns
-
-    @classmethod
-    def of(cls, X: Source, rows_used: int, notes: Sequence[str], labels: np.ndarray) -> "Setting":
-        return cls(X.shape[0], rows_used, tuple(notes), labels, X.legend)
-
-    @property
-    def names(self) -> np.ndarray | None:
-        return self.legend.names
 
     def header(self, how: str, missing: str = "y") -> list[str]:
         """The lines under a printed result's title. `missing` is what a row may have lacked."""
@@ -63,7 +51,7 @@ class Setting(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ScreenResult(Result):
+class ScreenResult(FeatureResult):
     """Scores and tests of every feature, in input order, and the features that were kept.
 
     Attributes
@@ -116,7 +104,7 @@ class ScreenResult(Result):
         selected: Array,
         proxy: np.ndarray | None,
     ) -> "ScreenResult":
-        scores, home = found.scores, job.source.home
+        scores, home, rows = found.scores, job.source.home, len(found.used)
         perm_pvalue, max_t = found.shuffled or (None, None)
         arrays = scores._asdict() | {"pvalue": device_of(ranking).xp.exp(scores.log_pvalue)}
         arrays = {name: arrays[name] for name in PER_FEATURE}
@@ -129,13 +117,9 @@ class ScreenResult(Result):
             method=method.name,
             rank_by=rank_by,
             device=job.scheduler.device.name,
-            _setting=Setting.of(job.source, int(found.used.sum()), found.notes, found.class_labels),
+            _setting=Setting(rows, int(found.used.sum()), found.notes, found.class_labels),
+            _legend=job.source.legend,
         )
-
-    @cached_property
-    def names(self) -> np.ndarray:
-        """The column names on the host; "x0", "x1" and so on if X has none."""
-        return all_names(self._setting.names, self.score.shape[0])
 
     @cached_property
     def enriched(self) -> np.ndarray:
@@ -156,8 +140,7 @@ class ScreenResult(Result):
 
     def transform(self, X: Any) -> Any:
         """The selected columns of X, best first, in X's own container. Frames match by name."""
-        selected = to_host(self.selected)
-        return take_columns(X, match_columns(X, selected, self.score.shape[0], self._setting.names))
+        return take_columns(X, match_columns(X, to_host(self.selected), self._legend))
 
     def to_frame(self) -> "pd.DataFrame":
         """A pandas frame with a row for each feature, in input order."""
@@ -167,7 +150,7 @@ class ScreenResult(Result):
         rank, selected = np.empty(width, np.int64), np.zeros(width, bool)
         rank[to_host(self.ranking)] = np.arange(1, width + 1)
         selected[to_host(self.selected)] = True
-        columns = {"feature": self.names, **self._setting.legend.loci}
+        columns = {"feature": self.names, **self._legend.loci}
         columns |= {"rank": rank, "selected": selected}
         columns |= {name: to_host(getattr(self, name)) for name in PER_FEATURE}
         columns["enriched"] = self.enriched
@@ -189,16 +172,16 @@ class ScreenResult(Result):
         from .._report import plots
 
         check_choice("kind", kind, ["scores", "manhattan", "qq"])
-        names, log_pvalue = self._setting.names, self.log_pvalue
+        log_pvalue = self.log_pvalue
         if kind == "scores":
             ranked = (self.score, self.ranking, self.selected)
-            return plots.ranked_scores(*ranked, names, RANKED_BY[self.rank_by], **options)
+            return plots.ranked_scores(*ranked, self._legend, RANKED_BY[self.rank_by], **options)
         if not self._method.has_pvalues:
             self._need_permutations(f"plot({kind!r})")
             log_pvalue = np.log(to_host(self.perm_pvalue))
         if kind == "qq":
             return plots.pvalue_qq(log_pvalue, **options)
-        return plots.manhattan(log_pvalue, self._setting.legend, **options)
+        return plots.manhattan(log_pvalue, self._legend, **options)
 
     @property
     def _method(self) -> Method:
@@ -214,10 +197,6 @@ class ScreenResult(Result):
     def _classes_of(self, numbers: np.ndarray) -> np.ndarray:
         return np.append(as_objects(self._setting.class_labels), [None])[numbers]  # NO_CLASS is -1
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the cached labels, which are slow to pickle."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
     def _table(self) -> Table:
         device, setting = device_of(self.score), self._setting
         xp, width, kept = device.xp, self.score.shape[0], self.selected.shape[0]
@@ -231,7 +210,7 @@ class ScreenResult(Result):
                 return to_host(xp.take(values, best))
 
             columns: dict[str, Any] = {
-                "feature": names_at(setting.names, to_host(best)),
+                "feature": self._legend.names_at(to_host(best)),
                 "score": shown(self.score),
             }
             if self._method.has_pvalues:
@@ -263,11 +242,11 @@ class ScreenResult(Result):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ScreenHits(Result):
+class ScreenHits(FeatureResult):
     """The best features of a screen, best first: entry i is the feature of rank i + 1.
 
     `score`, `statistic`, `df`, `pvalue`, `log_pvalue`, `perm_pvalue`, `n_obs`, `n_levels`,
-    `binned`, `names` and `enriched` are as in `ScreenResult`, with an entry for each of them.
+    `binned` and `enriched` are as in `ScreenResult`, with an entry for each of them.
 
     Attributes
     ----------
@@ -275,25 +254,22 @@ class ScreenHits(Result):
         Column positions in X: of each entry, and of the features that `keep` chose among them.
     proxy
         With `prune`, the column that stands for each skipped entry, and otherwise -1.
-    n_features, n_tests
-        How many features were screened, and how many of them could be tested.
+    n_tests
+        How many features could be tested.
     """
 
     feature: Array
     selected: Array
     proxy: Array | None
-    n_features: int
     n_tests: int
     _best: ScreenResult  # as if X had only these columns, in this order
     _adjusted: dict[str, Array]
-    _names: np.ndarray | None  # of all columns
 
     @classmethod
-    def assemble(cls, home: Device, best: ScreenResult, kept: Kept, width: int) -> "ScreenHits":
+    def assemble(cls, home: Device, best: ScreenResult, kept: Kept) -> "ScreenHits":
         """`best` still has the names of all columns."""
-        positions, setting = kept.positions, best._setting
-        legend = Legend(names_at(setting.names, positions), setting.legend.loci_at(positions))
-        own = setting._replace(legend=legend, cut=kept.cut)
+        positions, whole = kept.positions, best._legend
+        own = Legend(len(positions), whole.names_at(positions), whole.loci_at(positions))
         proxy = best.proxy
         if proxy is not None:
             proxy = home.put(np.append(positions, NO_PROXY)[to_host(proxy)])  # -1 is the last
@@ -301,12 +277,16 @@ class ScreenHits(Result):
             home.put(positions),
             home.put(positions[to_host(best.selected)]),
             proxy,
-            width,
             kept.tested,
-            replace(best, _setting=own),
+            replace(best, _legend=own, _setting=best._setting._replace(cut=kept.cut)),
             {method: home.put(values) for method, values in kept.adjusted.items()},
-            setting.names,
+            _legend=whole,
         )
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        """The name of each entry, on the host."""
+        return self._best.names
 
     def __getattr__(self, name: str) -> Any:
         if name not in SHARED:
@@ -329,8 +309,7 @@ class ScreenHits(Result):
 
     def transform(self, X: Any) -> Any:
         """The selected columns of X, best first, in X's own container. Frames match by name."""
-        selected = to_host(self.selected)
-        return take_columns(X, match_columns(X, selected, self.n_features, self._names))
+        return take_columns(X, match_columns(X, to_host(self.selected), self._legend))
 
     def to_frame(self) -> "pd.DataFrame":
         """A pandas frame with a row for each of the best features, indexed by its column in X."""

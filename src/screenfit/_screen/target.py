@@ -107,5 +107,5 @@ def measurements(y: Outcomes) -> np.ndarray | None:
     if y.n_classes[0] or (y.declared is None and are_many_labels(vector)):
         return None
     values = to_host(y.values).astype(float)
-    check_finite(values, "y", y.source.name_of)
+    check_finite(values, "y", y.source.legend.cite)
     return values[:, 0]

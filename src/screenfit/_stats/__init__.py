@@ -1,7 +1,7 @@
 """Statistics of count tables, their p-values, and corrections for many tests."""
 
 from .calibration import Calibration, TableTest
-from .multiplicity import CORRECTIONS, adjust, adjust_rising
+from .multiplicity import CORRECTIONS, adjust, adjust_rising, inflation_factor
 from .pooled import PooledTest, pooled_cells
 from .score_tails import (
     Bins,

@@ -1,8 +1,20 @@
-"""Corrections for testing many hypotheses at once."""
+"""Corrections for testing many hypotheses at once, and a check on all their p-values."""
 
+import math
 from collections.abc import Iterator
 
-from .._backend import Array, argsort_rows, device_of, put_columns, running_max, slices
+import numpy as np
+
+from .._backend import (
+    Array,
+    argsort_rows,
+    device_of,
+    put_columns,
+    running_max,
+    slices,
+    special,
+    to_host,
+)
 
 CORRECTIONS = ("bh", "holm", "bonferroni")
 AT_ONCE = 1 << 20
@@ -54,3 +66,12 @@ def adjust_rising(
             values = xp.maximum(running_max(values), carried)
             carried = values[-1]
         yield some.start, xp.minimum(values, 0.0 if logs else 1.0)
+
+
+def inflation_factor(log_pvalue: Array) -> float:
+    """The median of the tests' chi-square statistics on 1 df, over its value under the null."""
+    known = to_host(log_pvalue).ravel()
+    if not len(known := known[~np.isnan(known)]):
+        return math.nan
+    z = special("ndtri_exp", np.array([np.median(known) - math.log(2), math.log(0.25)]))
+    return float((z[0] / z[1]) ** 2)

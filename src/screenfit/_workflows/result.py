@@ -24,13 +24,12 @@ from .._linear import fit_logit, fit_problem
 from .._ols import LogitResult, OLSResult, new_design
 from .._report import (
     SHOWN_ROWS,
+    FeatureResult,
     Formatted,
-    Result,
     Table,
     format_cell,
     format_label,
     format_pvalues,
-    names_at,
     plural,
 )
 from .._screen import ScreenResult
@@ -49,7 +48,7 @@ class SplitModel:
         study, self._codings = held_out.selection.study, held_out.selection.codings
         self._features = [one.position for one in self._codings]
         self._filling, self._covariates = held_out.filling, study.covariate_layout
-        self._width, self._names, self._missing_value = source.shape[1], source.names, missing_value
+        self._legend, self._missing_value = source.legend, missing_value
         self._labels, read = list(map(source.labels_of, self._features)), source.notations
         self._notations = {at: read[one] for at, one in enumerate(self._features) if one in read}
         layout = _layout(source, study.covariate_layout, self._codings)
@@ -71,7 +70,7 @@ class SplitModel:
                 else "The model has no covariates, so predict takes none. Leave covariates out."
             )
         positions = np.array(self._features or [0])  # one column at least, to count the rows
-        chosen = take_columns(X, match_columns(X, positions, self._width, self._names))
+        chosen = take_columns(X, match_columns(X, positions, self._legend))
         is_coded = [labels is not None for labels in self._labels] or None
         source = read_predictors(
             chosen, self._missing_value, None, is_coded, notations=self._notations
@@ -84,7 +83,7 @@ class SplitModel:
             if len(design) != rows:
                 raise ValueError(f"X_new has {rows:,} rows but covariates has {len(design):,}.")
         for at, (coding, known) in enumerate(zip(self._codings, self._labels, strict=True)):
-            values = _recoded(cells[at], source.labels_of(at), known, source.name_of(at))
+            values = _recoded(cells[at], source.labels_of(at), known, source.legend.cite(at))
             design = np.c_[design, coding.columns(values).T]
         if not design.shape[1]:
             return device_of(X).full(rows, float(self.fit.fitted[0]))
@@ -124,7 +123,7 @@ def _layout(source: Source, covariates: Layout, codings: list[Coding]) -> Layout
         names = [f"covariate{at}" for at in range(len(names))]
         grouped = [plain_term(name, at, 1) for at, name in enumerate(names)]
     for coding in codings:
-        name = str(names_at(source.names, np.array([coding.position]))[0])
+        name = str(source.legend.name_at(coding.position))
         grouped.append(plain_term(name, len(names), coding.width))
         if coding.ranges is None:
             names.append(name)
@@ -140,7 +139,7 @@ def _layout(source: Source, covariates: Layout, codings: list[Coding]) -> Layout
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ScreenFitResult(Result):
+class ScreenFitResult(FeatureResult):
     """Tests of the features that screening chose, made on rows that it did not see.
 
     Attributes
@@ -186,11 +185,6 @@ class ScreenFitResult(Result):
     _footer: tuple[str, ...]
 
     @property
-    def names(self) -> np.ndarray:
-        """The column names on the host; "x0", "x1" and so on if X has none."""
-        return self.screen.names
-
-    @property
     def fit(self) -> OLSResult | LogitResult:
         """The first split's model of the covariates and the selected terms, on its fitting rows."""
         return self._model.fit
@@ -225,7 +219,7 @@ class ScreenFitResult(Result):
         return pd.DataFrame(
             {
                 "feature": self.names,
-                **self.screen._setting.legend.loci,
+                **self._legend.loci,
                 "selected": frequency > 0,
                 "significant": to_host(self.pvalue) <= self.alpha,
                 "pvalue": to_host(self.pvalue),
@@ -244,12 +238,12 @@ class ScreenFitResult(Result):
     def _table(self) -> Table:
         hits, chosen = self.significant.shape[0], self.selected.shape[0]
         best = to_host(self.selected)[: min(hits or SHOWN_DOUBTFUL, 2 * SHOWN_ROWS)]
-        names, proxy = self.screen._setting.names, to_host(self.proxy)
+        names_at, proxy = self._legend.names_at, to_host(self.proxy)
         effects = np.c_[to_host(self.coef), to_host(self.conf_int())][best]
         effect = "coef"
         if isinstance(self.fit, LogitResult):
             effect, effects = "odds_ratio", np.exp(np.minimum(effects, 700.0))
-        columns: dict[str, Any] = {"feature": names_at(names, best)}
+        columns: dict[str, Any] = {"feature": names_at(best)}
         for name, values in zip((effect, "2.5%", "97.5%"), effects.T.tolist(), strict=True):
             columns[name] = [Formatted("" if one != one else format_cell(one, 3)) for one in values]
         columns["pvalue"] = format_pvalues(to_host(self.log_pvalue)[best])
@@ -257,7 +251,7 @@ class ScreenFitResult(Result):
         if self.splits > 1:
             columns["frequency"] = to_host(self.frequency)[best]
             footer[0] += " frequency is the share of splits that chose one."
-        copies = [names_at(names, np.flatnonzero(proxy == one)) for one in best]
+        copies = [names_at(np.flatnonzero(proxy == one)) for one in best]
         if any(map(len, copies)):
             columns["stands_for"] = list(map(_listed, copies))
             footer.append(

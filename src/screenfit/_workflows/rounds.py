@@ -95,7 +95,7 @@ class Rounds:
         if (infinite := np.isinf(cells) & kinds.has_slope[listed, None]).any():
             if len(in_use := np.argwhere((infinite & study.mask(study.usable)).T)):
                 row, column = in_use[0].tolist()
-                raise infinite_cell("X", row, self.job.source.name_of(listed[column]))
+                raise infinite_cell("X", row, self.job.source.legend.cite(listed[column]))
             cells[infinite] = np.nan
         choices = Candidates(listed, cells, kinds, selection.split)
         is_last = number == MAX_ROUNDS or len(listed) + len(selection.codings) >= self.limits.width
@@ -223,8 +223,9 @@ class Rounds:
             selected = selected[proxy[selected] == NO_PROXY][:most]
         notes = (*found.notes, f"{plural(len(first.split.fitting), 'row')} held out")
         found = found._replace(used=np.ones(rows, bool), notes=notes)
-        job = replace(self.job, source=replace(source, shape=(rows, source.shape[1])))
-        return ScreenResult.assemble(job, found, method, method.rank_by, ranking, selected, proxy)
+        return ScreenResult.assemble(
+            self.job, found, method, method.rank_by, ranking, selected, proxy
+        )
 
 
 def _within_risk_groups(response: Response, y: np.ndarray, null: NullModel) -> Target:

@@ -147,6 +147,7 @@ def screen_and_fit(
     groups = None if clusters is None else read_vector(clusters, "clusters")
     check_rows(X=features, y=response, covariates=given, clusters=groups)
     scheduler = make_scheduler(features, device, n_jobs, progress)
+    response.warn_of_plink_codes(X)
     remedy = "Use screen(X, y, top=...) on half of the rows, and ols on the other half."
     reading = make_reading(features, bins, categorical, "omit")
     job = ScreenJob(features, reading, scheduler, min_count=min_count, seed=seed)
@@ -220,6 +221,7 @@ def _run_splits(
         splits=count,
         alpha=rounds.alpha,
         device=scheduler.device.name,
+        _legend=source.legend,
         _df=table[4],
         _model=SplitModel(source, held_out, scheduler, missing_value),
         _first={

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import CPU, to_host
-from .._data import Legend, Source, check_count, some
+from .._backend import to_host
+from .._data import Legend, check_count, some
 
 # Substitutes for the paper's Table 1: P(feature = 1) in each class, for the ten active features.
 PROBABILITIES = (
@@ -124,9 +124,7 @@ def selection_metrics(result: Any, active: Any) -> dict[str, float]:
         raise TypeError(f"result must come from screen(X, y); got a {type(result).__name__}.")
     ranking, selected = to_host(result.ranking), to_host(result.selected)
     is_active = np.zeros(len(ranking), bool)
-    is_active[Source((), (0, len(ranking)), CPU, Legend(result.names)).find("active", active)] = (
-        True
-    )
+    is_active[Legend(len(ranking), result.names).find("active", active)] = True
     wanted, width, rows = int(is_active.sum()), len(ranking), int(to_host(result.n_obs).max())
     if wanted == 0:
         raise ValueError("active is empty. Give the features that truly depend on y.")

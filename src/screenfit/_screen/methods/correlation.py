@@ -27,7 +27,7 @@ class Correlation(Method):
         y.refuse_several_classes("Use method='lr'")
         device, two_classes = job.scheduler.device, y.n_classes == 2
         values = device.put(y.values, device.xp.float64)
-        check_finite(values, "y", y.source.name_of)
+        check_finite(values, "y", y.source.legend.cite)
         columns = 1 + job.permutations + (0 if covariates is None else covariates.shape[1])
         fitting = null_device(device, y.shape[0], columns)
         design = read_covariates(covariates, y.shape[0], fitting, strata)
@@ -37,7 +37,7 @@ class Correlation(Method):
             lambda _, tests: correlation_scores(tests, bool(two_classes[0])),
             lambda features, _, scores: keeper.add(features, scores),
         )
-        found.warn_of_outliers(y.source)
+        found.warn_of_outliers(y.source.legend)
         scores, used = keeper.finish(), design.complete & to_host(values == values)[:, 0]
 
         labels = y.groups()[1] if two_classes[0] else np.zeros(0)

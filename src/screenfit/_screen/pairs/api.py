@@ -105,7 +105,7 @@ def screen_pairs(
     classes = make_target(response, None).classes(scheduler.device)
     columns = np.arange(source.shape[1])
     if features is not None:
-        columns = np.unique(source.find("features", features))
+        columns = np.unique(source.legend.find("features", features))
     if len(columns) < 2:
         raise ValueError(
             f"{'X has' if features is None else 'features names'} {len(columns)} column(s), but a "
@@ -132,11 +132,11 @@ def screen_pairs(
         arrays |= {"pvalue": np.exp(log_pvalue), "log_pvalue": log_pvalue, "n_obs": n_obs}
     return PairHits(
         **{name: whole.home.put(one) for name, one in arrays.items()},
-        n_features=whole.shape[1],
         n_tests=math.comb(int(np.count_nonzero(levels > 1)), 2),
         test=test,
         device=scheduler.device.name,
-        _setting=Setting.of(whole, classes.rows, [response.describe()], response.labels),
+        _setting=Setting(whole.rows, classes.rows, (response.describe(),), response.labels),
+        _legend=whole.legend,
     )
 
 

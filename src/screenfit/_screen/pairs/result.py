@@ -1,14 +1,13 @@
 """The result of `screen_pairs`."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..._backend import Array, to_host
 from ..._data import check_choice
-from ..._report import SHOWN_ROWS, Result, Table, all_names, format_pvalues, names_at, plural
+from ..._report import SHOWN_ROWS, FeatureResult, Table, format_pvalues, plural
 from ..._stats import CORRECTIONS, adjust
 from ..result import Setting
 
@@ -20,7 +19,7 @@ COLUMNS = (*SIDES, "statistic", "df", "pvalue", "log_pvalue", "n_obs")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PairHits(Result):
+class PairHits(FeatureResult):
     """The best pairs of features, smallest p-value first and ties by position.
 
     Attributes
@@ -32,8 +31,8 @@ class PairHits(Result):
         the rows on which both features and y are present.
     test
         The test that was asked for.
-    n_features, n_tests
-        The columns of X, and the pairs that were searched: all those of two features that vary.
+    n_tests
+        The pairs that were searched: all those of two features that vary.
     """
 
     first: Array
@@ -43,7 +42,6 @@ class PairHits(Result):
     pvalue: Array
     log_pvalue: Array
     n_obs: Array
-    n_features: int
     n_tests: int
     test: str
     device: str
@@ -51,11 +49,6 @@ class PairHits(Result):
 
     def __len__(self) -> int:
         return int(self.first.shape[0])
-
-    @cached_property
-    def names(self) -> np.ndarray:
-        """The column names of X, on the host; "x0", "x1" and so on if it has none."""
-        return all_names(self._setting.names, self.n_features)
 
     def adjusted(self, method: str = "bh") -> Array:
         """P-values adjusted for all `n_tests`, by "bh", "holm" or "bonferroni".
@@ -75,13 +68,13 @@ class PairHits(Result):
         columns = self._columns(slice(None))
         for side in SIDES:
             at = to_host(getattr(self, side))
-            place = {"position": at} | self._setting.legend.loci_at(at)
+            place = {"position": at} | self._legend.loci_at(at)
             columns |= {f"{side}_{name}": values for name, values in place.items()}
         return pd.DataFrame(columns)
 
     def _columns(self, some: slice) -> dict[str, np.ndarray]:
         columns = {name: to_host(getattr(self, name))[some] for name in COLUMNS}
-        return columns | {name: names_at(self._setting.names, columns[name]) for name in SIDES}
+        return columns | {name: self._legend.names_at(columns[name]) for name in SIDES}
 
     def _table(self) -> Table:
         columns: dict[str, Any] = self._columns(slice(SHOWN_ROWS))
