@@ -175,6 +175,8 @@ def test_slips_with_files_and_ids_are_named(write_bed):
             sf.scan(X, given, **options)
     with pytest.warns(sf.ScreenfitWarning, match="PLINK's codes.*replace 0 with NaN"):
         sf.scan(bed, np.arange(50) % 3)
+    with pytest.warns(sf.ScreenfitWarning, match="PLINK's codes"):
+        sf.screen_and_fit(bed, np.arange(50) % 3, categorical_y=False)
     assert sf.scan(bed, y, names=pd.DataFrame({"id": [*"abcdefgh"]})).names[2] == "c"
 
 

@@ -26,7 +26,7 @@ def test_equals_statsmodels(backend, cov, intercept):
     theirs = {
         "classical": {},
         "HC0": {"cov_type": "HC0"},
-        "CR1": {"cov_type": "cluster", "cov_kwds": {"groups": clusters}},
+        "CR1": {"cov_type": "cluster", "cov_kwds": {"groups": clusters}, "use_t": True},
     }[cov]
     expected = sm.Logit(y, sm.add_constant(X) if intercept else X).fit(disp=0, tol=1e-12, **theirs)
     clusters = clusters if cov == "CR1" else None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._backend import Array, Device, device_of, special, to_host
+from .._backend import Array, Device, device_of, special, t_quantile, t_tail, to_host
 from .._data import check_choice, check_flag, check_fraction, check_room, warn
 from .._linear import (
     Estimates,
@@ -64,7 +64,8 @@ def logit(
     Returns
     -------
     LogitResult
-        Each p-value is Wald's test that a coefficient is 0, against the normal distribution.
+        Each p-value is Wald's test that a coefficient is 0, against the normal distribution. With
+        `clusters` it is against t, with the degrees of freedom that `ols` gives them.
 
     Examples
     --------
@@ -132,6 +133,7 @@ class LogitResult(Result):
     classes: tuple[Any, Any]
     cov: str
     device: str
+    _df: float  # of the t distribution that the tests refer to; infinite for the normal
     _estimates: Estimates
     _scope: Scope
 
@@ -141,7 +143,10 @@ class LogitResult(Result):
         xp = estimates.home.xp
         with estimates.home.activate():
             coef, stderr = estimates.response.coef[0, 0, first:], fit.stderr[first:]
+            df = float(estimates.design.df_test[0, 0]) if problem.clusters else math.inf
             log_pvalue = special("log_ndtr", -xp.abs(coef / stderr)) + math.log(2)
+            if problem.clusters:
+                log_pvalue = t_tail(coef / stderr, df)[1]
             untested = xp.isnan(estimates.response.pvalue[0, 0, first:])
             if estimates.covariance.is_robust:
                 log_pvalue = xp.where(untested, xp.nan, log_pvalue)
@@ -149,7 +154,7 @@ class LogitResult(Result):
             fitted = probabilities(fit.log_odds)[0] + 0 * fit.log_odds
             summary = int(estimates.design.n_obs[0, 0]), fit.log_likelihood, fit.separated
         setting = problem.model.responses.recipe, estimates.covariance.name, problem.device.name
-        return cls(*tests, fitted, *summary, *setting, estimates, problem.scope)
+        return cls(*tests, fitted, *summary, *setting, df, estimates, problem.scope)
 
     @property
     def names(self) -> list[str]:
@@ -166,9 +171,8 @@ class LogitResult(Result):
         """Wald's intervals for `coef`, as (terms, 2). Their exponentials are for `odds_ratio`."""
         level, device = check_fraction("level", level, 0.95), device_of(self.coef)
         with device.activate():
-            reach = (
-                float(special("ndtri", np.array((1 + level) / 2))) * self.stderr + 0 * self.pvalue
-            )
+            quantile = float(t_quantile((1 + level) / 2, np.array(self._df)))
+            reach = quantile * self.stderr + 0 * self.pvalue
             return device.xp.stack([self.coef - reach, self.coef + reach], axis=1)
 
     def predict(self, X_new: Any) -> Array:
