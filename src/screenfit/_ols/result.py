@@ -18,6 +18,7 @@ from .predict import predict
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 
 def on_demand(compute: Callable[[Any], Any]) -> Any:
@@ -309,7 +310,7 @@ class OLSResult(Result):
 
     def plot(
         self, kind: str = "coefficients", *, fit: Any = None, response: Any = None, **options: Any
-    ) -> Any:
+    ) -> "Axes":
         """Draw one fit, and return the Axes. `ax=` draws on one of yours.
 
         `kind` is "coefficients" (which takes `terms`, `level` and `intercept=True`), "residuals",

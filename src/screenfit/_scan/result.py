@@ -24,6 +24,7 @@ from .run import SCORE, ScanFindings
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 
 class ScanSetting(NamedTuple):
@@ -173,7 +174,7 @@ class ScanResult(_Tests):
         """A row for each test. A logistic model adds odds ratios and their 95% intervals."""
         return self._frame(*self._pairs_at(np.arange(math.prod(self.coef.shape))))
 
-    def plot(self, kind: str = "manhattan", *, response: Any = None, **options: Any) -> Any:
+    def plot(self, kind: str = "manhattan", *, response: Any = None, **options: Any) -> "Axes":
         """Draw a "manhattan" or "qq" plot, and return its Axes. `ax=` draws on one of yours.
 
         `response` picks one of many, by name or position. Without it the QQ plot pools all tests,

@@ -1,7 +1,7 @@
 """The result of `screen_and_fit`, and the first split's model, which predicts new rows."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -35,6 +35,9 @@ from .._report import (
 from .._screen import ScreenResult
 from .inference import HeldOut
 from .terms import Coding
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 SHOWN_DOUBTFUL = 3
 
@@ -205,7 +208,7 @@ class ScreenFitResult(FeatureResult):
         with (home := device_of(self.coef)).activate():
             return home.put(to_host(self.coef)[:, None] + reach[:, None] * [-1, 1])
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "pd.DataFrame":
         """A pandas frame with a row for each feature, in input order.
 
         `terms`, `raw_pvalue` (beside the other selected features) and `alone_pvalue` (beside the

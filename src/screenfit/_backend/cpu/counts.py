@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import kernel, strided_rows
 
@@ -10,7 +11,7 @@ TILE = 2048  # columns whose counters stay in the first-level cache
 MAX_MASKED_CELLS = 24  # beyond this, a pass for each cell of a column's table is the slower way
 
 
-def count_values(block: np.ndarray, values: np.ndarray, classes: Any) -> np.ndarray:
+def count_values(block: NDArray, values: NDArray, classes: Any) -> NDArray:
     width = block.shape[1]
     counts = np.zeros((len(values), classes.count, width), np.int32)
     values = values.astype(block.dtype)
@@ -27,7 +28,13 @@ def count_values(block: np.ndarray, values: np.ndarray, classes: Any) -> np.ndar
 
 @kernel
 def _count_by_rows(
-    flat: Any, stride: int, values: Any, classes: tuple, counts: Any, first: int, width: int
+    flat: NDArray,
+    stride: int,
+    values: NDArray,
+    classes: tuple,
+    counts: NDArray,
+    first: int,
+    width: int,
 ) -> None:
     """Add `row == value` into byte counters, class by class, and empty them before they wrap."""
     order, totals = classes
@@ -57,7 +64,13 @@ def _count_by_rows(
 
 @kernel
 def _count_by_masks(
-    flat: Any, stride: int, values: Any, codes: Any, counts: Any, first: int, width: int
+    flat: NDArray,
+    stride: int,
+    values: NDArray,
+    codes: NDArray,
+    counts: NDArray,
+    first: int,
+    width: int,
 ) -> None:
     """For contiguous columns: one vector pass over a cached stretch for each cell of the table."""
     rows = len(codes)
@@ -82,7 +95,13 @@ def _count_by_masks(
 
 @kernel
 def _count_by_cells(
-    flat: Any, stride: int, values: Any, codes: Any, counts: Any, first: int, width: int
+    flat: NDArray,
+    stride: int,
+    values: NDArray,
+    codes: NDArray,
+    counts: NDArray,
+    first: int,
+    width: int,
 ) -> None:
     rows = len(codes)
     slots = np.empty(rows, np.int8)
@@ -97,14 +116,14 @@ def _count_by_cells(
                 counts[slot, class_code, first + j] = table[class_code + 1, slot + 1]
 
 
-def find_values(cells: np.ndarray, values: np.ndarray) -> np.ndarray:
+def find_values(cells: NDArray, values: NDArray) -> NDArray:
     codes = np.empty(len(cells), np.int8)
     _find_values(np.ascontiguousarray(cells), values.astype(cells.dtype), codes)
     return codes
 
 
 @kernel
-def _find_values(cells: Any, values: Any, codes: Any) -> None:
+def _find_values(cells: NDArray, values: NDArray, codes: NDArray) -> None:
     for top in range(0, len(cells), TILE):
         some, found = cells[top : top + TILE], codes[top : top + TILE]
         found[:] = -1
@@ -116,29 +135,31 @@ def _find_values(cells: Any, values: Any, codes: Any) -> None:
 
 
 def count_entries(
-    codes: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int], classes: Any
-) -> np.ndarray:
+    codes: NDArray, rows: NDArray, columns: NDArray, shape: tuple[int, int], classes: Any
+) -> NDArray:
     counts = np.zeros((shape[0], classes.count, shape[1]), np.int32)
     _count_entries(codes, rows, columns, classes.codes, counts)
     return counts
 
 
 @kernel
-def _count_entries(codes: Any, rows: Any, columns: Any, classes: Any, counts: Any) -> None:
+def _count_entries(
+    codes: NDArray, rows: NDArray, columns: NDArray, classes: NDArray, counts: NDArray
+) -> None:
     for at in range(len(codes)):
         class_code = classes[np.uintp(rows[at])]
         if class_code >= 0 and codes[at] >= 0:
             counts[np.uintp(codes[at]), np.uintp(class_code), np.uintp(columns[at])] += 1
 
 
-def lookup_sum(counts: np.ndarray, table: np.ndarray) -> np.ndarray:
+def lookup_sum(counts: NDArray, table: NDArray) -> NDArray:
     sums = np.zeros((len(table), counts.shape[1]), table.dtype)
     _lookup_sum(np.ascontiguousarray(counts, np.int32), table, sums)
     return sums
 
 
 @kernel
-def _lookup_sum(counts: Any, table: Any, sums: Any) -> None:
+def _lookup_sum(counts: NDArray, table: NDArray, sums: NDArray) -> None:
     for left in range(0, counts.shape[1], TILE // 2):
         for i in range(counts.shape[0]):
             some = counts[i, left : left + TILE // 2]
@@ -148,14 +169,16 @@ def _lookup_sum(counts: Any, table: Any, sums: Any) -> None:
                     total[j] += values[np.uint32(some[j])]
 
 
-def highest_mean(grid: np.ndarray, values: np.ndarray, class_totals: np.ndarray) -> np.ndarray:
+def highest_mean(grid: NDArray, values: NDArray, class_totals: NDArray) -> NDArray:
     classes, levels = np.zeros(grid.shape[2], np.int64), np.flatnonzero(values.any(axis=1))
     _highest_mean(*map(np.ascontiguousarray, (grid, values, class_totals)), levels, classes)
     return classes
 
 
 @kernel
-def _highest_mean(grid: Any, values: Any, totals: Any, levels: Any, classes: Any) -> None:
+def _highest_mean(
+    grid: NDArray, values: NDArray, totals: NDArray, levels: NDArray, classes: NDArray
+) -> None:
     shared = totals.shape[1] == 1
     for left in range(0, grid.shape[2], TILE // 4):
         width = min(TILE // 4, grid.shape[2] - left)

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
+from numpy.typing import NDArray
 
-from ..devices import CPU, Array
+from ..devices import CPU
 from ..gram import has_gram_kernel
 from ..sparse_rows import SparseRows
 from . import any_layout, padded, scratch, summing_kernel
@@ -20,7 +21,7 @@ AHEAD_CELLS = 1024  # how far ahead of its reads a kernel asks for memory
 MAX_ORDER = 128  # beyond this, a LAPACK call for each matrix of a stack is as fast as one loop
 
 
-def design_rows(x: Array, weights: Array | None, origin: Array) -> Any:
+def design_rows(x: NDArray, weights: NDArray | None, origin: NDArray) -> NDArray:
     if isinstance(x, SparseRows):
         return NotImplemented
     design = np.empty((*x.shape[:2], x.shape[2] + 1))
@@ -29,7 +30,7 @@ def design_rows(x: Array, weights: Array | None, origin: Array) -> Any:
 
 
 @any_layout(3)
-def _design_rows(x: Array, weights: Array, origin: Array, design: Array) -> None:
+def _design_rows(x: NDArray, weights: NDArray, origin: NDArray, design: NDArray) -> None:
     for fit in range(len(x)):
         for row in range(x.shape[1]):
             root = design[fit, row, 0] = np.sqrt(weights[fit, row]) if len(weights) else 1.0
@@ -38,7 +39,9 @@ def _design_rows(x: Array, weights: Array, origin: Array, design: Array) -> None
                 design[fit, row, np.uint64(1 + column)] = value if root > 0 else 0.0
 
 
-def cross_products(x: Array, y: Array, weights: Array | None, *origins: Array) -> Any:
+def cross_products(
+    x: NDArray, y: NDArray, weights: NDArray | None, *origins: NDArray
+) -> tuple[NDArray, ...]:
     height, size, width = len(y), x.shape[2] + 1, y.shape[2]
     if isinstance(x, SparseRows) or not has_gram_kernel(CPU, size, width):
         return NotImplemented
@@ -53,7 +56,12 @@ def cross_products(x: Array, y: Array, weights: Array | None, *origins: Array) -
 
 @any_layout(1)
 def _cross_products(
-    data: tuple[Array, ...], tile: Array, sums: Array, gram: Array, cross: Array, squares: Array
+    data: tuple[NDArray, ...],
+    tile: NDArray,
+    sums: NDArray,
+    gram: NDArray,
+    cross: NDArray,
+    squares: NDArray,
 ) -> None:
     """`tile` is room for a few rows [z, v], and `sums` for z' [z, v] on and above the diagonal."""
     height, width, size = cross.shape
@@ -79,7 +87,7 @@ def _cross_products(
 
 
 @part
-def _load(data: tuple[Array, ...], fit: int, start: int, tile: Array) -> int:
+def _load(data: tuple[NDArray, ...], fit: int, start: int, tile: NDArray) -> int:
     """Fill the tile with a fit's rows [z, v] from `start` on, and say how many it took."""
     x, y, weights, x_origin, y_origin = data
     count, size = x.shape[1] - start, x.shape[2] + 1
@@ -113,13 +121,13 @@ def _load(data: tuple[Array, ...], fit: int, start: int, tile: Array) -> int:
 
 
 @part
-def _clear(matrix: Array) -> None:
+def _clear(matrix: NDArray) -> None:
     for row in range(len(matrix)):
         for column in range(0, matrix.shape[1], LANES):
             set_run(0.0, matrix, matrix, (row, column), (row, column))
 
 
-def add_cluster_products(table: Array, left: Array, right: Array, clusters: Array) -> Any:
+def add_cluster_products(table: NDArray, left: NDArray, right: NDArray, clusters: NDArray) -> Any:
     if isinstance(right, SparseRows):
         return NotImplemented
     contiguous = (np.require(one, None, ["C", "W"]) for one in (left, right, clusters))
@@ -127,7 +135,7 @@ def add_cluster_products(table: Array, left: Array, right: Array, clusters: Arra
 
 
 @summing_kernel
-def _add_products(table: Array, left: Array, right: Array, clusters: Array) -> None:
+def _add_products(table: NDArray, left: NDArray, right: NDArray, clusters: NDArray) -> None:
     for fit in range(len(table)):
         for row in range(left.shape[1]):
             cluster = np.uint64(clusters[fit, row])
@@ -137,7 +145,7 @@ def _add_products(table: Array, left: Array, right: Array, clusters: Array) -> N
                     table[fit, cluster, first, second] += factor * right[fit, row, second]
 
 
-def inverse_cholesky(gram: np.ndarray, kept: np.ndarray) -> Any:
+def inverse_cholesky(gram: NDArray, kept: NDArray) -> NDArray:
     if gram.shape[1] > MAX_ORDER:
         return NotImplemented
     factor, size = np.empty(gram.shape), gram.shape[1]
@@ -147,7 +155,7 @@ def inverse_cholesky(gram: np.ndarray, kept: np.ndarray) -> Any:
 
 @any_layout(2)
 def _inverse_cholesky(
-    gram: np.ndarray, kept: np.ndarray, upper: np.ndarray, link: np.ndarray, factor: np.ndarray
+    gram: NDArray, kept: NDArray, upper: NDArray, link: NDArray, factor: NDArray
 ) -> None:
     """`upper` is room for one factor, and `link` for a column of the Cholesky factor."""
     size = gram.shape[1]

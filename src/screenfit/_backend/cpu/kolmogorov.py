@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..devices import Array
 from ..ops import GAP_CLASSES, GAP_UNITS
 from . import kernel
 
@@ -13,7 +13,7 @@ INFINITY_BITS = 0x7F800000
 LEAST_SHUFFLES = 8  # fewer do not fill a vector
 
 
-def sort_columns(cells: np.ndarray) -> Any:
+def sort_columns(cells: NDArray) -> Any:
     """A value of 32 bits and its row make one word, and words sort faster than any argsort."""
     if cells.dtype == np.float32:
         numbers = np.add(cells.T, 0, order="C")  # -0 becomes 0
@@ -36,14 +36,16 @@ def sort_columns(cells: np.ndarray) -> Any:
     return rows, ends, np.full(len(rows), len(cells))
 
 
-def packed_gaps(rows: Array, columns: Any, labels: Array, totals: Array) -> Array:
+def packed_gaps(rows: NDArray, columns: Any, labels: NDArray, totals: NDArray) -> NDArray:
     found = np.empty((len(labels), len(columns.stops)), np.int64)
     _packed_gaps(rows, columns[1:4], np.array(labels, np.int32), totals, found)
     return found
 
 
 @kernel
-def _packed_gaps(rows: Array, columns: tuple, labels: Array, totals: Array, found: Array) -> None:
+def _packed_gaps(
+    rows: NDArray, columns: tuple, labels: NDArray, totals: NDArray, found: NDArray
+) -> None:
     """The highest share only rises going up a column, and the lowest only falls going down.
 
     So two walks find both at every value, however many classes there are.
@@ -101,7 +103,7 @@ def _packed_gaps(rows: Array, columns: tuple, labels: Array, totals: Array, foun
             found[b, j] = best if occurring > 1 else -1
 
 
-def permuted_gaps(rows: Array, columns: Any, labels: Any, some: slice) -> Array:
+def permuted_gaps(rows: NDArray, columns: Any, labels: Any, some: slice) -> NDArray:
     """With two classes one count fixes the gap, so many permutations can walk side by side."""
     if labels.count > 2 or some.stop - some.start < LEAST_SHUFFLES:
         return NotImplemented
@@ -112,7 +114,7 @@ def permuted_gaps(rows: Array, columns: Any, labels: Any, some: slice) -> Array:
 
 @kernel
 def _two_class_gaps(
-    rows: Array, columns: tuple, by_row: Array, start: int, totals: Array, found: Array
+    rows: NDArray, columns: tuple, by_row: NDArray, start: int, totals: NDArray, found: NDArray
 ) -> None:
     """Counts are of the first class. The gap is |below (1 / n0 + 1 / n1) - seen / n1|."""
     (ends, edges, stops), count = columns, found.shape[1]

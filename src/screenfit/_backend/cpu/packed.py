@@ -7,6 +7,7 @@ Copies of the calls are made read-only, as the mapped file is, so that each kern
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..ops import call_masks, read_only
 from . import kernel, scratch
@@ -19,7 +20,7 @@ TILE_SNPS, TILE_WORDS = 1024, 64
 STEPS = (0.0, 1.0, 2.0, -1.0)  # from a SNP's origin, for each code that `_recode` gives
 
 
-def unpack_calls(packed: np.ndarray, values: np.ndarray) -> np.ndarray:
+def unpack_calls(packed: NDArray, values: NDArray) -> NDArray:
     of_byte = values[np.arange(256)[:, None] >> [0, 2, 4, 6] & 3].view(np.uint32)[:, 0]
     cells = np.empty(packed.shape, np.uint32)
     _look_up(read_only(np.ascontiguousarray(packed)).reshape(-1), of_byte, cells.reshape(-1))
@@ -27,12 +28,12 @@ def unpack_calls(packed: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _look_up(packed: Any, of_byte: Any, cells: Any) -> None:
+def _look_up(packed: NDArray, of_byte: NDArray, cells: NDArray) -> None:
     for at in range(len(packed)):
         cells[at] = of_byte[packed[at]]
 
 
-def count_calls(packed: np.ndarray, classes: Any) -> Any:
+def count_calls(packed: NDArray, classes: Any) -> NDArray:
     if classes.count > MAX_MASKED_CLASSES:
         return NotImplemented
     counts = np.empty((4, classes.count, len(packed)), np.int32)
@@ -43,7 +44,9 @@ def count_calls(packed: np.ndarray, classes: Any) -> Any:
 
 
 @kernel
-def _count(packed: Any, masks: Any, words: Any, totals: Any, counts: Any) -> None:
+def _count(
+    packed: NDArray, masks: NDArray, words: NDArray, totals: NDArray, counts: NDArray
+) -> None:
     for j in range(len(packed)):
         _copy(packed[j], words)
         for c in range(len(masks)):
@@ -58,8 +61,8 @@ def _count(packed: Any, masks: Any, words: Any, totals: Any, counts: Any) -> Non
 
 
 def call_sums(
-    packed: np.ndarray, values: np.ndarray, origin: np.ndarray, weighting: Any
-) -> tuple[np.ndarray, ...]:
+    packed: NDArray, values: NDArray, origin: NDArray, weighting: Any
+) -> tuple[NDArray, ...]:
     columns, weights, used = map(np.ascontiguousarray, weighting)
     width, size = len(packed), columns.shape[1]
     sums, counts = scratch(-(-(size + 2) // LANES), width, LANES), np.zeros((2, width))
@@ -82,9 +85,15 @@ def call_sums(
 
 @kernel
 def _sums(
-    packed: Any, origin: Any, used: Any, columns: Any, weights: Any, table: Any, sums: Any,
-    counts: Any,
-) -> None:  # fmt: skip
+    packed: NDArray,
+    origin: NDArray,
+    used: NDArray,
+    columns: NDArray,
+    weights: NDArray,
+    table: NDArray,
+    sums: NDArray,
+    counts: NDArray,
+) -> None:
     """Two rows can add only 16 things to a SNP's sums, so these are tabulated for all SNPs."""
     words, recoded = np.zeros(TILE_WORDS, np.uint64), np.empty(TILE_WORDS, np.uint64)
     tile = np.empty((TILE_WORDS, TILE_SNPS + 8), np.uint64)  # so its rows use other cache sets
@@ -109,7 +118,7 @@ def _sums(
 
 
 @kernel
-def _recode(words: Any, mask: Any, origin: int, recoded: Any) -> tuple[int, int]:
+def _recode(words: NDArray, mask: NDArray, origin: int, recoded: NDArray) -> tuple[int, int]:
     """Code each call by its step from the origin, and count the missing and the moved calls.
 
     Steps are in copies of the second allele, or of the first if the origin has none of that.
@@ -127,7 +136,9 @@ def _recode(words: Any, mask: Any, origin: int, recoded: Any) -> tuple[int, int]
 
 
 @kernel
-def _tabulate(columns: Any, weights: Any, top: int, first: int, terms: Any, table: Any) -> None:
+def _tabulate(
+    columns: NDArray, weights: NDArray, top: int, first: int, terms: NDArray, table: NDArray
+) -> None:
     """What each pair of a word's rows adds to LANES of the sums, for each pair of codes.
 
     The sums are the products with the columns, then the weighted squares and cubes.
@@ -149,7 +160,7 @@ def _tabulate(columns: Any, weights: Any, top: int, first: int, terms: Any, tabl
 
 
 @kernel
-def _copy(calls: Any, words: Any) -> None:
+def _copy(calls: NDArray, words: NDArray) -> None:
     """A SNP may start at any byte, and need not fill its last word."""
     target = words.view(np.uint8)
     for at in range(len(calls)):

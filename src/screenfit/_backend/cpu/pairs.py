@@ -6,6 +6,7 @@ Every innermost loop goes along the tile, so all of the arithmetic is in vectors
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import kernel, scratch
 from .simd import BIT_LANES, count_common_bits
@@ -14,8 +15,8 @@ BOUND, DF, ROWS, SHARES, LEVELS, CLASSES = range(6)  # the rows of `sums`
 
 
 def promising_pairs(
-    starts: np.ndarray, left: Any, right: Any, edges: np.ndarray, interaction: bool, least: Any
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    starts: NDArray, left: Any, right: Any, edges: NDArray, interaction: bool, least: Any
+) -> tuple[NDArray, NDArray, NDArray]:
     room = len(left) * len(right)  # of which only the pages that are filled take memory
     first, second = np.empty((2, room), np.int32)
     tables = np.empty((room, left.levels, right.levels, len(edges) - 1), np.int32)
@@ -26,7 +27,7 @@ def promising_pairs(
     return first[:found], second[:found], tables[:found].copy()
 
 
-def _in_tiles(array: np.ndarray) -> np.ndarray:
+def _in_tiles(array: NDArray) -> NDArray:
     """(a, b, columns) as (tiles, a, b, BIT_LANES), padded with zeros."""
     tiles = scratch(-(-array.shape[2] // BIT_LANES), *array.shape[:2], BIT_LANES).view(array.dtype)
     for number, tile in enumerate(tiles):
@@ -36,7 +37,7 @@ def _in_tiles(array: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _search(sides: tuple, options: tuple, first: Any, second: Any, tables: Any) -> int:
+def _search(sides: tuple, options: tuple, first: NDArray, second: NDArray, tables: NDArray) -> int:
     left, left_totals, right, right_totals = sides
     starts, width, edges, interaction, least = options
     (_, down, across, classes), lanes, found = tables.shape, right.shape[3], 0
@@ -59,7 +60,12 @@ def _search(sides: tuple, options: tuple, first: Any, second: Any, tables: Any) 
 
 @kernel
 def _count(
-    left: Any, left_totals: Any, right: Any, right_totals: Any, edges: Any, counts: Any
+    left: NDArray,
+    left_totals: NDArray,
+    right: NDArray,
+    right_totals: NDArray,
+    edges: NDArray,
+    counts: NDArray,
 ) -> None:
     """`counts` (left slots, right slots, classes, tile). The last slots follow from the totals."""
     down, across, lanes = len(left), len(right), counts.shape[3]
@@ -83,7 +89,9 @@ def _count(
 
 
 @kernel
-def _bound(counts: Any, down: int, across: int, interaction: bool, margins: Any, sums: Any) -> None:
+def _bound(
+    counts: NDArray, down: int, across: int, interaction: bool, margins: NDArray, sums: NDArray
+) -> None:
     """Puts the bounds on G and on df in the first two rows of `sums`. The rest is work space."""
     (classes, lanes), last = counts.shape[2:], down + across
     margins.fill(0)

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..devices import Array
 from . import kernel, scratch, strided_rows
 from .simd import BIT_LANES, count_common_bits
 from .sorted import scramble
@@ -12,9 +12,7 @@ from .sorted import scramble
 LEAST_TABLES = 256  # that are summed side by side
 
 
-def random_keys(
-    fixed: np.ndarray, origin: int, numbers: slice, top_bits: int, mask: int
-) -> np.ndarray:
+def random_keys(fixed: NDArray, origin: int, numbers: slice, top_bits: int, mask: int) -> NDArray:
     keys = np.empty((numbers.stop - numbers.start, len(fixed)), np.uint64)
     first = (origin + numbers.start * len(fixed)) % (1 << 64)
     _random_keys(fixed, *np.array([first, top_bits, mask], np.uint64), keys)
@@ -22,7 +20,9 @@ def random_keys(
 
 
 @kernel
-def _random_keys(fixed: Any, counter: Any, top_bits: Any, mask: Any, keys: Any) -> None:
+def _random_keys(
+    fixed: NDArray, counter: NDArray, top_bits: NDArray, mask: NDArray, keys: NDArray
+) -> None:
     for b in range(len(keys)):
         row = keys[b]
         for i in range(len(row)):
@@ -30,8 +30,8 @@ def _random_keys(fixed: Any, counter: Any, top_bits: Any, mask: Any, keys: Any) 
         counter += np.uint64(len(row))
 
 
-def count_permuted(cells: Array, values: np.ndarray, labels: Any) -> Array:
-    def pack_labels() -> Array:
+def count_permuted(cells: NDArray, values: NDArray, labels: Any) -> NDArray:
+    def pack_labels() -> NDArray:
         octets = np.packbits(labels.onehot(np.bool_), axis=1, bitorder="little")
         return np.pad(octets, ((0, 0), (0, -octets.shape[1] % 8))).view(np.uint64)
 
@@ -46,7 +46,7 @@ def count_permuted(cells: Array, values: np.ndarray, labels: Any) -> Array:
 
 
 @kernel
-def _count_bits(by_level: Array, by_class: Array, counts: Array) -> None:
+def _count_bits(by_level: NDArray, by_class: NDArray, counts: NDArray) -> None:
     for tile in range(len(by_level)):
         bits, words = by_level[tile], (0, by_class.shape[1])
         for slot in range(len(counts)):
@@ -58,7 +58,7 @@ def _count_bits(by_level: Array, by_class: Array, counts: Array) -> None:
 
 @kernel
 def _pack_columns(
-    flat: Any, stride: int, rows: int, values: Any, bits: Any, first: int, width: int
+    flat: NDArray, stride: int, rows: int, values: NDArray, bits: NDArray, first: int, width: int
 ) -> None:
     words = np.empty(width, np.uint64)
     for word in range(-(-rows // 64)):
@@ -75,14 +75,14 @@ def _pack_columns(
 
 
 def sum_table_terms(
-    inner: np.ndarray,
-    slot_totals: np.ndarray,
-    class_totals: np.ndarray,
+    inner: NDArray,
+    slot_totals: NDArray,
+    class_totals: NDArray,
     missing_slots: int,
-    table: np.ndarray,
-    offset: np.ndarray,
+    table: NDArray,
+    offset: NDArray,
     factor: float,
-) -> np.ndarray:
+) -> NDArray:
     slots, classes, permutations, width = inner.shape
     out = np.empty((permutations, width))
     repeats = min(max(LEAST_TABLES // width, 1), permutations)  # so that loops are long
@@ -96,14 +96,14 @@ def sum_table_terms(
 
 @kernel
 def _sum_table_terms(
-    inner: Any,
-    slot_totals: Any,
-    class_totals: Any,
+    inner: NDArray,
+    slot_totals: NDArray,
+    class_totals: NDArray,
     missing_slots: int,
-    table: Any,
-    offset: Any,
+    table: NDArray,
+    offset: NDArray,
     factor: float,
-    out: Any,
+    out: NDArray,
 ) -> None:
     (slots, classes, tables), step = inner.shape, len(offset)
     sums, left_in_class = np.empty(step, np.int64), np.empty(step, np.int32)
@@ -142,12 +142,12 @@ def _sum_table_terms(
 
 
 def tally(
-    statistics: np.ndarray,
-    threshold: np.ndarray,
-    weight: np.ndarray,
-    group: np.ndarray,
+    statistics: NDArray,
+    threshold: NDArray,
+    weight: NDArray,
+    group: NDArray,
     groups: int,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[NDArray, NDArray]:
     matched, tops = np.zeros(len(group), np.int64), np.zeros((groups, len(statistics)))
     _tally(np.ascontiguousarray(statistics), threshold, weight, group, matched, tops)
     return matched, tops
@@ -155,7 +155,12 @@ def tally(
 
 @kernel
 def _tally(
-    statistics: Any, threshold: Any, weight: Any, group: Any, matched: Any, tops: Any
+    statistics: NDArray,
+    threshold: NDArray,
+    weight: NDArray,
+    group: NDArray,
+    matched: NDArray,
+    tops: NDArray,
 ) -> None:
     for b in range(len(statistics)):
         row = statistics[b]

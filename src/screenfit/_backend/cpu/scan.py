@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..gram import FULL_LEVERAGE
+from ..sparse import Entries
 from . import kernel, strided_rows, summing_kernel
 
 TILE_LENGTH, TILE_LINES = 512, 64  # along and across the block's contiguous axis
@@ -14,8 +16,8 @@ MANY_WEIGHTS = 64  # from here, the product needs larger tiles to run at full sp
 
 
 def column_sums(
-    cells: np.ndarray, missing_value: float | None, origin: np.ndarray, weighting: Any
-) -> tuple[np.ndarray, ...]:
+    cells: NDArray, missing_value: float | None, origin: NDArray, weighting: Any
+) -> tuple[NDArray, ...]:
     columns, weights, used = map(np.ascontiguousarray, weighting)
     size, found = columns.shape[1], []
     lines = TILE_LINES if size < MANY_WEIGHTS else 4 * TILE_LINES
@@ -32,8 +34,8 @@ def column_sums(
 
 
 def robust_sums(
-    x: np.ndarray, y: np.ndarray, slope: Any, leverage: Any, variance: Any, covariance: Any
-) -> np.ndarray:
+    x: NDArray, y: NDArray, slope: Any, leverage: Any, variance: Any, covariance: Any
+) -> NDArray:
     sums = np.empty(slope.shape)
     _robust(*map(np.ascontiguousarray, (x, y, slope, leverage, variance)), covariance.power, sums)
     return sums
@@ -41,7 +43,13 @@ def robust_sums(
 
 @summing_kernel
 def _robust(
-    x: Any, y: Any, slope: Any, leverage: Any, variance: Any, power: int, sums: Any
+    x: NDArray,
+    y: NDArray,
+    slope: NDArray,
+    leverage: NDArray,
+    variance: NDArray,
+    power: int,
+    sums: NDArray,
 ) -> None:
     factor = np.empty(x.shape[1])  # of each row's squared residual
     for j in range(len(x)):
@@ -61,9 +69,18 @@ def _robust(
 
 @summing_kernel
 def _sums_by_rows(
-    flat: Any, step: int, missing: float, origins: Any, used: Any, row_weights: Any, weights: Any,
-    lines: int, cross: Any, powers: Any, counts: Any,
-) -> None:  # fmt: skip
+    flat: NDArray,
+    step: int,
+    missing: float,
+    origins: NDArray,
+    used: NDArray,
+    row_weights: NDArray,
+    weights: NDArray,
+    lines: int,
+    cross: NDArray,
+    powers: NDArray,
+    counts: NDArray,
+) -> None:
     rows, size, is_weighted = np.flatnonzero(used), weights.shape[1], (row_weights != used).any()
     buffer, products = np.empty(lines * TILE_LENGTH), np.empty(size * TILE_LENGTH)
     for top in range(0, len(rows), lines):
@@ -97,9 +114,18 @@ def _sums_by_rows(
 
 @summing_kernel
 def _sums_by_columns(
-    flat: Any, step: int, missing: float, origins: Any, used: Any, row_weights: Any, weights: Any,
-    lines: int, cross: Any, powers: Any, counts: Any,
-) -> None:  # fmt: skip
+    flat: NDArray,
+    step: int,
+    missing: float,
+    origins: NDArray,
+    used: NDArray,
+    row_weights: NDArray,
+    weights: NDArray,
+    lines: int,
+    cross: NDArray,
+    powers: NDArray,
+    counts: NDArray,
+) -> None:
     (rows, size), is_weighted = weights.shape, (row_weights != used).any()
     buffer, products = np.empty(lines * TILE_LENGTH), np.empty((lines, size))
     for left in range(0, len(origins), lines):
@@ -129,7 +155,7 @@ def _sums_by_columns(
                     cross[left + j, k] += products[j, k]
 
 
-def bin_totals(values: np.ndarray, half: float) -> tuple[np.ndarray, np.ndarray]:
+def bin_totals(values: NDArray, half: float) -> tuple[NDArray, NDArray]:
     counts, totals = np.zeros((2, len(values), 2 * math.ceil(half) + 1))
     largest = np.maximum(np.maximum(values.max(axis=1), -values.min(axis=1)), 1e-300)
     _bin(np.ascontiguousarray(values), half / largest, counts, totals)
@@ -137,7 +163,7 @@ def bin_totals(values: np.ndarray, half: float) -> tuple[np.ndarray, np.ndarray]
 
 
 @kernel
-def _bin(values: np.ndarray, scales: np.ndarray, counts: np.ndarray, totals: np.ndarray) -> None:
+def _bin(values: NDArray, scales: NDArray, counts: NDArray, totals: NDArray) -> None:
     middle = counts.shape[1] / 2
     for row in range(len(values)):
         scale = scales[row]
@@ -148,7 +174,7 @@ def _bin(values: np.ndarray, scales: np.ndarray, counts: np.ndarray, totals: np.
                 totals[row, np.uintp(place)] += value
 
 
-def entry_sums(values: np.ndarray, entries: Any, weighting: Any, width: int) -> Any:
+def entry_sums(values: NDArray, entries: Entries, weighting: Any, width: int) -> Any:
     size = weighting.columns.shape[1]
     sums = np.zeros((width, size + 4))  # a feature's sums lie together, to share a cache line
     _add_entries((*entries[:2], values), tuple(map(np.ascontiguousarray, weighting)), sums)
@@ -156,7 +182,7 @@ def entry_sums(values: np.ndarray, entries: Any, weighting: Any, width: int) -> 
 
 
 @kernel
-def _add_entries(entries: tuple, weighting: tuple, sums: np.ndarray) -> None:
+def _add_entries(entries: tuple, weighting: tuple, sums: NDArray) -> None:
     (rows, features, values), (columns, weights, used) = entries, weighting
     size = columns.shape[1]
     for at in range(len(values)):

@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ..sparse import Columns
 from . import any_layout, kernel, strided_rows
 from .simd import prefetch_address
 
@@ -14,7 +16,7 @@ LONG_ROW = 24  # NumPy is quicker to copy contiguous rows of so many cells
 PADDED = np.unique(np.ceil(2.0 ** np.arange(0, 32.5, 0.5)).astype(np.int64))
 
 
-def sort_stored(values: np.ndarray, columns: Any) -> Any:
+def sort_stored(values: NDArray, columns: Columns) -> tuple[NDArray, ...]:
     dtype = np.promote_types(values.dtype, np.int32) if values.itemsize < 4 else values.dtype
     start, stored = np.empty((2, len(columns.size)), np.int64)
     edges = _lay_out(columns.size, PADDED, start, stored)
@@ -27,7 +29,7 @@ def sort_stored(values: np.ndarray, columns: Any) -> Any:
 
 
 @kernel
-def _lay_out(size: Any, lengths: Any, start: Any, room: Any) -> Any:
+def _lay_out(size: NDArray, lengths: NDArray, start: NDArray, room: NDArray) -> NDArray:
     """Give each column room beside those of its length. Returns where each length begins."""
     edges = np.zeros(len(lengths) + 1, np.int64)
     for j in range(len(size)):
@@ -44,7 +46,15 @@ def _lay_out(size: Any, lengths: Any, start: Any, room: Any) -> Any:
 
 
 @kernel
-def _pad(values: Any, first: Any, size: Any, last: Any, padded: Any, start: Any, room: Any) -> None:
+def _pad(
+    values: NDArray,
+    first: NDArray,
+    size: NDArray,
+    last: float,
+    padded: NDArray,
+    start: NDArray,
+    room: NDArray,
+) -> None:
     """Copy the columns, with `last` for NaN and padding. `room` becomes the count of the rest."""
     for j in range(len(size)):
         column, target, present = values[first[j] :], padded[start[j] :], 0
@@ -56,7 +66,7 @@ def _pad(values: Any, first: Any, size: Any, last: Any, padded: Any, start: Any,
         room[j] = present
 
 
-def alike_columns(values: np.ndarray, ordered: Any, marks: np.ndarray) -> Any:
+def alike_columns(values: NDArray, ordered: Any, marks: NDArray) -> tuple[NDArray, NDArray]:
     hashes = marks.astype(np.uint64)
     if ordered.zeros is not None:
         hashes |= (ordered.zeros << 32 | ordered.negatives << 1).view(np.uint64)
@@ -67,7 +77,7 @@ def alike_columns(values: np.ndarray, ordered: Any, marks: np.ndarray) -> Any:
 
 
 @kernel
-def _number(hashes: Any, table: Any, examples: Any, entry: Any) -> int:
+def _number(hashes: NDArray, table: NDArray, examples: NDArray, entry: NDArray) -> int:
     """Number the distinct hashes by open addressing, and return how many there are."""
     count, mask = 0, len(table) - 1
     for j in range(len(hashes)):
@@ -82,7 +92,7 @@ def _number(hashes: Any, table: Any, examples: Any, entry: Any) -> int:
 
 
 @kernel
-def scramble(state: Any) -> Any:
+def scramble(state: Any) -> np.uint64:
     """`ops.split_mix` of one counter."""
     state = np.uint64(state) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -91,7 +101,7 @@ def scramble(state: Any) -> Any:
 
 
 @kernel
-def _hash_patterns(values: Any, start: Any, stored: Any, found: Any) -> None:
+def _hash_patterns(values: NDArray, start: NDArray, stored: NDArray, found: NDArray) -> None:
     for j in range(len(found)):
         column = values[start[j] : start[j] + stored[j]]
         total = scramble(scramble(found[j]) + np.uint64(stored[j]))
@@ -104,8 +114,8 @@ def _hash_patterns(values: Any, start: Any, stored: Any, found: Any) -> None:
 
 
 def count_up_to(
-    values: np.ndarray, start: np.ndarray, size: np.ndarray, targets: np.ndarray, inclusive: bool
-) -> np.ndarray:
+    values: NDArray, start: NDArray, size: NDArray, targets: NDArray, inclusive: bool
+) -> NDArray:
     counts = np.zeros(targets.shape, np.int64)
     if len(values):
         search = _count_by_buckets if len(targets) > max(size.max(), SEARCHES) else _count_up_to
@@ -115,7 +125,12 @@ def count_up_to(
 
 @kernel
 def _count_up_to(
-    values: Any, start: Any, size: Any, targets: Any, inclusive: bool, counts: Any
+    values: NDArray,
+    start: NDArray,
+    size: NDArray,
+    targets: NDArray,
+    inclusive: bool,
+    counts: NDArray,
 ) -> None:
     """Many searches take each step together, so that they wait for memory side by side."""
     rows = max(1, SEARCHES // targets.shape[1])
@@ -139,7 +154,12 @@ def _count_up_to(
 
 @kernel
 def _count_by_buckets(
-    values: Any, start: Any, size: Any, targets: Any, inclusive: bool, counts: Any
+    values: NDArray,
+    start: NDArray,
+    size: NDArray,
+    targets: NDArray,
+    inclusive: bool,
+    counts: NDArray,
 ) -> None:
     """For more targets than values: an index of even buckets leaves a step or two to search."""
     for j in range(len(size)):
@@ -168,12 +188,12 @@ def _count_by_buckets(
 
 
 @kernel
-def _bucket(value: Any, least: float, scale: float, last: int) -> int:
+def _bucket(value: float, least: float, scale: float, last: int) -> int:
     place = (np.float64(value) - least) * scale
     return int(min(place, last)) if place > 0 else 0  # NaN too
 
 
-def count_bounds_passed(block: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+def count_bounds_passed(block: NDArray, bounds: NDArray) -> NDArray:
     if abs(block.strides[1]) > abs(block.strides[0]):
         return NotImplemented  # NumPy is as quick down contiguous columns
     codes = np.empty(block.shape, np.int8)
@@ -184,7 +204,7 @@ def count_bounds_passed(block: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 @kernel
 def _count_bounds_passed(
-    flat: Any, stride: int, bounds: Any, codes: Any, first: int, width: int
+    flat: NDArray, stride: int, bounds: NDArray, codes: NDArray, first: int, width: int
 ) -> None:
     for i in range(len(codes)):
         cells, found = flat[i * stride : i * stride + width], codes[i, first:]
@@ -196,7 +216,7 @@ def _count_bounds_passed(
                 found[j] += np.int8(cells[j] > bound[j])
 
 
-def sort_rows_by(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def sort_rows_by(codes: NDArray, count: int) -> tuple[NDArray, NDArray]:
     order = np.empty(len(codes), np.int32 if len(codes) < 1 << 31 else np.int64)
     sizes = np.zeros(count, np.int64)
     _sort(codes, order, sizes, np.empty_like(sizes))
@@ -204,7 +224,7 @@ def sort_rows_by(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]
 
 
 @kernel
-def _sort(codes: np.ndarray, order: np.ndarray, sizes: np.ndarray, places: np.ndarray) -> None:
+def _sort(codes: NDArray, order: NDArray, sizes: NDArray, places: NDArray) -> None:
     for code in codes:
         if code >= 0:
             sizes[code] += 1
@@ -218,7 +238,7 @@ def _sort(codes: np.ndarray, order: np.ndarray, sizes: np.ndarray, places: np.nd
             places[code] += 1
 
 
-def take_rows(matrix: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
+def take_rows(matrix: NDArray, rows: slice | NDArray) -> NDArray:
     if not (type(matrix) is type(rows) is np.ndarray and matrix.dtype == np.float64):
         return NotImplemented
     if matrix.shape[1] >= LONG_ROW and matrix.strides[0] > matrix.strides[1]:
@@ -229,7 +249,7 @@ def take_rows(matrix: np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
 
 
 @any_layout(2)
-def _gather(matrix: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+def _gather(matrix: NDArray, rows: NDArray, out: NDArray) -> None:
     """Scattered rows are asked for well ahead, so that many are on their way at once."""
     down, across = matrix.strides
     for top in range(0, len(rows), GATHERED_ROWS):

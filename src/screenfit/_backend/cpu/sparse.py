@@ -3,9 +3,9 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from ..devices import Array
 from ..sparse import Columns, Entries, Sparse
 from . import kernel, summing_kernel
 from .simd import prefetch_address
@@ -17,7 +17,7 @@ TILE = 512
 # A range of columns, as the *lines* that the matrix stores: the rows of CSR or the columns of CSC.
 # The fields are where each line's entries start and stop, the indices, the data, whether the lines
 # are rows, and the first column.
-Lines: TypeAlias = tuple[Array, Array, Array, bool, int]
+Lines: TypeAlias = tuple[NDArray, NDArray, NDArray, bool, int]
 
 
 def _lines(matrix: Sparse, columns: slice) -> Lines:
@@ -32,7 +32,7 @@ def _lines(matrix: Sparse, columns: slice) -> Lines:
 
 
 @kernel
-def _find_spans(indptr: Array, indices: Array, start: int, stop: int, spans: Array) -> None:
+def _find_spans(indptr: NDArray, indices: NDArray, start: int, stop: int, spans: NDArray) -> None:
     start, stop = indices.dtype.type(start), indices.dtype.type(stop)
     for row in range(len(spans)):
         some = indices[indptr[row] : indptr[row + 1]]
@@ -51,7 +51,7 @@ def _find_spans(indptr: Array, indices: Array, start: int, stop: int, spans: Arr
 
 
 @kernel
-def _fetch(array: Array, spans: Array, line: int) -> None:
+def _fetch(array: NDArray, spans: NDArray, line: int) -> None:
     """Ask for the entries of a line to come, which lie where the processor would not look."""
     line = min(line + LOOK_AHEAD, len(spans) - 1)
     start, size = spans[line, 0] * array.itemsize, spans[line, 1] - spans[line, 0]
@@ -70,7 +70,7 @@ def column_entries(matrix: Sparse, columns: slice) -> Entries:
 
 
 @kernel
-def _copy(lines: Lines, rows: Array, columns: Array, values: Array) -> None:
+def _copy(lines: Lines, rows: NDArray, columns: NDArray, values: NDArray) -> None:
     (spans, indices, data, _, start), to = lines, np.uintp(0)
     for row in range(len(spans)):
         _fetch(indices, spans, row)
@@ -80,7 +80,9 @@ def _copy(lines: Lines, rows: Array, columns: Array, values: Array) -> None:
             to += np.uintp(1)
 
 
-def count_stored(class_codes: Array, block: Any, values: Array, classes: Any) -> Any:
+def count_stored(
+    class_codes: NDArray, block: Any, values: NDArray, classes: Any
+) -> tuple[NDArray, NDArray]:
     if block.part.data.dtype.char == "g":
         return NotImplemented
     spans, indices, data, by_row, start = _lines(block.part.data, block.columns)
@@ -99,7 +101,12 @@ def count_stored(class_codes: Array, block: Any, values: Array, classes: Any) ->
 
 @kernel
 def _count(
-    lines: Lines, order: Array, values: Array, classes: Array, counts: Array, strays: Array
+    lines: Lines,
+    order: NDArray,
+    values: NDArray,
+    classes: NDArray,
+    counts: NDArray,
+    strays: NDArray,
 ) -> None:
     spans, indices, data, by_row, start = lines
     for step, line in enumerate(order):
@@ -123,7 +130,7 @@ def _matches(cell: float, value: float) -> bool:
     return cell == value or (cell != cell and value != value)
 
 
-def group_stored(class_codes: Array, block: Any, wanted: np.ndarray) -> Columns:
+def group_stored(class_codes: NDArray, block: Any, wanted: NDArray) -> Columns:
     if block.part.data.dtype.char == "g":
         return NotImplemented
     lines = spans, indices, data, by_row, _ = _lines(block.part.data, block.columns)
@@ -140,7 +147,7 @@ def group_stored(class_codes: Array, block: Any, wanted: np.ndarray) -> Columns:
 
 
 @kernel
-def _measure_columns(lines: Lines, classes: Array, sizes: Array) -> None:
+def _measure_columns(lines: Lines, classes: NDArray, sizes: NDArray) -> None:
     spans, indices, _, by_row, start = lines
     for line in range(len(spans)):
         _fetch(indices, spans, line)
@@ -150,7 +157,9 @@ def _measure_columns(lines: Lines, classes: Array, sizes: Array) -> None:
 
 
 @kernel
-def _fill_columns(lines: Lines, classes: Array, places: Array, rows: Array, values: Array) -> None:
+def _fill_columns(
+    lines: Lines, classes: NDArray, places: NDArray, rows: NDArray, values: NDArray
+) -> None:
     """`places` says where each column's next entry goes. Entries to skip go to place 0."""
     spans, indices, data, by_row, start = lines
     for line in range(len(spans)):
@@ -166,7 +175,7 @@ def _fill_columns(lines: Lines, classes: Array, places: Array, rows: Array, valu
             prefetch_address(values.ctypes.data + to * np.uintp(values.itemsize) + np.uintp(64))
 
 
-def count_cut(class_codes: Array, cut: Any, classes: Any) -> Array:
+def count_cut(class_codes: NDArray, cut: Any, classes: Any) -> NDArray:
     bounds = np.ascontiguousarray(cut.levels.highest[:-1])
     counts = np.empty((cut.slots, classes.count, bounds.shape[1]), np.int32)
     _count_cut(tuple(cut.stored), bounds, cut.zero_slot, class_codes, classes.totals, counts)
@@ -175,7 +184,12 @@ def count_cut(class_codes: Array, cut: Any, classes: Any) -> Array:
 
 @kernel
 def _count_cut(
-    stored: tuple, bounds: Array, zero_slot: Array, classes: Array, totals: Array, counts: Array
+    stored: tuple,
+    bounds: NDArray,
+    zero_slot: NDArray,
+    classes: NDArray,
+    totals: NDArray,
+    counts: NDArray,
 ) -> None:
     """Every row starts as a zero, and each entry moves one to the slot of its value."""
     (rows, values, start, size), missing_slots = stored, len(counts) - len(bounds) - 1
@@ -196,7 +210,7 @@ def _count_cut(
                 counts[np.uintp(zero_slot[j]), own, j] -= 1
 
 
-def _arrays(matrix: Any) -> tuple[Array, Array, Array]:
+def _arrays(matrix: Sparse) -> tuple[NDArray, NDArray, NDArray]:
     """Unsigned indices need no test for wrapping, and one width needs one compilation."""
     starts, columns = (
         np.require(one, np.int32, ["C", "W"]).view(np.uint32)
@@ -205,7 +219,7 @@ def _arrays(matrix: Any) -> tuple[Array, Array, Array]:
     return starts, columns, np.require(matrix.data, np.float64, ["C", "W"])
 
 
-def sparse_design(x: Any, weights: Array | None, origin: Array) -> Any:
+def sparse_design(x: Sparse, weights: NDArray | None, origin: NDArray) -> Sparse:
     (rows, width), moved = x.shape, np.flatnonzero(origin)
     # Each row begins with the ones and the moved columns, in places of their own.
     places = np.zeros(width, np.uint32)
@@ -221,16 +235,16 @@ def sparse_design(x: Any, weights: Array | None, origin: Array) -> Any:
 
 @kernel
 def _design(
-    starts: Array,
-    columns: Array,
-    values: Array,
-    roots: Array,
-    places: Array,
-    first_columns: Array,
-    first_values: Array,
-    out_starts: Array,
-    out_columns: Array,
-    out_values: Array,
+    starts: NDArray,
+    columns: NDArray,
+    values: NDArray,
+    roots: NDArray,
+    places: NDArray,
+    first_columns: NDArray,
+    first_values: NDArray,
+    out_starts: NDArray,
+    out_columns: NDArray,
+    out_values: NDArray,
 ) -> None:
     end, one = np.uint64(0), np.uint64(1)
     for row in range(len(roots)):
@@ -249,12 +263,14 @@ def _design(
         out_starts[row + 1] = end
 
 
-def add_sparse_gram(matrix: Any, weights: Array, gram: Array) -> None:
+def add_sparse_gram(matrix: Sparse, weights: NDArray, gram: NDArray) -> None:
     _add_gram(*_arrays(matrix), np.require(weights, None, ["C", "W"]), gram)
 
 
 @kernel
-def _add_gram(starts: Array, columns: Array, values: Array, weights: Array, gram: Array) -> None:
+def _add_gram(
+    starts: NDArray, columns: NDArray, values: NDArray, weights: NDArray, gram: NDArray
+) -> None:
     for row in range(len(weights)):
         stop = starts[row + 1]
         for entry in range(starts[row], stop):
@@ -264,7 +280,7 @@ def _add_gram(starts: Array, columns: Array, values: Array, weights: Array, gram
                 gram[min(column, beside), max(column, beside)] += value * values[other]
 
 
-def quadratic_forms(matrix: Any, metric: Array) -> Array:
+def quadratic_forms(matrix: Sparse, metric: NDArray) -> NDArray:
     out = np.empty(matrix.shape[0])
     _quadratic_forms(*_arrays(matrix), np.require(metric, None, ["C", "W"]), out)
     return out
@@ -272,7 +288,7 @@ def quadratic_forms(matrix: Any, metric: Array) -> Array:
 
 @summing_kernel
 def _quadratic_forms(
-    starts: Array, columns: Array, values: Array, metric: Array, out: Array
+    starts: NDArray, columns: NDArray, values: NDArray, metric: NDArray, out: NDArray
 ) -> None:
     for row in range(len(out)):
         total, stop = 0.0, starts[row + 1]

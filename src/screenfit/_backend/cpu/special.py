@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import erfcx
 
 from ..hypergeometric import GRID, K_LOG_K, SERIES_FROM, SUMMED_COUNTS, moment_series
@@ -27,7 +28,7 @@ TILE = 256
 _series = kernel(moment_series, inline="always")
 
 
-def t_tail(tvalue: np.ndarray, df: Any) -> tuple[np.ndarray, np.ndarray]:
+def t_tail(tvalue: NDArray, df: Any) -> tuple[NDArray, NDArray]:
     operands: Any = [tvalue, np.asarray(df), None, None]
     roles: Any = [["readonly", "contig"]] * 2 + [["writeonly", "allocate", "contig"]] * 2
     with np.nditer(
@@ -70,7 +71,7 @@ def _expand(distance: float, shape: float) -> tuple[float, float]:
 _expansion = kernel(_expand, inline="always")
 
 
-def _fill(distance: np.ndarray, shape: np.ndarray, out: np.ndarray, norms: np.ndarray) -> None:
+def _fill(distance: NDArray, shape: NDArray, out: NDArray, norms: NDArray) -> None:
     for at in range(len(out)):  # a loop without branches, which vectorises
         raised = shape[at] + max(0.0, np.ceil(LEAST_SHAPE - shape[at]))
         out[at], norms[at] = _expansion(distance[at], raised)
@@ -106,10 +107,8 @@ def _by_power_series(distance: float, shape: float, total: float, norm: float) -
 _scaled_tails = kernel(_fill, fastmath={"contract"})
 
 
-def expected_gains(
-    levels: np.ndarray, classes: np.ndarray, repeats: np.ndarray, rows: np.ndarray
-) -> np.ndarray:
-    def whole(totals: np.ndarray) -> np.ndarray:
+def expected_gains(levels: NDArray, classes: NDArray, repeats: NDArray, rows: NDArray) -> NDArray:
+    def whole(totals: NDArray) -> NDArray:
         return np.array(
             np.broadcast_to(totals, (len(totals), levels.shape[1])), np.int32, order="C"
         )
@@ -122,7 +121,13 @@ def expected_gains(
 
 @kernel
 def _expected_gains(
-    levels: Any, classes: Any, repeats: Any, rows: Any, sums: Any, queue: Any, places: Any
+    levels: NDArray,
+    classes: NDArray,
+    repeats: NDArray,
+    rows: NDArray,
+    sums: NDArray,
+    queue: NDArray,
+    places: NDArray,
 ) -> None:
     width, queued = levels.shape[1], 0
     for first in range(0, width, TILE):
@@ -152,7 +157,7 @@ def _expected_gains(
 
 
 @kernel
-def _sum_distributions(queue: Any, places: Any, size: int, sums: Any) -> None:
+def _sum_distributions(queue: NDArray, places: NDArray, size: int, sums: NDArray) -> None:
     a, b, n, weight, mass, total = queue[0], queue[1], queue[2], queue[4], queue[5], queue[6]
     terms, shifted = 0.0, False
     for j in range(size):

@@ -44,7 +44,7 @@ extern "C" __global__ void count(const unsigned char* packed, long long width, l
 """
 
 
-def count_calls(packed: Array, classes: Any) -> Any:
+def count_calls(packed: Array, classes: Any) -> Array:
     if classes.count > MAX_MASKED_CLASSES:
         return NotImplemented
     counts = cupy.empty((4, classes.count, len(packed)), np.int32)

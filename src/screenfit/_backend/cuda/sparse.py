@@ -1,7 +1,5 @@
 """Columns of a CSR matrix. CuPy's own slicing takes work space for every entry of the matrix."""
 
-from typing import Any
-
 import cupy
 
 from ..devices import Array
@@ -11,7 +9,7 @@ from .sorted import count_up_to
 from .traced.array import full
 
 
-def column_entries(matrix: Sparse, columns: slice) -> Any:
+def column_entries(matrix: Sparse, columns: slice) -> Entries:
     if matrix.format != "csr" or columns.stop - columns.start == matrix.shape[1]:
         return NotImplemented
     starts = matrix.indptr.astype(cupy.int64)
