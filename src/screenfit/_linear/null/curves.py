@@ -51,7 +51,9 @@ class CurveSearch:
         has_room = len(self._used) - int(fit.rank) >= LEAST_DF + SPLINE_TERMS
         self.splines: list[Curve] = []
         if width and has_room:
-            self._knots = _knots(covariates.values[:, :width], self._used)
+            columns = scheduler.alone().split(width, 40 * len(self._used))
+            knots = [_knots(covariates.values[:, some], self._used) for some in columns]
+            self._knots = fit.device.xp.concat(knots)
             low, _, middle, _, high = to_host(self._knots).T
             bends = [(at,) for at in np.flatnonzero((low < middle) & (middle < high)).tolist()]
             self.splines = [
@@ -74,6 +76,7 @@ class CurveSearch:
             basis, df = self._held or _beside(self.fit, self._spline_terms(batch))
             effects = xp.reshape(basis, (-1, basis.shape[2])) @ residuals
             found.append((xp.sum(xp.reshape(effects**2, (*basis.shape[:2], -1)), axis=1), df))
+            del basis  # before the next is made
         return tuple(map(xp.concat, zip(*found, strict=True)))
 
     def explained_by_fitted(self, fitted: Array, residuals: Array) -> tuple[Array, Array]:
@@ -163,15 +166,23 @@ class CurveSearch:
         """
         device, (rows, count) = self.fit.device, residuals.shape
         xp, scores, sizes = device.xp, 0.0, 0.0
-        for some in tiles(rows, count * self._paired, device, least=256):
+        for some in tiles(rows, min(count, self._paired) * self._paired, device, least=256):
             roots = xp.sqrt(self.fit.weights[some, None])
             terms = xp.where(roots > 0, self._centred(some), 0.0)
-            scaled = (residuals[some, :] * roots)[:, :, None] * terms[:, None, :]
-            scores += xp.reshape(scaled, (terms.shape[0], -1)).T @ terms
+            weighted = residuals[some, :] * roots
+            if count > self._paired:  # the two narrower factors are multiplied out first
+                scores += weighted.T @ _row_products(terms, terms)
+            else:
+                scores += _row_products(weighted, terms).T @ terms
             squares = terms * terms * roots
             sizes += squares.T @ squares
         scores = xp.reshape(scores, (count, self._paired, self._paired))
         return scores * scores / (sizes + RIDGE)
+
+
+def _row_products(left: Array, right: Array) -> Array:
+    """The product of each column of `left` with each column of `right`, side by side."""
+    return namespace(left).reshape(left[:, :, None] * right[:, None, :], (left.shape[0], -1))
 
 
 def _knots(values: Array, used: np.ndarray) -> Array:
@@ -191,16 +202,18 @@ def _cubic_terms(values: Array, knots: Array) -> Array:
     This is the truncated power basis of Hastie, Tibshirani and Friedman (2009, section 5.2.1). The
     spline is straight outside its first and last knots.
     """
-    xp, low = namespace(values), knots[:, :1]
+    device, low, (rows, count) = device_of(values), knots[:, :1], values.shape
+    xp, terms = device.xp, device.empty((count, SPLINE_TERMS, rows), device.xp.float64)
     width = xp.where(knots[:, -1:] > low, knots[:, -1:] - low, 1.0)
-    position, knots = (values.T - low) / width, (knots[:, :-1] - low) / width
-    inside = xp.minimum(position, 1.0)
-    rise = xp.maximum(inside[:, None, :] - knots[:, :, None], 0.0)
-    cubes = rise + 3 * (position - inside)[:, None, :]
-    rise *= rise
-    cubes *= rise
-    cubes *= 1 / xp.where(knots < 1, 1 - knots, 1.0)[:, :, None]
-    return cubes[:, :-1, :] - cubes[:, -1:, :]
+    knots = ((knots[:, :-1] - low) / width)[:, :, None]
+    for some in tiles(rows, count * SPLINE_TERMS, device, least=1024):
+        position = ((values[some, :].T - low) / width)[:, None, :]
+        inside = xp.minimum(position, 1.0)
+        rise = xp.maximum(inside - knots, 0.0)
+        cubes = (rise + 3 * (position - inside)) * rise * rise
+        cubes *= 1 / xp.where(knots < 1, 1 - knots, 1.0)
+        terms[:, :, some] = cubes[:, :-1, :] - cubes[:, -1:, :]
+    return terms
 
 
 def _rank_terms(values: Array, used: np.ndarray, refinement: int) -> Array:
