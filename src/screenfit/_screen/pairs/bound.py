@@ -24,9 +24,9 @@ from ..._backend import (
     to_host,
     true_cells,
 )
+from ..._data import ALL
 from .planes import Planes, unpack
 
-ALL = slice(None)
 WORDS_AT_ONCE = 32  # few enough rows for float32 to count exactly, in little memory
 
 
