@@ -154,6 +154,27 @@ def test_null_models_may_be_fitted_on_the_gpu(backend, monkeypatch, call):
     assert_same(function(backend(X)), on_cpu(call), backend.device)
 
 
+@pytest.mark.parametrize("kind", ["curves", "cases", "pairs", "permutations"])
+def test_curved_null_models_may_be_fitted_on_the_gpu(backend, monkeypatch, kind):
+    rng, rows = np.random.default_rng(0), 800
+    X, Z = 1.0 * rng.binomial(2, 0.3, (rows, 6)), rng.normal(size=(rows, 2))
+    mean = 1.5 * Z[:, 0] * Z[:, 1] + 2 * np.sin(3 * Z[:, 0]) + X[:, 0]
+    y = mean[:, None] + rng.exponential(size=(rows, 3))
+    function, options = sf.scan, {"covariates": Z}
+    if kind == "cases":
+        y = y[:, 0] > 2
+        X[~y & (rng.random(rows) < 0.5)] = np.nan
+    elif kind == "pairs":
+        options = {"covariates": (np.arange(rows) // 2).astype(str).astype(object) + "th"}
+    elif kind == "permutations":
+        function, y = sf.screen, y[:, 0]
+        options |= {"method": "correlation", "permutations": 19}
+    expected = function(X, y, **options)
+    assert kind == "pairs" or "the product of" in repr(expected)
+    monkeypatch.setattr("screenfit._linear.null.model.HOST_CELLS", 0)
+    assert_same(function(backend(X), y, **options), expected, backend.device)
+
+
 @pytest.mark.parametrize("dtype", [bool, np.float32])
 @pytest.mark.parametrize("kind", ["csr_array", "csc_array", "coo_array", "coo_matrix"])
 def test_other_sparse_types(backend, kind, dtype):
