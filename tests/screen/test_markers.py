@@ -86,7 +86,8 @@ def test_a_bed_file_equals_its_genotypes(tmp_path):
     with open_bed(tmp_path / "a.bed") as bed:
         expected = sf.markers(X, y, names=bed.sid.tolist()).to_frame()
         found = sf.markers(bed, y).to_frame()
-        assert_frame_equal(found[expected.columns], expected)
+        loci = ["chromosome", "bp_position", "counted_allele", "other_allele"]
+        assert_frame_equal(found.drop(columns=loci), expected)
         assert found["bp_position"].tolist() == bed.bp_position[found["position"]].tolist()
 
 

@@ -40,6 +40,7 @@ from .groups import (
     group_codes,
     number_clusters,
     number_levels,
+    pair_codes,
     read_clusters,
     read_groups,
     stacked_clusters,

@@ -50,14 +50,14 @@ def group_codes(keys: Sequence[Vector]) -> tuple[np.ndarray, np.ndarray]:
         labels = np.fromiter(((label,) for label in labels.tolist()), object)
     for key in keys[1:]:
         inner, names = key.groups()
-        codes, pairs = _pair_codes(codes, inner, len(names))
+        codes, pairs = pair_codes(codes, inner, len(names))
         outer, at = divmod(pairs, len(names))
         both = zip(labels[outer], names[at].tolist(), strict=True)
         labels = np.fromiter(((*first, last) for first, last in both), object)
     return codes, labels
 
 
-def _pair_codes(outer: np.ndarray, inner: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def pair_codes(outer: np.ndarray, inner: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Codes for the pairs that occur, and those pairs as outer * count + inner."""
     missing = (outer == MISSING_CODE) | (inner == MISSING_CODE)
     pairs = np.where(missing, MISSING_CODE, outer * count + inner)
@@ -83,7 +83,7 @@ def number_clusters(codes: np.ndarray, fits: np.ndarray | None = None) -> Cluste
     if len(shape) > 1 or (fits is None and count > len(codes)):
         fits = np.arange(len(codes)) // shape[-1]
     if fits is not None:
-        codes, pairs = _pair_codes(fits, codes, count)
+        codes, pairs = pair_codes(fits, codes, count)
         firsts = np.searchsorted(pairs, np.arange(fits.max() + 1) * count)
         codes = np.where(codes == MISSING_CODE, MISSING_CODE, codes - firsts[fits])
     floats = np.where(codes == MISSING_CODE, np.nan, codes).reshape(*shape, 1)
@@ -94,7 +94,7 @@ def read_clusters(keys: Sequence[Vector], fits: np.ndarray | None) -> tuple[Clus
     """The clusters of each of up to two keys, and after two those of the rows that share both."""
     codes = [key.groups()[0] for key in keys]
     if len(keys) == 2:
-        codes.append(_pair_codes(codes[0], codes[1], int(codes[1].max()) + 1)[0])
+        codes.append(pair_codes(codes[0], codes[1], int(codes[1].max()) + 1)[0])
     return tuple(number_clusters(one, fits) for one in codes)
 
 

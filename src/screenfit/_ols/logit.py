@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._backend import Array, Device, device_of, special, t_quantile, t_tail, to_host
+from .._backend import Array, Device, device_of, t_quantile, t_tail, to_host
 from .._data import check_choice, check_flag, check_fraction, check_room, warn
 from .._linear import (
     Estimates,
@@ -18,6 +18,7 @@ from .._linear import (
     read_covariance,
 )
 from .._report import Result, Table, format_cell, format_label, format_pvalues, plural
+from .._stats import normal_log_tail
 from .api import read_and_fit
 from .arguments import Arguments
 from .predict import Scope, predict
@@ -143,14 +144,13 @@ class LogitResult(Result):
         xp = estimates.home.xp
         with estimates.home.activate():
             coef, stderr = estimates.response.coef[0, 0, first:], fit.stderr[first:]
+            tvalue = coef / stderr
             df = float(estimates.design.df_test[0, 0]) if problem.clusters else math.inf
-            log_pvalue = special("log_ndtr", -xp.abs(coef / stderr)) + math.log(2)
-            if problem.clusters:
-                log_pvalue = t_tail(coef / stderr, df)[1]
+            log_pvalue = t_tail(tvalue, df)[1] if problem.clusters else normal_log_tail(abs(tvalue))
             untested = xp.isnan(estimates.response.pvalue[0, 0, first:])
             if estimates.covariance.is_robust:
                 log_pvalue = xp.where(untested, xp.nan, log_pvalue)
-            tests = coef, stderr, coef / stderr, xp.exp(log_pvalue), log_pvalue
+            tests = coef, stderr, tvalue, xp.exp(log_pvalue), log_pvalue
             fitted = probabilities(fit.log_odds)[0] + 0 * fit.log_odds
             summary = int(estimates.design.n_obs[0, 0]), fit.log_likelihood, fit.separated
         setting = problem.model.responses.recipe, estimates.covariance.name, problem.device.name

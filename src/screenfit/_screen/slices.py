@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from .._backend import to_host
-from .._data import Part, Response, Vector, read_response
+from .._data import Part, Response, Vector, pair_codes, read_response
 from .._linear import Covariates, NullModel
 
 SLICE_ROWS, LEAST_SLICE_ROWS = 40, 8
@@ -96,7 +96,7 @@ def _patterns(covariates: Covariates, rows: np.ndarray) -> np.ndarray | None:
 def _crossed(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Numbers from 0 for the combinations of a group and a value that occur, in sorted order."""
     distinct, own = np.unique(values, return_inverse=True)
-    return np.unique(groups * len(distinct) + own, return_inverse=True)[1]
+    return pair_codes(groups, own, len(distinct))[0]
 
 
 def _ranks(slices: np.ndarray, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -149,7 +149,7 @@ class HeldOut:
         problem, found = self.problem(design, Scheduler(CPU, 1, progress=False)), list[Any]()
         if self.covariance is None:
             estimates, stderr = (fit := fit_logit(problem)).estimates, fit.stderr
-            found += self._score_tests(design * estimates.design.kept[0, 0, 1:], codings)
+            found += self._score_tests(design * estimates.design.kept[0, 0, 1:], codings, starts)
         else:
             estimates = fit_problem(problem, full=True)
             stderr = estimates.response.stderr[0, 0]
@@ -164,8 +164,10 @@ class HeldOut:
         fitted = coef * single, stderr * single, df * single
         return list(map(FeatureTest, codings, log_pvalue, adjusted, *fitted))
 
-    def _score_tests(self, design: np.ndarray, codings: list[Coding]) -> list[list[float]]:
-        """One or two lists of log p-values for the features, whose columns end the design.
+    def _score_tests(
+        self, design: np.ndarray, codings: list[Coding], starts: np.ndarray
+    ) -> list[list[float]]:
+        """One or two lists of log p-values for the features, whose columns begin at `starts`.
 
         A feature may be missing more often in one class, so it is tested on its own rows. The
         filled values of the others then still mark that class, and regression has put a trace of
@@ -173,11 +175,11 @@ class HeldOut:
         """
         values, widths = self.selection.values, [one.width for one in codings]
         present = ~np.isnan([values[one.position][self.rows.positions] for one in codings])
-        first, designs = design.shape[1] - sum(widths), [design]
+        first, designs = starts[0], [design]
         if len(codings) > 1 and not present.all():
             features = np.where(present.repeat(widths, axis=0), design.T[first:], np.nan)
             designs.append(np.c_[design[:, :first], mean_filled(features).T])
-        tested = np.split(np.arange(first, design.shape[1]), np.cumsum(widths)[:-1])
+        tested = map(np.arange, starts, starts + widths)
         pairs = list(zip(present, tested, strict=True))
         return [[_score_test(one[own], self.y[own], at) for own, at in pairs] for one in designs]
 

@@ -387,15 +387,15 @@ def _tabulate(
 
     def tabulate(task: tuple[tuple[bool, ...] | None, np.ndarray]) -> tuple[Array, ...]:
         noise = Standardised.of(pick(model.residuals, ALL, task[1]), model.fit)
-        scales = xp.ones_like(noise.values)
+        scales = noise.values[:, :0]  # none, for a constant spread
         if task[0] is not None:
             scales = fit_scales(noise, design(task[0]))
             noise = noise.divided_by(scales)
-        scales *= noise.spread * math.sqrt(model.df)
+            scales *= noise.spread * math.sqrt(model.df)
         if by_level:
             own = level_scales(noise, model.fit)
-            noise, scales = noise.divided_by(own), scales * own
-        scales = scales if by_level or task[0] is not None else scales[:, :0]
+            scales = own * (noise.spread * math.sqrt(model.df) if task[0] is None else scales)
+            noise = noise.divided_by(own)
         return scales.T, *NoiseTables.of(noise.values.T, noise.size)
 
     scales, *tables = map(xp.concat, zip(*scheduler.run(tabulate, tasks), strict=True))
