@@ -3,7 +3,8 @@
 from .covariance import CLASSICAL, COVARIANCES, MIN_MINOR_COUNT, Covariance, read_covariance
 from .estimates import Estimates, FitStatus, StackFit, frozen
 from .fit import NEARLY_DEPENDENT, fit_problem
-from .linear_fit import FixedEffect, LinearFit
+from .fixed_effect import FixedEffect
+from .linear_fit import LinearFit
 from .logistic import LogitFit, fit_logistic, fit_logit, own_information, probabilities
 from .minor_count import minor_count
 from .null import (
@@ -11,6 +12,7 @@ from .null import (
     Noise,
     NullModel,
     check_finite,
+    factor_of_dummies,
     fit_classes,
     fit_numbers,
     infinite_cell,

@@ -5,17 +5,13 @@ made orthonormal by Cholesky's method, twice if need be, and by Householder's wh
 dependent. These are the steps, and the rule for aliasing, that `solve.py` uses on blocks of rows.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from .._backend import (
     Array,
-    Sparse,
     all_true,
     any_true,
-    cluster_sums,
-    cluster_weights,
     column_squares,
     device_of,
     diagonal,
@@ -23,52 +19,16 @@ from .._backend import (
     namespace,
     orthonormalize,
     row_dots,
-    sparse,
     special,
     triangularize,
     whiten,
 )
+from .fixed_effect import FixedEffect
 from .solve import LENGTH_NOISE, SPREAD_NOISE
 
 MILD_INFLATION = 1e3  # of variances, up to which one projection leaves no error that matters
 CHOLESKY_INFLATION = 1e8  # beyond this the normal equations cannot tell which columns are aliased
 LEAST_SQUARES, MOST_SQUARES = 1e-200, 1e200  # outside these, a column gets units of its own
-
-
-@dataclass(frozen=True)
-class FixedEffect:
-    """A factor whose levels each have their own intercept, but never a dummy.
-
-    What the dummies would leave of a column is that column less its weighted mean in each level.
-    This takes time and memory linear in the rows, however many levels there are.
-    """
-
-    codes: Array  # each row's level as int64, from 0, on the device that does the work
-    count: int
-
-    def totals(self, weights: Array) -> Array:
-        """The sum (stack, count) of the weights (stack, rows) in each level."""
-        codes = namespace(weights).broadcast_to(self.codes, weights.shape)
-        return cluster_weights(weights, codes, self.count)
-
-    def indicator(self, weights: Array) -> Sparse:
-        """The matrix (count, rows) that gives the coordinates of columns in the levels' basis."""
-        device = device_of(weights)
-        xp, totals = device.xp, self.totals(weights[None, :])[0, :]
-        values = weights / xp.sqrt(xp.take(xp.where(totals > 0, totals, 1.0), self.codes))
-        entries = sparse.Entries(self.codes, device.arange(weights.shape[0]), values)
-        return sparse.from_entries(entries, (self.count, weights.shape[0]))
-
-    def means(self, values: Array, weights: Array) -> Array:
-        """For each row of `values` (stack, rows, columns), the weighted mean of its level.
-
-        The values must be finite, even on rows of weight 0. A level without weight has mean 0.
-        """
-        if not values.shape[2]:
-            return values
-        xp, totals = namespace(values), self.totals(weights)
-        sums = cluster_sums(values, weights, xp.broadcast_to(self.codes, weights.shape), self.count)
-        return xp.take(sums / xp.where(totals > 0, totals, 1.0)[:, :, None], self.codes, axis=1)
 
 
 class _Centred(NamedTuple):
@@ -97,7 +57,7 @@ class LinearFit:
     kept
         Whether each of the 1 + p terms is in the basis.
     rank
-        The number of those terms, with the levels of the fixed effect.
+        The number of those terms, with those of the fixed effect.
     """
 
     def __init__(
@@ -132,16 +92,15 @@ class LinearFit:
         self._basis, self._factor = basis, factor
         rank = xp.count_nonzero(kept, axis=1)
         if effect is not None:
-            rank += xp.count_nonzero(effect.totals(self._weights), axis=1)
+            rank += effect.rank(self._weights)
         self.basis, self.kept, self.rank = map(self._shaped, (basis, kept, rank))
 
     @cached_property
     def leverage(self) -> Array:
         """The diagonal of the hat matrix (rows,)."""
-        xp, leverage = self.device.xp, row_dots(self._basis, self._basis)
+        leverage = row_dots(self._basis, self._basis)
         if self.effect is not None:
-            totals = xp.take(self.effect.totals(self._weights), self.effect.codes, axis=1)
-            leverage = leverage + self._weights / xp.where(totals > 0, totals, 1.0)
+            leverage += self.effect.leverage(self._weights)
         return self._shaped(leverage)
 
     def unit_residuals(self, values: Array) -> tuple[Array, Array]:
@@ -186,7 +145,8 @@ class LinearFit:
         length = xp.sqrt(squares + xp.sum(weights, axis=1, keepdims=True) * origin * origin)
         if self.effect is not None:
             roots = xp.sqrt(weights)[:, :, None]
-            centred -= roots * self.effect.means(centred / xp.where(roots > 0, roots, 1.0), weights)
+            unweighted = centred / xp.where(roots > 0, roots, 1.0)
+            centred -= roots * self.effect.fitted(unweighted, weights)
         noise = LENGTH_NOISE * length + SPREAD_NOISE * xp.sqrt(squares)
         return _Centred(centred, units, squares, noise)
 

@@ -26,7 +26,7 @@ from .._data import ALL, Numbers, Part
 from .covariance import CLASSICAL
 from .estimates import Estimates
 from .fit import fit_problem
-from .linear_fit import FixedEffect
+from .fixed_effect import FixedEffect
 from .problem import Problem
 
 MAX_STEPS = 100
@@ -51,7 +51,6 @@ class _Information(NamedTuple):
 
     design: Array  # with any fixed effect swept out
     factor: Array
-    level_weights: Array | None  # the total weight in each level of the fixed effect
 
 
 def fit_logistic(
@@ -63,7 +62,7 @@ def fit_logistic(
     firth: bool = False,
     tolerance: float = CONVERGED,
 ) -> LogisticFit:
-    """Fit the log odds `start + design @ coef`, plus an intercept for each level of `effect`.
+    """Fit the log odds `start + design @ coef`, plus the terms of each level of `effect`.
 
     `design` is (stack, rows, terms), finite and well conditioned, as a basis is. The others are
     finite and broadcast to (stack, rows): y is 0 or 1, and `used` marks the rows that count. A fit
@@ -94,7 +93,7 @@ def fit_logistic(
         change = (newton @ stepping.design.mT)[:, 0, :]
         if effect is not None:
             working = residuals / xp.where(weights > 0, weights, 1.0)
-            change += effect.means(working[:, :, None], weights)[:, :, 0]
+            change += effect.fitted(working[:, :, None], weights)[:, :, 0]
         # A fit that got worse goes back half way, and one that has converged stays where it is.
         worse = ~(objective <= best + 1e-9 * xp.abs(best)) & ~done
         keeps, retreats = done[:, None], worse[:, None]
@@ -136,27 +135,26 @@ def _softplus(values: Array) -> Array:
 
 
 def _information(design: Array, weights: Array, effect: FixedEffect | None) -> _Information:
-    device, level_weights = device_of(design), None
+    device = device_of(design)
     xp = device.xp
     if effect is not None:
-        design, level_weights = design - effect.means(design, weights), effect.totals(weights)
+        design = design - effect.fitted(design, weights)
     gram = (design.mT * weights[:, None, :]) @ design
     ridge = RIDGE * xp.max(diagonal(gram), axis=1)[:, None, None] * device.eye(gram.shape[1])
-    return _Information(design, inverse_cholesky(gram + ridge, diagonal(gram) > 0), level_weights)
+    return _Information(design, inverse_cholesky(gram + ridge, diagonal(gram) > 0))
 
 
 def _leverage(
     information: _Information, weights: Array, effect: FixedEffect | None
 ) -> tuple[Array, Array]:
     """Each row's leverage, and the log determinant of the information."""
-    xp, (design, factor, totals) = namespace(weights), information
+    xp, (design, factor) = namespace(weights), information
     basis, roots = design @ factor, diagonal(factor)
     leverage = weights * row_dots(basis, basis)
     log_determinant = -2 * xp.sum(xp.log(xp.where(roots > 0, roots, 1.0)), axis=1)
-    if effect is not None and totals is not None:
-        totals = xp.where(totals > 0, totals, 1.0)
-        leverage += weights / xp.take(totals, effect.codes, axis=1)
-        log_determinant += xp.sum(xp.log(totals), axis=1)
+    if effect is not None:
+        leverage += effect.leverage(weights)
+        log_determinant += effect.log_determinant(weights)
     return leverage, log_determinant
 
 

@@ -119,7 +119,7 @@ class FeatureFits(NamedTuple):
             unit = -pick(slopes.x_coef, own) @ model.plain_basis.T
             unit += values
             if effect is not None:
-                unit -= effect.means(values.T[None, ...], model.fit.weights[None, :])[0, ...].T
+                unit -= effect.fitted(values.T[None, ...], model.fit.weights[None, :])[0, ...].T
             unit *= 1 / pick(slopes.length, own)[:, None]
             if len(again := np.flatnonzero(by_row[some])):
                 exact = _fit_own_rows(block, model, own[again])[1]
@@ -190,7 +190,8 @@ def _from_sums(
         xx = sums.squares - (x_coef[:, 0] ** 2 if terms == 1 else row_dots(x_coef, x_coef))
         yy, doubt, share, drift = 1.0, CANCELLATION, xp.ones_like(xx), xp.zeros_like(xx)
     if effect is not None:  # the sums do not say what a level's missing rows change
-        xx -= block.effect_squares(effect.indicator(model.fit.weights), sums.origin)
+        for term in effect.coordinates(model.fit.weights):
+            xx -= block.effect_squares(term, sums.origin)
         doubt = xp.where(sums.missing > 0, xp.inf, xp.full_like(xx, doubt))[:, None]
 
     df = model.df - 1 - sums.missing

@@ -25,6 +25,12 @@ def binned_residuals(model: NullModel, y: np.ndarray, bins: int, seed: int) -> R
     slices, residuals = find_slices(model, y, rng), model.residuals[rows, 0]
     if (scales := _scales(model)) is not None:
         residuals = residuals / scales
+    if (effect := model.covariates.effect) is not None:
+        # A level's own slopes take most of the noise from its outer rows, which would then rank
+        # in the middle. So it gets random slopes, of the size that noise alone would give it.
+        for unit, _ in effect.terms(model.fit.weights[None, :])[1:]:
+            chance = effect.on_rows(rng.normal(0, model.df**-0.5, (1, effect.count)))
+            residuals = residuals + (unit * chance)[0, rows]
     # Rows of a slice that have the same y tie, or their order would be that of the fitted values.
     alike = _crossed(slices, y[rows])
     shared = (np.bincount(alike, residuals) / np.bincount(alike))[alike]

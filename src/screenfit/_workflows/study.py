@@ -23,6 +23,7 @@ from .._linear import (
     Covariates,
     NullModel,
     check_finite,
+    factor_of_dummies,
     fit_classes,
     fit_numbers,
 )
@@ -109,7 +110,8 @@ class Study:
         """The model of y on the covariates and any curves that it needs, or on plain `columns`."""
         used, scheduler, plain = self.mask(rows.positions), Scheduler(CPU, 1), columns is not None
         columns = self.covariates if columns is None else columns
-        covariates = Covariates(columns, ("",) * columns.shape[1], None, used)
+        factor = None if plain else factor_of_dummies(columns, self.covariate_layout)
+        covariates = Covariates(columns, ("",) * columns.shape[1], None, used, factor)
         if self.is_logistic:
             return fit_classes(self.y, covariates, used, scheduler, plain)
         return next(fit_numbers(self.y[:, None], covariates, used, scheduler, plain))

@@ -5,7 +5,7 @@ At most one factor of many levels is swept out in place of getting dummies.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,21 +20,41 @@ from ..._data import (
     ALL,
     MISSING_CODE,
     Dummies,
+    Layout,
+    Legend,
     Source,
     Vector,
     matrix_design,
     parse_terms,
 )
-from ..linear_fit import FixedEffect, LinearFit
+from ..fixed_effect import FixedEffect
+from ..linear_fit import LinearFit
+from .splines import SPLINE_TERMS
 
 # A factor is swept out, in place of getting dummies, if it has more than this many levels,
 MOST_DUMMIES = 30
 # or if it has more than a few and they are this small on average.
 FEW_LEVELS, SMALL_LEVEL_ROWS = 5, 20
 
-# A curve is named by the terms that it is made of: a spline by one, and a product by two.
-Curve = tuple[int, ...]
-FITTED: Curve = ()  # the spline of the fitted value
+SPLINE, STEP, PRODUCT, SLOPES = "spline", "step", "product", "slopes"
+
+
+class Curve(NamedTuple):
+    """Something that a null model gains beyond a straight line in each covariate."""
+
+    kind: str
+    columns: tuple[int, ...]  # of the covariates' values: two for a product, and otherwise one
+    cut: float = 0.0  # a step is 1 above this value
+
+
+FITTED = Curve(SPLINE, ())  # the spline of the fitted value
+
+
+class LargestFactor(NamedTuple):
+    """The factor with the most levels, among which the other covariates' slopes may differ."""
+
+    name: str
+    levels: FixedEffect
 
 
 @dataclass(frozen=True)
@@ -45,6 +65,7 @@ class Covariates:
     names: tuple[str, ...]
     effect: FixedEffect | None
     complete: np.ndarray  # whether each row has every covariate
+    factor: LargestFactor | None = None
     curves: tuple[Curve, ...] = ()
 
     @property
@@ -64,11 +85,21 @@ class Covariates:
 
     def curve_names(self) -> list[str]:
         """Phrases such as "a spline of age" and "the product of age and dose"."""
-        return [
-            ("the product of " if len(curve) == 2 else "a spline of ")
-            + (" and ".join(self.names[at] for at in curve) or "the fitted value")
-            for curve in dict.fromkeys(self.curves)
-        ]
+        parts, phrases = [[name] for name in self.names], []  # of what each column is made
+        for kind, columns, _ in self.curves:
+            own = [part for at in columns for part in parts[at]] or ["the fitted value"]
+            if kind == PRODUCT:
+                phrase, width = f"the product of {', '.join(own[:-1])} and {own[-1]}", 1
+            elif kind == STEP:
+                phrase, width = f"a step in {own[0]}", 1
+            elif kind == SLOPES and (factor := self.factor) is not None:
+                phrase = f"a slope of {own[0]} for each level of {factor.name}"
+                width = factor.levels.count - 1 if self.effect is None else 0
+            else:
+                phrase, width = f"a spline of {own[0]}", SPLINE_TERMS
+            phrases.append(phrase)
+            parts += [own if kind == PRODUCT else [phrase]] * width
+        return list(dict.fromkeys(phrases))
 
 
 def read_covariates(
@@ -84,13 +115,20 @@ def read_covariates(
             for column in part.positions().tolist():
                 factors[column] = given.column(column).groups()
 
-    effect, complete = None, np.ones(rows, bool)
+    factor, effect, complete = None, None, np.ones(rows, bool)
     if factors:
         widest = max(factors, key=lambda column: len(factors[column][1]))
         codes, labels = factors[widest]
-        if len(labels) > max(min(MOST_DUMMIES, rows // SMALL_LEVEL_ROWS), FEW_LEVELS):
-            effect = FixedEffect(device.put(np.maximum(codes, 0).astype(np.int64)), len(labels))
-            complete, _ = codes != MISSING_CODE, factors.pop(widest)
+        if len(labels) > FEW_LEVELS:
+            levels = FixedEffect(device.put(np.maximum(codes, 0).astype(np.int64)), len(labels))
+            name = (
+                "strata"
+                if widest is None or given is None
+                else str(Legend(given.shape[1], given.names).name_at(widest))
+            )
+            factor = LargestFactor(name, levels)
+        if factor is not None and len(labels) > min(MOST_DUMMIES, rows // SMALL_LEVEL_ROWS):
+            effect, complete, _ = factor.levels, codes != MISSING_CODE, factors.pop(widest)
             if widest is not None and given is not None:
                 given = given.take(np.delete(np.arange(given.shape[1]), widest))
 
@@ -104,7 +142,7 @@ def read_covariates(
         matrices += [Dummies(codes, len(labels), 1)] * (len(labels) > 1)
         names += tuple(f"strata[T.{label}]" for label in labels[1:])
     xp = device.xp
-    found = Covariates(device.zeros((rows, 0), xp.float64), names, effect, complete)
+    found = Covariates(device.zeros((rows, 0), xp.float64), names, effect, complete, factor)
     if found.terms and found.terms + 3 > rows:
         raise too_few_rows(rows, found.terms)
     if not matrices:
@@ -116,6 +154,15 @@ def read_covariates(
         complete &= ~to_host(xp.any(missing, axis=1))
         values = xp.where(missing, 0.0, values)
     return replace(found, values=values)
+
+
+def factor_of_dummies(values: np.ndarray, layout: Layout) -> LargestFactor | None:
+    """The factor with the most dummies in a design on the host, if its levels can have slopes."""
+    term = max(layout.terms, key=lambda one: len(one.columns), default=None)
+    if term is None or not FEW_LEVELS <= len(term.columns) < len(values) // SMALL_LEVEL_ROWS:
+        return None
+    codes = values[:, term.columns] @ np.arange(1, count := len(term.columns) + 1)
+    return LargestFactor(term.name, FixedEffect(codes.astype(np.int64), count))
 
 
 def check_finite(values: Array, argument: str, name_of: Callable[[int], Any]) -> None:

@@ -1,138 +1,262 @@
-"""The curves that a null model may gain: splines of the covariates, and their products.
+"""The curves that a null model may gain: splines, steps, products and slopes by level.
 
 If y is a curved function of the covariates, then straight lines leave some of them in the
 residuals. Every feature that follows the covariates would then seem to explain y.
 """
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._backend import (
     Array,
+    cluster_products,
     count_true,
-    device_of,
     diagonal,
     f_tail,
     inverse_cholesky,
     namespace,
     pick,
-    sort_rows,
     to_host,
 )
 from ..._blocks import Scheduler
 from ..._data import ALL, tiles
+from ..fixed_effect import FixedEffect
 from ..linear_fit import LinearFit
-from .covariates import FITTED, Covariates, Curve
+from .covariates import FITTED, PRODUCT, SLOPES, SPLINE, STEP, Covariates, Curve
+from .splines import SPLINE_TERMS, cubic_terms, rank_terms, spline_knots
 
 LEVEL = 0.01  # the chance that a straight response gains any curve, out of all that are tried
+FURTHER_LEVEL = 0.1  # once it has one, a curve too many costs far less than one too few
 LEAST_DF = 10  # that a curve must leave
-KNOT_QUANTILES = np.array([0, 0.15, 0.5, 0.85, 1])
-SPLINE_TERMS = len(KNOT_QUANTILES) - 2
 MOST_REFINEMENTS = 6  # of one covariate's spline
-MOST_PAIRED = 40  # products are tried among this many of the first terms
+MOST_DETAILS = 30  # steps, and curves that are made of other curves
+STEP_TRIES = 100  # the best of all cuts is about as large as the best of so many independent tests
+# Products and slopes are tried for so many of the first terms, and of the latest curves' terms.
+MOST_PAIRED, MOST_PAIRED_CURVES = 40, 20
 RIDGE = 1e-12  # the share of a unit column's square that stands for rounding errors
+
+
+# Gives the log p-values of curves, from the share of the squares that they explain and their df.
+LogTail = Callable[[Array, Array], Array]
+
+
+class _Trial(NamedTuple):
+    """Some curves of one kind, each tried on every response."""
+
+    squares: Array  # (curves, m): the share of the residuals' squares that each explains
+    df: Array | float  # broadcasts to that shape
+    curve: Callable[[int, int], Curve]  # names the one in a row and column of `squares`
+    tries: int = 1  # the number of tests of which each is the best
 
 
 class CurveSearch:
     """The curves that a fit might gain next.
 
-    Each covariate of more than two values may get a spline, or have its spline refined. With
-    several covariates, any two may get their product. The fitted value may then get a spline too,
-    for a y that is curved in their sum, as counts are.
+    Each covariate of more than two values may get a spline. Once it has one, that may be refined or
+    gain a step. Any two terms may get their product, and any term a slope for each level of the
+    largest factor. The fitted value may get a spline too, for a y that is curved in the sum of
+    several covariates, as counts are.
     """
 
-    def __init__(self, covariates: Covariates, fit: LinearFit, scheduler: Scheduler) -> None:
-        self.covariates, self.fit = covariates, fit
-        self._used, width = np.flatnonzero(to_host(fit.weights > 0)), len(covariates.names)
-        has_room = len(self._used) - int(fit.rank) >= LEAST_DF + SPLINE_TERMS
-        self.splines: list[Curve] = []
-        if width and has_room:
-            columns = scheduler.alone().split(width, 40 * len(self._used))
-            knots = [_knots(covariates.values[:, some], self._used) for some in columns]
-            self._knots = fit.device.xp.concat(knots)
-            low, _, middle, _, high = to_host(self._knots).T
-            bends = [(at,) for at in np.flatnonzero((low < middle) & (middle < high)).tolist()]
-            self.splines = [
-                one for one in bends if covariates.curves.count(one) <= MOST_REFINEMENTS
-            ]
-        self._paired = min(width, MOST_PAIRED) if has_room and width > 1 else 0
+    def __init__(
+        self, covariates: Covariates, used: np.ndarray, fit: LinearFit, scheduler: Scheduler
+    ) -> None:
+        """`fit` is that of the covariates on the rows `used`, with any weights."""
+        self.covariates, self.used, self.fit, self.scheduler = (
+            covariates,
+            used,
+            fit,
+            scheduler.alone(),
+        )
+        self._rows, width = np.flatnonzero(to_host(fit.weights > 0)), len(covariates.names)
+        spare = len(self._rows) - int(fit.rank) - LEAST_DF if width else 0
+        self._splines, self._stepped, self._paired = list[Curve](), list[int](), np.arange(0)
+        if spare >= SPLINE_TERMS:
+            self._list_curves(width)
         several = width + (covariates.effect is not None) > 1 and not covariates.has_small_levels
-        self.tries_fitted = several and has_room and FITTED not in covariates.curves
-        # All the products together take one share of the level.
-        shares = len(self.splines) + self.tries_fitted + bool(self._paired)
-        self.log_level = math.log(LEVEL / max(shares, 1))
-        batches = scheduler.alone().split(len(self.splines), 160 * len(self._used))
-        self._batches = [self.splines[some] for some in batches]
-        self._held = _beside(fit, self._spline_terms(self.splines)) if len(batches) == 1 else None
+        self.tries_fitted = several and spare >= SPLINE_TERMS and FITTED not in covariates.curves
+        self._levels = None
+        if (factor := covariates.factor) is not None and spare >= factor.levels.count:
+            self._levels = covariates.effect or factor.levels
+        # All the products together take one share of the level, as do all the slopes.
+        shares = len(self._splines) + len(self._stepped) + self.tries_fitted
+        shares += (len(self._paired) > 1) + (self._levels is not None)
+        self.log_shares = math.log(max(shares, 1))
+        self.log_level = math.log(FURTHER_LEVEL if covariates.curves else LEVEL)
+        batches = self.scheduler.split(len(self._splines), 160 * len(self._rows))
+        self._batches = [self._splines[some] for some in batches]
+        self._held = _beside(fit, self._spline_terms(self._splines)) if len(batches) == 1 else None
 
-    def explained(self, residuals: Array) -> tuple[Array, Array]:
-        """The squares (splines, m) that each of `splines` explains, and its df (splines, 1)."""
-        xp, found = namespace(residuals), [(residuals[:0, :], residuals[:0, :1])]
-        for batch in self._batches:
-            basis, df = self._held or _beside(self.fit, self._spline_terms(batch))
-            effects = xp.reshape(basis, (-1, basis.shape[2])) @ residuals
-            found.append((xp.sum(xp.reshape(effects**2, (*basis.shape[:2], -1)), axis=1), df))
-            del basis  # before the next is made
-        return tuple(map(xp.concat, zip(*found, strict=True)))
+    def of(self, covariates: Covariates) -> "CurveSearch":
+        """The search for least squares on other covariates, and the same rows."""
+        return CurveSearch(covariates, self.used, covariates.fit(self.used), self.scheduler)
 
-    def explained_by_fitted(self, fitted: Array, residuals: Array) -> tuple[Array, Array]:
-        """The squares (1, m) that a spline of each response's fitted values explains, and df."""
+    def _list_curves(self, width: int) -> None:
+        values, curves = self.covariates.values, self.covariates.curves
+        columns = self.scheduler.split(width, 40 * len(self._rows))
+        knots = [spline_knots(values[:, some], self._rows) for some in columns]
+        self._knots = self.fit.device.xp.concat(knots)
+        low, _, middle, _, high = to_host(self._knots).T
+        bends = np.flatnonzero((low < middle) & (middle < high)).tolist()
+        counts = {at: curves.count(Curve(SPLINE, (at,))) for at in bends}
+        self._splines = [Curve(SPLINE, (at,)) for at in bends if counts[at] <= MOST_REFINEMENTS]
+        self._paired = np.arange(min(width, MOST_PAIRED))
+        details = sum(one.kind == STEP or max(one.columns, default=0) >= width for one in curves)
+        if details < MOST_DETAILS:
+            self._stepped = [at for at in bends if counts[at]]
+            latest = np.arange(width, values.shape[1])[-MOST_PAIRED_CURVES:]
+            self._paired = np.r_[self._paired, latest]
+
+    def best(self, residuals: Array, log_tail: LogTail) -> tuple[np.ndarray, np.ndarray]:
+        """Each response's most significant curve and its log p-value, or None and `log_level`.
+
+        The residuals (rows, m) have length 1. The p-values allow for the number of curves tried.
+        """
+        xp, count = namespace(residuals), residuals.shape[1]
+        curves, least = np.full(count, None), np.full(count, self.log_level)
+        for squares, df, curve, tries in self._trials(residuals):
+            log_pvalue = to_host(log_tail(squares, df + xp.zeros_like(squares)))
+            # Rounding makes equivalent curves tie.
+            log_pvalue = (log_pvalue + math.log(tries) + self.log_shares).round(6)
+            for at in np.flatnonzero(log_pvalue.min(axis=0) < least).tolist():
+                row = int(log_pvalue[:, at].argmin())
+                curves[at], least[at] = curve(row, at), log_pvalue[row, at]
+        return curves, least
+
+    def needs_fitted(self, fitted: Array, residuals: Array, log_tail: LogTail) -> np.ndarray:
+        """Whether each response is curved in its own fitted values (rows, m).
+
+        This is for responses that need no other curve. It could mimic one roughly, and would then
+        stand in the way of the right one.
+        """
         basis, df = _beside(self.fit, self._terms_of_fitted(fitted))
         effects = basis @ residuals.T[:, :, None]
-        return (effects.mT @ effects)[:, 0, :].T, df.T
+        log_pvalue = to_host(log_tail((effects.mT @ effects)[:, 0, :].T, df.T))[0]
+        return np.asarray(log_pvalue + self.log_shares < self.log_level)
 
-    def best(
-        self,
-        residuals: Array,
-        of_splines: Array,
-        of_fitted: Array,
-        log_tail: Callable[[Array, Array], Array],
-    ) -> list[Curve | None]:
-        """For each response, its most significant curve, or None if none passes.
-
-        `of_splines` (splines, m) and `of_fitted` (1, m) hold the splines' log p-values.
-        `log_tail(squares, df)` gives those of the products, from the squares that they explain.
-        """
-        log_pvalues = [to_host(of_splines), to_host(of_fitted)]
-        pairs = np.transpose(np.triu_indices(self._paired, 1))
-        if len(pairs):
-            xp, squares = namespace(residuals), self._explained_by_products(residuals)
-            squares = pick(squares, ALL, *pairs.T)
-            pairs = pairs[to_host(squares).round(12).argmax(axis=1)]  # each response's best
-            largest = xp.max(squares, axis=1)[None, :]
-            of_product = to_host(log_tail(largest, xp.ones_like(largest)))
-            log_pvalues.append(of_product + math.log(squares.shape[1]))
-        rounded = np.concatenate(log_pvalues).round(6)  # so that equivalent curves tie
-        others, best = [*self.splines, FITTED], rounded.argmin(axis=0)
-        curves: list[Curve | None] = [None] * len(best)
-        for at in np.flatnonzero(rounded.min(axis=0) < self.log_level).tolist():
-            curves[at] = others[best[at]] if best[at] < len(others) else tuple(pairs[at].tolist())
-        return curves
-
-    def add_curve(self, covariates: Covariates, curve: Curve, fitted: Array = None) -> Covariates:
+    def add_curve(self, curve: Curve, fitted: Array = None) -> Covariates:
         """The covariates with one more curve. `fitted` (rows, 1) is needed for FITTED."""
-        xp = self.fit.device.xp
-        if curve == FITTED:
-            terms = self._terms_of_fitted(fitted)[0, ...].T
-        elif len(curve) == 1:
-            terms = self._spline_terms([curve])[0, ...].T
+        xp, columns = self.fit.device.xp, np.array(curve.columns)
+        covariates = replace(self.covariates, curves=(*self.covariates.curves, curve))
+        if curve.kind == SLOPES:
+            assert self._levels is not None
+            levels, terms = self._levels, self._centred(ALL, columns)
+            if covariates.effect is not None:
+                slopes = (*levels.slopes, terms[:, 0])
+                return replace(covariates, effect=replace(levels, slopes=slopes))
+            others = self.fit.device.arange(levels.count)[1:]
+            terms = xp.where(levels.codes[:, None] == others, terms, 0.0)
+        elif curve.kind == PRODUCT:
+            terms = xp.prod(self._centred(ALL, columns), axis=1, keepdims=True)
+        elif curve.kind == STEP:
+            terms = xp.astype(pick(covariates.values, ALL, columns) > curve.cut, xp.float64)
         else:
-            terms = xp.prod(pick(self._centred(ALL), ALL, np.array(curve)), axis=1, keepdims=True)
-        joined = xp.concat([covariates.values, terms], axis=1)
-        return replace(covariates, values=joined, curves=(*covariates.curves, curve))
+            # The terms are made orthogonal, so that their products too have little to project.
+            terms = (
+                self._terms_of_fitted(fitted) if curve == FITTED else self._spline_terms([curve])
+            )
+            joined = xp.concat([covariates.values, terms[0, ...].T], axis=1)
+            basis = replace(covariates, values=joined, effect=None).fit(self.used).basis
+            terms = basis[:, -SPLINE_TERMS:] * math.sqrt(len(self._rows))
+        return replace(covariates, values=xp.concat([covariates.values, terms], axis=1))
+
+    def _trials(self, residuals: Array) -> Iterator[_Trial]:
+        """Of curves that explain as much, the earliest is taken."""
+        yield from (self._try_splines(batch, residuals) for batch in self._batches)
+        if len(self._paired) > 1:
+            yield self._try_products(residuals)
+        yield from (self._try_steps(column, residuals) for column in self._stepped)
+        if self._levels is not None:
+            size = 64 * len(self._rows) + 16 * self._levels.count * residuals.shape[1]
+            for some in self.scheduler.split(len(self._paired), size):
+                yield self._try_slopes(self._levels, self._paired[some], residuals)
+
+    def _try_splines(self, splines: list[Curve], residuals: Array) -> _Trial:
+        xp, (basis, df) = (
+            self.fit.device.xp,
+            self._held or _beside(self.fit, self._spline_terms(splines)),
+        )
+        effects = xp.reshape(basis, (-1, basis.shape[2])) @ residuals
+        squares = xp.sum(xp.reshape(effects**2, (*basis.shape[:2], -1)), axis=1)
+        return _Trial(squares, df, lambda row, _: splines[row])
+
+    def _try_products(self, residuals: Array) -> _Trial:
+        """Each response's best product, by a lower bound on the squares that it explains.
+
+        The bound passes over the fit's projection of the products, which would take far longer.
+        About their means, most products have little to project.
+        """
+        device, (rows, count), paired = self.fit.device, residuals.shape, self._paired
+        xp, (first, second), scores, sizes = device.xp, np.triu_indices(len(paired), 1), 0.0, 0.0
+        for some in tiles(rows, min(count, len(paired)) * len(paired), device, least=256):
+            roots = xp.sqrt(self.fit.weights[some, None])
+            terms = xp.where(roots > 0, self._centred(some, paired), 0.0)
+            weighted = terms * roots
+            if 2 * count > len(paired):  # the two narrower factors are multiplied out first
+                products = pick(weighted, ALL, first) * pick(terms, ALL, second)
+                scores += residuals[some, :].T @ products
+            else:
+                products = (residuals[some, :].T[:, :, None] * weighted).mT @ terms
+                scores += pick(products, ALL, first, second)
+            sizes += (weighted * terms).T @ (weighted * terms)
+        squares = scores * scores / (pick(sizes, first, second) + RIDGE)
+        pairs = np.c_[paired[first], paired[second]][to_host(squares).round(12).argmax(axis=1)]
+        largest = xp.max(squares, axis=1)[None, :]
+        return _Trial(
+            largest, 1.0, lambda _, at: Curve(PRODUCT, (*pairs[at].tolist(),)), len(first)
+        )
+
+    def _try_steps(self, column: int, residuals: Array) -> _Trial:
+        """Each response's step is where the running sum of its residuals is furthest from 0."""
+        xp, weights, values = (
+            self.fit.device.xp,
+            self.fit.weights,
+            self.covariates.values[:, column],
+        )
+        order = self._rows[to_host(xp.argsort(pick(values, self._rows)))]
+        ordered = pick(values, order)
+        sums = xp.cumulative_sum(pick(residuals * xp.sqrt(weights)[:, None], order), axis=0)
+        sums = xp.where((ordered[1:] > ordered[:-1])[:, None], xp.abs(sums[:-1, :]), -1.0)
+        cuts = xp.take(ordered, xp.argmax(xp.round(sums * 1e9), axis=0))
+        step = self.fit.unit_residuals(xp.astype(values[:, None] > cuts, xp.float64))[0]
+        effect = xp.sum(step * residuals, axis=0)
+        # Only the rows near a cut bear on it. Where those are noisy, the step must be larger.
+        left = residuals - step * effect
+        nearby = len(self._rows) * xp.sum((step * left) ** 2, axis=0)
+        squares, cuts = effect**2 / xp.maximum(effect**2 + nearby, 1.0), to_host(cuts).tolist()
+        return _Trial(
+            squares[None, :], 1.0, lambda _, at: Curve(STEP, (column,), cuts[at]), STEP_TRIES
+        )
+
+    def _try_slopes(self, levels: FixedEffect, columns: np.ndarray, residuals: Array) -> _Trial:
+        """As for products, the squares are a lower bound. The fit has one of the slopes already."""
+        xp, weights, tried = (
+            self.fit.device.xp,
+            self.fit.weights[None, :],
+            self._centred(ALL, columns),
+        )
+        unit, squares = levels.next_term(tried.T, weights, levels.terms(weights))
+        unit = (unit * xp.sqrt(weights)).T[None, ...]
+        effects = cluster_products(unit, residuals[None, ...], levels.codes[None, :], levels.count)
+        df = count_true(squares > 0)[:, None] - 1
+        explained = xp.where(df > 0, xp.sum(effects[0, ...] ** 2, axis=0), 0.0)
+        curves = [Curve(SLOPES, (at,)) for at in columns.tolist()]
+        return _Trial(explained, df, lambda row, _: curves[row], len(self._paired))
 
     def _spline_terms(self, splines: list[Curve]) -> Array:
         """The terms (splines, 3, rows) that each covariate would gain next."""
-        columns = np.ravel(splines)
+        columns = np.ravel([curve.columns for curve in splines])
         values = pick(self.covariates.values, ALL, columns)
-        terms = _cubic_terms(values, pick(self._knots, columns))
+        terms = cubic_terms(values, pick(self._knots, columns))
         for at, curve in enumerate(splines):
             if earlier := self.covariates.curves.count(curve):
-                terms[at, ...] = _rank_terms(values[:, at], self._used, earlier)
+                terms[at, ...] = rank_terms(values[:, at], self._rows, earlier)
         return terms
 
     def _terms_of_fitted(self, fitted: Array) -> Array:
@@ -144,90 +268,29 @@ class CurveSearch:
         fitted /= xp.where(size > 0, size, 1.0)
         # Rows with the same covariates must tie, whatever rounding did to their fitted values.
         tied = xp.round(fitted * (math.pi * 1e8)) / (math.pi * 1e8)
-        return _cubic_terms(fitted, _knots(tied, self._used))
+        return cubic_terms(fitted, spline_knots(tied, self._rows))
 
     @cached_property
-    def _centre_and_unit(self) -> tuple[Array, Array]:
-        weights, knots = self.fit.weights, self._knots[: self._paired, :]
-        xp, widths = namespace(knots), knots[:, -1] - knots[:, 0]
-        mean = (weights / xp.sum(weights)) @ self.covariates.values[:, : self._paired]
-        return mean, xp.where(widths > 0, widths, xp.inf)
+    def _centres_and_units(self) -> Array:
+        """Each column's mean and range. The terms of curves are made with a range of about 1."""
+        xp, weights = self.fit.device.xp, self.fit.weights
+        means = (weights / xp.sum(weights)) @ self.covariates.values
+        ranges = self._knots[:, -1] - self._knots[:, 0]
+        units = [xp.where(ranges > 0, ranges, xp.inf), xp.ones_like(means[ranges.shape[0] :])]
+        return xp.stack([means, xp.concat(units)])
 
-    def _centred(self, rows: slice) -> Array:
-        """The terms that may be paired, about their means and in units of their ranges."""
-        mean, unit = self._centre_and_unit
-        return (self.covariates.values[rows, : self._paired] - mean) / unit
-
-    def _explained_by_products(self, residuals: Array) -> Array:
-        """At least how many squares (m, terms, terms) the product of each two terms explains.
-
-        The bound passes over the fit's projection of the products, which would take far longer.
-        About their means, most products have little to project.
-        """
-        device, (rows, count) = self.fit.device, residuals.shape
-        xp, scores, sizes = device.xp, 0.0, 0.0
-        for some in tiles(rows, min(count, self._paired) * self._paired, device, least=256):
-            roots = xp.sqrt(self.fit.weights[some, None])
-            terms = xp.where(roots > 0, self._centred(some), 0.0)
-            weighted = residuals[some, :] * roots
-            if count > self._paired:  # the two narrower factors are multiplied out first
-                scores += weighted.T @ _row_products(terms, terms)
-            else:
-                scores += _row_products(weighted, terms).T @ terms
-            squares = terms * terms * roots
-            sizes += squares.T @ squares
-        scores = xp.reshape(scores, (count, self._paired, self._paired))
-        return scores * scores / (sizes + RIDGE)
+    def _centred(self, rows: slice, columns: np.ndarray) -> Array:
+        """Some columns about their means, and in units of their ranges."""
+        found = pick(self._centres_and_units, ALL, columns)
+        return (pick(self.covariates.values, rows, columns) - found[0, :]) / found[1, :]
 
 
-def _row_products(left: Array, right: Array) -> Array:
-    """The product of each column of `left` with each column of `right`, side by side."""
-    return namespace(left).reshape(left[:, :, None] * right[:, None, :], (left.shape[0], -1))
-
-
-def _knots(values: Array, used: np.ndarray) -> Array:
-    """Knots (variables, 5) at quantiles of each column's distinct values on the rows `used`."""
-    device, ordered = device_of(values), sort_rows(pick(values, used).T)
-    xp = device.xp
-    rises = xp.astype(ordered[:, 1:] > ordered[:, :-1], xp.int32)
-    rank = xp.cumulative_sum(rises, axis=1, dtype=xp.int32, include_initial=True)
-    ranks = xp.astype(rank[:, -1:], xp.float64) * device.put(KNOT_QUANTILES) + 0.5
-    places = xp.count_nonzero(rank[:, None, :] < xp.astype(ranks, xp.int32)[:, :, None], axis=2)
-    return xp.take_along_axis(ordered, places, axis=1)
-
-
-def _cubic_terms(values: Array, knots: Array) -> Array:
-    """The terms (variables, 3, rows) that join a straight line to make a spline of each column.
-
-    This is the truncated power basis of Hastie, Tibshirani and Friedman (2009, section 5.2.1). The
-    spline is straight outside its first and last knots.
-    """
-    device, low, (rows, count) = device_of(values), knots[:, :1], values.shape
-    xp, terms = device.xp, device.empty((count, SPLINE_TERMS, rows), device.xp.float64)
-    width = xp.where(knots[:, -1:] > low, knots[:, -1:] - low, 1.0)
-    knots = ((knots[:, :-1] - low) / width)[:, :, None]
-    for some in tiles(rows, count * SPLINE_TERMS, device, least=1024):
-        position = ((values[some, :].T - low) / width)[:, None, :]
-        inside = xp.minimum(position, 1.0)
-        rise = xp.maximum(inside - knots, 0.0)
-        cubes = (rise + 3 * (position - inside)) * rise * rise
-        cubes *= 1 / xp.where(knots < 1, 1 - knots, 1.0)
-        terms[:, :, some] = cubes[:, :-1, :] - cubes[:, -1:, :]
-    return terms
-
-
-def _rank_terms(values: Array, used: np.ndarray, refinement: int) -> Array:
-    """The terms (3, rows) of a spline's refinement, which is numbered from 1.
-
-    Five knots cannot follow a cycle, or the log of a very skewed covariate. So each refinement
-    adds the next three Chebyshev polynomials of the ranks, which are finest near the ends.
-    """
-    device = device_of(values)
-    xp, ordered = device.xp, device.xp.sort(pick(values, used), stable=False)
-    ranks = sum(xp.searchsorted(ordered, values, side=side) for side in ("left", "right"))
-    degrees = np.arange(1.0, SPLINE_TERMS + 1) + SPLINE_TERMS * (refinement - 1)
-    angles = xp.acos(xp.astype(ranks, xp.float64) / len(used) - 1)
-    return xp.cos(device.put(degrees[:, None]) * angles)
+def by_curve(curves: np.ndarray) -> dict[Curve | None, np.ndarray]:
+    """The positions of the responses that need each curve, and under None those that need none."""
+    members = defaultdict(list)
+    for at, curve in enumerate(curves):
+        members[curve].append(at)
+    return {curve: np.array(some) for curve, some in members.items()}
 
 
 def _beside(fit: LinearFit, terms: Array) -> tuple[Array, Array]:
@@ -241,7 +304,7 @@ def _beside(fit: LinearFit, terms: Array) -> tuple[Array, Array]:
     return inverse_cholesky(gram, kept).mT @ left, count_true(kept)[:, None]
 
 
-def share_log_tail(share: Array, df: Array | float, df_before: float) -> Array:
+def share_log_tail(share: Array, df: Array | float, df_before: Array | float) -> Array:
     """The F test's log p-value, when `df` more terms explain this share of the squares left."""
     xp = namespace(share)
     df = df + xp.zeros_like(share)

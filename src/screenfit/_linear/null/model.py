@@ -6,11 +6,11 @@ after another, for as long as that clearly improves the fit.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
-from itertools import chain, compress
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,17 +23,18 @@ from ..._backend import (
     chi2_log_tail,
     device_of,
     pick,
-    put_columns,
     to_host,
 )
 from ..._blocks import Scheduler
 from ..._data import ALL, Weighting
 from ..._stats import NoiseTables
-from ..linear_fit import FixedEffect, LinearFit
+from ..fixed_effect import FixedEffect
+from ..linear_fit import LinearFit
 from ..logistic import fit_logistic, probabilities
 from .covariates import FITTED, Covariates, Curve
-from .curves import LEVEL, CurveSearch, share_log_tail
-from .noise import Noise, Standardised, fit_scales, level_scales
+from .curves import LEVEL, CurveSearch, by_curve, share_log_tail
+from .noise import Noise, Standardised
+from .spread import level_scales, row_scales, spread_search
 
 DETERMINED = 1e-9  # a row whose class has all but this much of the probability says nothing more
 
@@ -66,7 +67,7 @@ class NullModel:
     used: np.ndarray  # the rows that have y and every covariate
     fit: LinearFit
     rank: int  # of the design on the rows in use, whatever their weights
-    kept: np.ndarray  # whether each covariate term adds to the earlier ones on those rows
+    kept: np.ndarray  # whether each covariate term adds to the earlier ones, before any curves
     residuals: Array  # (rows, m), each of length 1, or 0 if nothing is left of the response
     lengths: Array  # (m,): their true lengths, or NaN if nothing is left
     classes: Bernoulli | None = None
@@ -142,7 +143,7 @@ def _moved(part: Any, device: Device) -> Any:
     if isinstance(part, np.ndarray) and part.dtype.kind == "f":
         return device.put(part)
     if isinstance(part, FixedEffect):
-        return FixedEffect(device.put(part.codes), part.count)
+        return FixedEffect(device.put(part.codes), part.count, tuple(map(device.put, part.slopes)))
     if isinstance(part, NullModel | Covariates | LinearFit):
         part = copy(part)
         vars(part).update({name: _moved(one, device) for name, one in vars(part).items()})
@@ -217,35 +218,35 @@ def fit_classes(
     response: int = 0,
 ) -> NullModel:
     """The logistic model of y (rows,), whose larger value counts as 1. `plain` adds no curves."""
-    model = _logistic(y, covariates, used, response)
+    model = straight = _logistic(y, covariates, used, response)
     while covariates.names and not (plain or math.isnan(float(model.lengths[0]))):
-        search = CurveSearch(model.covariates, model.fit, scheduler)
+        search = CurveSearch(model.covariates, used, model.fit, scheduler)
         if (curve := _best_logistic_curve(model, search)) is None:
             break
         # With few cases the score test is too eager, so the likelihood ratio has the last word.
-        covariates = search.add_curve(model.covariates, curve, model.bernoulli.log_odds[:, None])
+        covariates = search.add_curve(curve, model.bernoulli.log_odds[:, None])
         curved = _logistic(y, covariates, used, response)
         gain = (model.bernoulli.deviance - curved.bernoulli.deviance) * model.df / model.count
         terms = max(curved.rank - model.rank, 1.0)
-        if not chi2_log_tail(np.array([gain]), np.array([terms]))[0] < search.log_level:
+        log_pvalue = chi2_log_tail(np.array([gain]), np.array([terms]))[0]
+        if not log_pvalue + search.log_shares < search.log_level:
             break
-        model = curved
+        model = replace(curved, kept=straight.kept)
     return model
 
 
 def _best_logistic_curve(model: NullModel, search: CurveSearch) -> Curve | None:
     """By score tests, which need no new fit."""
-    xp, residuals = model.fit.device.xp, model.residuals
-    total = float(model.lengths[0]) ** 2 * model.df / model.count
+    xp, total = model.fit.device.xp, float(model.lengths[0]) ** 2 * model.df / model.count
 
     def log_tail(squares: Array, df: Array) -> Array:
         return chi2_log_tail(squares * total, xp.maximum(df, 1.0))
 
-    of_fitted = xp.zeros_like(residuals[:1, :])
-    if search.tries_fitted:
+    curve: Curve | None = search.best(model.residuals, log_tail)[0][0]
+    if curve is None and search.tries_fitted:
         log_odds = model.bernoulli.log_odds[:, None]
-        of_fitted = log_tail(*search.explained_by_fitted(log_odds, residuals))
-    return search.best(residuals, log_tail(*search.explained(residuals)), of_fitted, log_tail)[0]
+        return FITTED if search.needs_fitted(log_odds, model.residuals, log_tail)[0] else None
+    return curve
 
 
 def _logistic(y: Array, covariates: Covariates, used: np.ndarray, response: int) -> NullModel:
@@ -287,31 +288,25 @@ def fit_numbers(
         yield model
         return
 
-    # Levels as small as matched pairs cannot be fitted as terms of the spread.
-    search, of_spread, spread_fit = CurveSearch(covariates, fit, scheduler), covariates, fit
-    if covariates.has_small_levels:
-        spread_fit = (of_spread := replace(covariates, effect=None)).fit(used)
-    by_tile = scheduler.run(lambda at: _check(model.take(at), y[:, at], search, spread_fit), tiles)
+    search = CurveSearch(covariates, used, fit, scheduler)
+    spread = spread_search(search)
+    by_tile = scheduler.run(lambda at: _check(model.take(at), y[:, at], search, spread.fit), tiles)
     checks = _Checks(*map(np.concatenate, zip(*by_tile, strict=True)))
-
-    def spread_design(bends: tuple[bool, ...]) -> LinearFit:
-        curved = reduce(search.add_curve, compress(search.splines, bends), of_spread)
-        return curved.fit(used) if any(bends) else spread_fit
-
-    by_curve = defaultdict(list)
-    for at, curve in enumerate(checks.curve):
-        by_curve[curve].append(at)
-    if len(settled := np.array(by_curve.pop(None, []))):
-        done = model.take(settled) if by_curve else model
+    needs = by_curve(checks.curve)
+    if (settled := needs.get(None)) is not None:
+        done = model.take(settled) if len(needs) > 1 else model
         own = _Checks(*(field[settled] for field in checks))
         rows = zip(done.responses.tolist(), own.outlier_row.tolist(), strict=True)
         outliers = {response: row for response, row in rows if row >= 0}
-        yield replace(done, noise=_tabulate(done, own, spread_design, scheduler), outliers=outliers)
-    for curve, members in by_curve.items():
-        for some in np.array(members)[:, None] if curve == FITTED else [np.array(members)]:
+        yield replace(done, noise=_tabulate(done, own, spread, scheduler), outliers=outliers)
+    for curve, members in needs.items():
+        if curve is None:
+            continue
+        for some in members[:, None] if curve == FITTED else [members]:
             values = pick(y, ALL, some)
-            curved = search.add_curve(covariates, curve, model.take(some).fitted(values))
-            yield from fit_numbers(values, curved, used, scheduler, False, responses[some])
+            curved = search.add_curve(curve, model.take(some).fitted(values))
+            for one in fit_numbers(values, curved, used, scheduler, False, responses[some]):
+                yield replace(one, kept=model.kept)
 
 
 class _Checks(NamedTuple):
@@ -320,29 +315,27 @@ class _Checks(NamedTuple):
     curve: np.ndarray  # the `Curve` that the mean needs most, or None
     is_not_normal: np.ndarray
     spread_varies: np.ndarray
-    spread_bends: np.ndarray  # (responses, splines): whether the spread needs each spline
     outlier_row: np.ndarray  # -1 if there is none
 
 
 def _check(model: NullModel, y: Array, search: CurveSearch, spread_fit: LinearFit) -> _Checks:
-    xp, count, noise = model.fit.device.xp, y.shape[1], Standardised.of(model.residuals, model.fit)
-    curve, varies = np.full(count, None), np.zeros(count, bool)
-    bends = np.zeros((count, len(search.splines)), bool)
+    device, count, noise = model.fit.device, y.shape[1], Standardised.of(model.residuals, model.fit)
+    curves, varies = np.full(count, None), np.zeros(count, bool)
     if model.rank > 1:
+        # One search serves the mean and the spread.
         sizes, rank = noise.sizes(), int(spread_fit.rank)
         left, length = spread_fit.unit_residuals(sizes)
-        squares, df = search.explained(xp.concat([model.residuals, left], axis=1))
-        log_tail = partial(share_log_tail, df_before=model.df)
-        of_mean = log_tail(squares[:, :count], df), _curve_of_fitted(model, y, search)
-        curve = np.fromiter(search.best(model.residuals, *of_mean, log_tail), object)
+        df = device.put(np.repeat([1.0 * model.df, model.count - rank], count))
+        both = device.xp.concat([model.residuals, left], axis=1)
+        curves, curved = search.best(both, partial(share_log_tail, df_before=df))
+        if search.tries_fitted:
+            _add_fitted(curves[:count], model, y, search)
 
         # The level is shared between a straight and a curved change of spread.
-        of_spread = share_log_tail(squares[:, count:], df, model.count - rank)
-        bends = search.log_level - math.log(2) > to_host(of_spread).T
         share = 1 - length * length / _squares_about_mean(model, sizes)
         straight = to_host(share_log_tail(share, rank - 1.0, model.count - 1))
-        varies = ((straight < math.log(LEVEL / 2)) | bends.any(axis=1)) & to_host(length > 0)
-    return _Checks(curve, noise.is_not_normal(), varies, bends, noise.outlier_rows())
+        varies = (np.minimum(straight, curved[count:]) < math.log(LEVEL / 2)) & to_host(length > 0)
+    return _Checks(curves[:count], noise.is_not_normal(), varies, noise.outlier_rows())
 
 
 def _squares_about_mean(model: NullModel, values: Array) -> Array:
@@ -351,50 +344,45 @@ def _squares_about_mean(model: NullModel, values: Array) -> Array:
     return weights @ (values - weights @ values / model.count) ** 2
 
 
-def _curve_of_fitted(model: NullModel, y: Array, search: CurveSearch) -> Array:
-    """The log p-values (1, m) of a spline of the fitted value, if that is more than noise."""
-    log_pvalue = model.fit.device.xp.zeros_like(y[:1, :])
-    if not search.tries_fitted:
-        return log_pvalue
+def _add_fitted(curves: np.ndarray, model: NullModel, y: Array, search: CurveSearch) -> None:
+    """Where `curves` has None, try a spline of the fitted value, if that is more than noise."""
     explained = _squares_about_mean(model, fitted := model.fitted(y))
     overall = share_log_tail(explained / (explained + 1), model.rank - 1.0, model.count - 1)
-    if not len(some := np.flatnonzero(to_host(overall) < math.log(LEVEL))):
-        return log_pvalue
-    found = search.explained_by_fitted(pick(fitted, ALL, some), pick(model.residuals, ALL, some))
-    return put_columns(log_pvalue, some, share_log_tail(*found, model.df))
+    is_open = np.array([curve is None for curve in curves])
+    if len(some := np.flatnonzero(is_open & (to_host(overall) < math.log(LEVEL)))):
+        own = pick(fitted, ALL, some), pick(model.residuals, ALL, some)
+        for at in some[search.needs_fitted(*own, partial(share_log_tail, df_before=model.df))]:
+            curves[at] = FITTED
 
 
 def _tabulate(
-    model: NullModel,
-    checks: _Checks,
-    design: Callable[..., LinearFit],
-    scheduler: Scheduler,
+    model: NullModel, checks: _Checks, spread: CurveSearch, scheduler: Scheduler
 ) -> Noise | None:
-    """The noise of the responses that failed a check of it. `design` gives that of the spread."""
-    xp, varies, alike = model.fit.device.xp, checks.spread_varies, defaultdict(list)
-    for at in np.flatnonzero(checks.is_not_normal | varies).tolist():
-        alike[tuple(checks.spread_bends[at]) if varies[at] else None].append(at)
+    """The noise of the responses that failed a check of it."""
+    xp, varies = model.fit.device.xp, checks.spread_varies
+    alike = {True: np.flatnonzero(varies), False: np.flatnonzero(checks.is_not_normal & ~varies)}
     # Among small levels, unequal spreads cannot be told from heavy tails, so both are allowed for.
     by_level = model.covariates.has_small_levels
     varies = varies | (checks.is_not_normal & by_level)
     tasks = [
-        (bent, np.array(members[tile]))
-        for bent, members in alike.items()
+        (has_spread, members[tile])
+        for has_spread, members in alike.items()
         for tile in scheduler.split(len(members), 8 * model.count + (1 << 17), 4 * TILE_BYTES)
     ]
     if not tasks:
         return None
 
-    def tabulate(task: tuple[tuple[bool, ...] | None, np.ndarray]) -> tuple[Array, ...]:
-        noise = Standardised.of(pick(model.residuals, ALL, task[1]), model.fit)
+    def tabulate(task: tuple[bool, np.ndarray]) -> tuple[Array, ...]:
+        has_spread, members = task
+        noise = Standardised.of(pick(model.residuals, ALL, members), model.fit)
         scales = noise.values[:, :0]  # none, for a constant spread
-        if task[0] is not None:
-            scales = fit_scales(noise, design(task[0]))
+        if has_spread:
+            scales = row_scales(noise, spread)
             noise = noise.divided_by(scales)
             scales *= noise.spread * math.sqrt(model.df)
         if by_level:
             own = level_scales(noise, model.fit)
-            scales = own * (noise.spread * math.sqrt(model.df) if task[0] is None else scales)
+            scales = own * (scales if has_spread else noise.spread * math.sqrt(model.df))
             noise = noise.divided_by(own)
         return scales.T, *NoiseTables.of(noise.values.T, noise.size)
 

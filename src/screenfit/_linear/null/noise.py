@@ -1,7 +1,6 @@
-"""The noise of a numeric response: whether it is normal, and how its spread varies.
+"""The noise of a numeric response, and whether it is normal.
 
-A row's noise is its own scale times a random draw from the standardised residuals. The scale is
-constant unless the covariates are shown to affect it, and then its log is linear in them.
+A row's noise is its own scale times a random draw from the standardised residuals.
 """
 
 import math
@@ -9,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._backend import FULL_LEVERAGE, Array, device_of, namespace, to_host
+from ..._backend import FULL_LEVERAGE, Array, namespace, pick, to_host
+from ..._data import ALL
 from ..._stats import NoiseTables
 from ..linear_fit import LinearFit
 
@@ -17,9 +17,6 @@ from ..linear_fit import LinearFit
 SKEWNESS_Z, KURTOSIS_Z = 2.807, 2.576
 LEAST_TESTED_ROWS = 8
 FEW_ROWS, FEW_ROWS_Z = 40, 1.96  # on fewer, that test would miss too much skewness
-SCALE_STEPS = 8
-LEAST_LOG_SCALE = -4.0
-PRIOR_DF = 2  # the weight of the common variance, in that of a small level
 # One residual is a gross outlier if it holds this share of the squares, and dwarfs the next.
 OUTLIER_SHARE, OUTLIER_RATIO, OUTLIER_ROWS = 0.4, 5.0, 30
 
@@ -48,6 +45,9 @@ class Standardised(NamedTuple):
         known = ((fit.weights > 0) & (fit.leverage < FULL_LEVERAGE))[:, None]
         values = residuals * xp.where(known, 1 / xp.sqrt(1 - fit.leverage[:, None]), 0.0)
         return cls._rescaled(values, known, max(int(xp.count_nonzero(known)), 1))
+
+    def take(self, some: np.ndarray) -> "Standardised":
+        return self._replace(values=pick(self.values, ALL, some), spread=pick(self.spread, some))
 
     def divided_by(self, scales: Array) -> "Standardised":
         found = self._rescaled(self.values / scales, self.known, self.size)
@@ -116,29 +116,3 @@ def _critical_kurtosis(n: int) -> float:
     root = 1 - 2 / (9 * df) - KURTOSIS_Z * math.sqrt(2 / (9 * df))
     standardised = ((1 - 2 / df) / root**3 - 1) / math.sqrt(2 / (df - 4))
     return 3 * (n - 1) / (n + 1) + standardised * math.sqrt(variance)
-
-
-def fit_scales(residuals: Standardised, design: LinearFit) -> Array:
-    """Each row's scale (rows, m), by a gamma regression with a log link on the design."""
-    device = device_of(residuals.values)
-    xp, sizes = device.xp, residuals.values**2
-    log_mean = xp.zeros_like(sizes)
-    for _ in range(SCALE_STEPS):
-        excess = xp.where(residuals.known, sizes * xp.exp(-log_mean) - 1, 0.0)
-        step = xp.where(residuals.known, excess - design.residualize(excess), 0.0)
-        log_mean += step / xp.maximum(xp.max(step, axis=0) / 2, 1.0)
-    return xp.exp(xp.maximum(log_mean / 2, LEAST_LOG_SCALE))
-
-
-def level_scales(residuals: Standardised, fit: LinearFit) -> Array:
-    """For each row (rows, m), the spread in its level of the fit's fixed effect.
-
-    A feature's own effect also widens the levels that hold it. So each level's variance is drawn
-    towards the common one, as if it had a few more rows of ordinary spread (Smyth 2004).
-    """
-    assert fit.effect is not None
-    xp, values = fit.device.xp, residuals.values
-    known = xp.astype(residuals.known.T, xp.float64)
-    squares = fit.effect.means((values * values)[None, ...], known)[0, ...]
-    df = xp.maximum(xp.take(fit.effect.totals(known)[0, :], fit.effect.codes) - 1, 0.0)[:, None]
-    return xp.sqrt((df * squares + PRIOR_DF) / (df + PRIOR_DF))
