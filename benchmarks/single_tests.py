@@ -46,6 +46,14 @@ STRAINS = [
     ("cases", "common", "product", 1000),
     ("normal", "common", "log", 1000),
     ("normal", "common", "cycle", 1000),
+    ("normal", "common", "step", 1000),
+    ("cases", "common", "step", 1000),
+    ("normal", "common", "three-way", 1000),
+    ("normal", "common", "site slopes", 1000),
+    ("skewed", "rare", "site slopes", 1000),
+    ("normal", "common", "subject slopes", 1000),
+    ("normal", "rare", "spread product", 1000),
+    ("normal", "common", "faint step", 200),
 ]
 
 
@@ -69,6 +77,19 @@ class Case:
         Z = rng.normal(size=(self.rows, 30 if self.role == "many" else 2))
         if self.role == "product":
             return Z, Z[:, 0] * (1 + Z[:, 1] / 2)
+        if self.role == "spread product":
+            return Z, np.clip(Z[:, 0] * Z[:, 1], -2, 2)
+        if self.role in ("step", "faint step"):
+            return Z, np.sign(Z[:, 0] - 0.4)
+        if self.role == "three-way":
+            marks = rng.integers(2, size=Z.shape)
+            return np.c_[Z[:, 0], marks], 2 * Z[:, 0] * marks.prod(axis=1)
+        if self.role in ("site slopes", "subject slopes"):
+            level = np.arange(self.rows) // (40 if self.role == "site slopes" else 5)
+            slopes = rng.normal(size=self.rows)[level]
+            return {"age": Z[:, 0], "level": np.char.add("no. ", level.astype(str))}, slopes * Z[
+                :, 0
+            ]
         if self.role == "log":
             return np.exp(1.5 * Z[:, 0]), Z[:, 0]
         if self.role == "cycle":
@@ -86,8 +107,9 @@ class Case:
 
     def draw(self, rng, index, X):
         """A response for each column of X, on which that column has a detectable effect."""
-        spreads = self.role in ("spread", "group", "uneven pairs")
+        spreads = self.role in ("spread", "group", "uneven pairs", "spread product")
         mean = (index**2 / 2 if self.role == "curve" else index * (not spreads))[:, None]
+        mean = mean / 2 if self.role == "faint step" else mean
         scale = np.exp(index / (5 if self.role == "group" else 2) * spreads)[:, None]
 
         def effect(information, size=4.4):

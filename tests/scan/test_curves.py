@@ -1,5 +1,7 @@
 """Responses that are curved in the covariates, beside features that follow those covariates."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,7 +19,15 @@ def confounded(shape, rng):
     """The covariates, the mean of y, and features that depend on the covariates alone."""
     age, sex, site = rng.normal(size=ROWS), rng.choice([-1, 1], ROWS), rng.integers(0, 6, ROWS)
     level = np.linspace(-1.5, 1.5, 6)[site]
+    smoker, dose = site % 2, np.where((age > 0.4) & (sex > 0), 2.0, 0.0)
     covariates, mean, beside = {
+        "step": ({"age": age, "sex": sex}, 2.0 * (age > 0.4), 2.0 * (age > 0.4)),
+        "step in one sex": ({"age": age, "sex": sex}, dose, dose),
+        "three-way": (
+            {"age": age, "sex": sex, "smoker": smoker},
+            1.5 * age * (sex > 0) * smoker,
+            2 * age * (sex > 0) * smoker,
+        ),
         "product": ({"age": age, "sex": sex}, age + 0.5 * age * sex, sex),
         "slopes": ({"age": age, "site": pd.Categorical(site)}, 0.6 * age * level, level),
         "log": ({"depth": np.exp(1.5 * age)}, 3 * age, 0 * age),
@@ -27,7 +37,9 @@ def confounded(shape, rng):
     return pd.DataFrame(covariates), mean, X
 
 
-@pytest.mark.parametrize("shape", ["product", "slopes", "log", "cycle"])
+@pytest.mark.parametrize(
+    "shape", ["product", "slopes", "log", "cycle", "step", "step in one sex", "three-way"]
+)
 def test_a_curve_gives_no_hits_and_hides_no_cause(shape):
     rng = np.random.default_rng(0)
     Z, mean, X = confounded(shape, rng)
@@ -61,6 +73,32 @@ def test_a_product_is_named_and_fitted_as_if_it_were_given(backend, two_classes)
     design = np.c_[X[:, 0], np.ones(ROWS), Z, Z.age * Z.sex]
     fit = sm.Logit(y, design).fit(disp=False) if two_classes else sm.OLS(y, design).fit()
     assert_allclose(backend.host(result.coef)[0], fit.params[0], 1e-3 if two_classes else 1e-8)
+
+
+@pytest.mark.parametrize("two_classes", [False, True])
+def test_a_sharp_step_is_named_and_found_to_the_row(backend, two_classes):
+    rng = np.random.default_rng(5)
+    day = np.arange(ROWS) // 30
+    X, mean = rng.binomial(2, 0.2 + 0.5 * (day[:, None] > 31), (ROWS, 2)), 5.0 * (day > 31) - 2.5
+    y = 1.0 * (rng.random(ROWS) < expit(mean)) if two_classes else mean + rng.normal(size=ROWS)
+    result = sf.scan(backend(X), y, covariates={"day": day})
+    assert "the model has a spline of day, a step in day\n" in repr(result)
+    given = sf.scan(X, y, covariates={"day": day, "late": day > 31})
+    assert_allclose(backend.host(result.coef), given.coef, atol=0.1 * given.stderr.min())
+
+
+def test_a_product_of_three_is_named():
+    rng = np.random.default_rng(6)
+    Z, mean, X = confounded("three-way", rng)
+    result = sf.scan(X, 3 * mean + rng.normal(size=ROWS), covariates=Z)
+    assert re.search(r"the product of (age|sex|smoker), \w+ and \w+", repr(result))
+
+
+def test_a_response_without_noise_gains_only_so_many_terms():
+    rng = np.random.default_rng(7)
+    Z = rng.normal(size=(ROWS, 2))
+    result = sf.scan(rng.random((ROWS, 1)), np.hypot(*Z.T), covariates=Z)
+    assert ROWS - 100 < result.df_resid[0] < ROWS - 30
 
 
 def test_a_refined_spline_is_the_same_on_every_backend(backend):

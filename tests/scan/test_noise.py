@@ -147,3 +147,17 @@ def test_the_spread_of_matched_sets_is_the_same_on_every_backend(backend):
     found = backend.host(sf.scan(backend(X), y, covariates=sets).log_pvalue)
     assert_allclose(found, sf.scan(X, y, covariates=sets).log_pvalue, 1e-6)
     assert found[0] < np.log(1e-8)
+
+
+@pytest.mark.parametrize("shape", ["product", "cell"])
+def test_a_spread_that_follows_two_covariates_together_gives_no_hits(shape):
+    rng, rows = np.random.default_rng(0), 2_000
+    Z = rng.normal(size=(rows, 2)) if shape == "product" else rng.choice([-1, 1], (rows, 2))
+    index = np.clip(Z[:, :1] * Z[:, 1:], -2, 2)
+    X = 1 * (rng.random((rows, 200)) < np.repeat([0.005, 0.2], 100) * np.exp(index - 0.5))
+    Y = np.exp(index / 2) * rng.normal(size=(rows, 60))
+    Z = np.c_[Z, rng.normal(size=rows)]
+    assert share_with_a_hit(sf.scan(X, Y, covariates=Z).pvalue) <= 0.14
+    assert share_with_a_hit(sf.scan(X, Y, covariates=Z, cov="classical").pvalue) > 0.3
+    screens = [sf.screen(X, y, covariates=Z).pvalue for y in Y.T[:30]]
+    assert share_with_a_hit(np.transpose(screens)) <= 0.14

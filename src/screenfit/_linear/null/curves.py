@@ -241,11 +241,18 @@ class CurveSearch:
             self.fit.weights[None, :],
             self._centred(ALL, columns),
         )
-        unit, squares = levels.next_term(tried.T, weights, levels.terms(weights))
+        earlier = levels.terms(weights)
+        unit, squares = levels.next_term(tried.T, weights, earlier)
+        # An outlier or a wide spread at either end of a level looks like a slope. So each row's own
+        # square is given the same weight as the level's mean gives it, whatever its place.
+        excess = (
+            xp.where(levels.on_rows(squares) > 0, unit**2 - earlier[0].unit ** 2, 0.0) * weights
+        )
         unit = (unit * xp.sqrt(weights)).T[None, ...]
         effects = cluster_products(unit, residuals[None, ...], levels.codes[None, :], levels.count)
+        explained = xp.sum(effects[0, ...] ** 2, axis=0) - excess @ residuals**2
         df = count_true(squares > 0)[:, None] - 1
-        explained = xp.where(df > 0, xp.sum(effects[0, ...] ** 2, axis=0), 0.0)
+        explained = xp.where((df > 0) & (explained > 0), explained, 0.0)
         curves = [Curve(SLOPES, (at,)) for at in columns.tolist()]
         return _Trial(explained, df, lambda row, _: curves[row], len(self._paired))
 
