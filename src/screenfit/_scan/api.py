@@ -45,8 +45,8 @@ def scan(
 
     Two classes get a logistic model and a score test. Numbers get least squares and a t test. The
     rows must be independent, but the noise need not be normal: a small p-value that a few rows
-    decide comes from the saddlepoint tail of the noise that y really has. Where y is clearly
-    curved in a covariate, or follows a product of two, the model gains a spline or that product.
+    decide comes from the saddlepoint tail of the noise that y really has. Where y is clearly not
+    a straight line in the covariates, the model gains splines, steps, products or slopes by level.
     The printed result says what was done.
 
     Parameters

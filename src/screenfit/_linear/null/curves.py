@@ -8,27 +8,23 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._backend import (
     Array,
-    cluster_products,
-    count_true,
-    diagonal,
-    f_tail,
-    inverse_cholesky,
     namespace,
     pick,
     to_host,
 )
 from ..._blocks import Scheduler
-from ..._data import ALL, tiles
+from ..._data import ALL
 from ..fixed_effect import FixedEffect
 from ..linear_fit import LinearFit
 from .covariates import FITTED, PRODUCT, SLOPES, SPLINE, STEP, Covariates, Curve
+from .explained import product_squares, slope_squares, spline_bases, spline_squares, step_squares
 from .splines import SPLINE_TERMS, cubic_terms, rank_terms, spline_knots
 
 LEVEL = 0.01  # the chance that a straight response gains any curve, out of all that are tried
@@ -39,8 +35,6 @@ MOST_DETAILS = 30  # steps, and curves that are made of other curves
 STEP_TRIES = 100  # the best of all cuts is about as large as the best of so many independent tests
 # Products and slopes are tried for so many of the first terms, and of the latest curves' terms.
 MOST_PAIRED, MOST_PAIRED_CURVES = 40, 20
-RIDGE = 1e-12  # the share of a unit column's square that stands for rounding errors
-
 
 # Gives the log p-values of curves, from the share of the squares that they explain and their df.
 LogTail = Callable[[Array, Array], Array]
@@ -68,12 +62,8 @@ class CurveSearch:
         self, covariates: Covariates, used: np.ndarray, fit: LinearFit, scheduler: Scheduler
     ) -> None:
         """`fit` is that of the covariates on the rows `used`, with any weights."""
-        self.covariates, self.used, self.fit, self.scheduler = (
-            covariates,
-            used,
-            fit,
-            scheduler.alone(),
-        )
+        self.covariates, self.used, self.fit = covariates, used, fit
+        self.scheduler = scheduler.alone()
         self._rows, width = np.flatnonzero(to_host(fit.weights > 0)), len(covariates.names)
         spare = len(self._rows) - int(fit.rank) - LEAST_DF if width else 0
         self._splines, self._stepped, self._paired = list[Curve](), list[int](), np.arange(0)
@@ -91,7 +81,9 @@ class CurveSearch:
         self.log_level = math.log(FURTHER_LEVEL if covariates.curves else LEVEL)
         batches = self.scheduler.split(len(self._splines), 160 * len(self._rows))
         self._batches = [self._splines[some] for some in batches]
-        self._held = _beside(fit, self._spline_terms(self._splines)) if len(batches) == 1 else None
+        self._held = None
+        if len(batches) == 1:
+            self._held = spline_bases(fit, self._spline_terms(self._splines))
 
     def of(self, covariates: Covariates) -> "CurveSearch":
         """The search for least squares on other covariates, and the same rows."""
@@ -112,6 +104,7 @@ class CurveSearch:
             self._stepped = [at for at in bends if counts[at]]
             latest = np.arange(width, values.shape[1])[-MOST_PAIRED_CURVES:]
             self._paired = np.r_[self._paired, latest]
+        self._sloped = [at for at in self._paired.tolist() if Curve(SLOPES, (at,)) not in curves]
 
     def best(self, residuals: Array, log_tail: LogTail) -> tuple[np.ndarray, np.ndarray]:
         """Each response's most significant curve and its log p-value, or None and `log_level`.
@@ -135,7 +128,7 @@ class CurveSearch:
         This is for responses that need no other curve. It could mimic one roughly, and would then
         stand in the way of the right one.
         """
-        basis, df = _beside(self.fit, self._terms_of_fitted(fitted))
+        basis, df = spline_bases(self.fit, self._terms_of_fitted(fitted))
         effects = basis @ residuals.T[:, :, None]
         log_pvalue = to_host(log_tail((effects.mT @ effects)[:, 0, :].T, df.T))[0]
         return np.asarray(log_pvalue + self.log_shares < self.log_level)
@@ -146,22 +139,20 @@ class CurveSearch:
         covariates = replace(self.covariates, curves=(*self.covariates.curves, curve))
         if curve.kind == SLOPES:
             assert self._levels is not None
-            levels, terms = self._levels, self._centred(ALL, columns)
+            levels, terms = self._levels, self._centred(columns)
             if covariates.effect is not None:
                 slopes = (*levels.slopes, terms[:, 0])
                 return replace(covariates, effect=replace(levels, slopes=slopes))
             others = self.fit.device.arange(levels.count)[1:]
             terms = xp.where(levels.codes[:, None] == others, terms, 0.0)
         elif curve.kind == PRODUCT:
-            terms = xp.prod(self._centred(ALL, columns), axis=1, keepdims=True)
+            terms = xp.prod(self._centred(columns), axis=1, keepdims=True)
         elif curve.kind == STEP:
             terms = xp.astype(pick(covariates.values, ALL, columns) > curve.cut, xp.float64)
         else:
             # The terms are made orthogonal, so that their products too have little to project.
-            terms = (
-                self._terms_of_fitted(fitted) if curve == FITTED else self._spline_terms([curve])
-            )
-            joined = xp.concat([covariates.values, terms[0, ...].T], axis=1)
+            new = self._terms_of_fitted(fitted) if curve == FITTED else self._spline_terms([curve])
+            joined = xp.concat([covariates.values, new[0, ...].T], axis=1)
             basis = replace(covariates, values=joined, effect=None).fit(self.used).basis
             terms = basis[:, -SPLINE_TERMS:] * math.sqrt(len(self._rows))
         return replace(covariates, values=xp.concat([covariates.values, terms], axis=1))
@@ -174,87 +165,30 @@ class CurveSearch:
         yield from (self._try_steps(column, residuals) for column in self._stepped)
         if self._levels is not None:
             size = 64 * len(self._rows) + 16 * self._levels.count * residuals.shape[1]
-            for some in self.scheduler.split(len(self._paired), size):
-                yield self._try_slopes(self._levels, self._paired[some], residuals)
+            for some in self.scheduler.split(len(self._sloped), size):
+                yield self._try_slopes(self._levels, self._sloped[some], residuals)
 
     def _try_splines(self, splines: list[Curve], residuals: Array) -> _Trial:
-        xp, (basis, df) = (
-            self.fit.device.xp,
-            self._held or _beside(self.fit, self._spline_terms(splines)),
-        )
-        effects = xp.reshape(basis, (-1, basis.shape[2])) @ residuals
-        squares = xp.sum(xp.reshape(effects**2, (*basis.shape[:2], -1)), axis=1)
-        return _Trial(squares, df, lambda row, _: splines[row])
+        bases, df = self._held or spline_bases(self.fit, self._spline_terms(splines))
+        return _Trial(spline_squares(bases, residuals), df, lambda row, _: splines[row])
 
     def _try_products(self, residuals: Array) -> _Trial:
-        """Each response's best product, by a lower bound on the squares that it explains.
-
-        The bound passes over the fit's projection of the products, which would take far longer.
-        About their means, most products have little to project.
-        """
-        device, (rows, count), paired = self.fit.device, residuals.shape, self._paired
-        xp, (first, second), scores, sizes = device.xp, np.triu_indices(len(paired), 1), 0.0, 0.0
-        for some in tiles(rows, min(count, len(paired)) * len(paired), device, least=256):
-            roots = xp.sqrt(self.fit.weights[some, None])
-            terms = xp.where(roots > 0, self._centred(some, paired), 0.0)
-            weighted = terms * roots
-            if 2 * count > len(paired):  # the two narrower factors are multiplied out first
-                products = pick(weighted, ALL, first) * pick(terms, ALL, second)
-                scores += residuals[some, :].T @ products
-            else:
-                products = (residuals[some, :].T[:, :, None] * weighted).mT @ terms
-                scores += pick(products, ALL, first, second)
-            sizes += (weighted * terms).T @ (weighted * terms)
-        squares = scores * scores / (pick(sizes, first, second) + RIDGE)
-        pairs = np.c_[paired[first], paired[second]][to_host(squares).round(12).argmax(axis=1)]
-        largest = xp.max(squares, axis=1)[None, :]
-        return _Trial(
-            largest, 1.0, lambda _, at: Curve(PRODUCT, (*pairs[at].tolist(),)), len(first)
-        )
+        paired, terms_on = self._paired, partial(self._centred, self._paired)
+        squares = product_squares(self.fit, terms_on, len(paired), residuals)
+        pairs = paired[np.transpose(np.triu_indices(len(paired), 1))]
+        best = pairs[to_host(squares).round(12).argmax(axis=1)].tolist()
+        largest = namespace(squares).max(squares, axis=1)[None, :]
+        return _Trial(largest, 1.0, lambda _, at: Curve(PRODUCT, tuple(best[at])), len(pairs))
 
     def _try_steps(self, column: int, residuals: Array) -> _Trial:
-        """Each response's step is where the running sum of its residuals is furthest from 0."""
-        xp, weights, values = (
-            self.fit.device.xp,
-            self.fit.weights,
-            self.covariates.values[:, column],
-        )
-        order = self._rows[to_host(xp.argsort(pick(values, self._rows)))]
-        ordered = pick(values, order)
-        sums = xp.cumulative_sum(pick(residuals * xp.sqrt(weights)[:, None], order), axis=0)
-        sums = xp.where((ordered[1:] > ordered[:-1])[:, None], xp.abs(sums[:-1, :]), -1.0)
-        cuts = xp.take(ordered, xp.argmax(xp.round(sums * 1e9), axis=0))
-        step = self.fit.unit_residuals(xp.astype(values[:, None] > cuts, xp.float64))[0]
-        effect = xp.sum(step * residuals, axis=0)
-        # Only the rows near a cut bear on it. Where those are noisy, the step must be larger.
-        left = residuals - step * effect
-        nearby = len(self._rows) * xp.sum((step * left) ** 2, axis=0)
-        squares, cuts = effect**2 / xp.maximum(effect**2 + nearby, 1.0), to_host(cuts).tolist()
-        return _Trial(
-            squares[None, :], 1.0, lambda _, at: Curve(STEP, (column,), cuts[at]), STEP_TRIES
-        )
+        values = self.covariates.values[:, column]
+        squares, cuts = step_squares(self.fit, values, self._rows, residuals)
+        steps = [Curve(STEP, (column,), cut) for cut in to_host(cuts).tolist()]
+        return _Trial(squares[None, :], 1.0, lambda _, at: steps[at], STEP_TRIES)
 
-    def _try_slopes(self, levels: FixedEffect, columns: np.ndarray, residuals: Array) -> _Trial:
-        """As for products, the squares are a lower bound. The fit has one of the slopes already."""
-        xp, weights, tried = (
-            self.fit.device.xp,
-            self.fit.weights[None, :],
-            self._centred(ALL, columns),
-        )
-        earlier = levels.terms(weights)
-        unit, squares = levels.next_term(tried.T, weights, earlier)
-        # An outlier or a wide spread at either end of a level looks like a slope. So each row's own
-        # square is given the same weight as the level's mean gives it, whatever its place.
-        excess = (
-            xp.where(levels.on_rows(squares) > 0, unit**2 - earlier[0].unit ** 2, 0.0) * weights
-        )
-        unit = (unit * xp.sqrt(weights)).T[None, ...]
-        effects = cluster_products(unit, residuals[None, ...], levels.codes[None, :], levels.count)
-        explained = xp.sum(effects[0, ...] ** 2, axis=0) - excess @ residuals**2
-        df = count_true(squares > 0)[:, None] - 1
-        explained = xp.where((df > 0) & (explained > 0), explained, 0.0)
-        curves = [Curve(SLOPES, (at,)) for at in columns.tolist()]
-        return _Trial(explained, df, lambda row, _: curves[row], len(self._paired))
+    def _try_slopes(self, levels: FixedEffect, columns: list[int], residuals: Array) -> _Trial:
+        squares, df = slope_squares(self.fit, levels, self._centred(np.array(columns)), residuals)
+        return _Trial(squares, df, lambda row, _: Curve(SLOPES, (columns[row],)), len(self._sloped))
 
     def _spline_terms(self, splines: list[Curve]) -> Array:
         """The terms (splines, 3, rows) that each covariate would gain next."""
@@ -286,7 +220,7 @@ class CurveSearch:
         units = [xp.where(ranges > 0, ranges, xp.inf), xp.ones_like(means[ranges.shape[0] :])]
         return xp.stack([means, xp.concat(units)])
 
-    def _centred(self, rows: slice, columns: np.ndarray) -> Array:
+    def _centred(self, columns: np.ndarray, rows: slice = ALL) -> Array:
         """Some columns about their means, and in units of their ranges."""
         found = pick(self._centres_and_units, ALL, columns)
         return (pick(self.covariates.values, rows, columns) - found[0, :]) / found[1, :]
@@ -298,24 +232,3 @@ def by_curve(curves: np.ndarray) -> dict[Curve | None, np.ndarray]:
     for at, curve in enumerate(curves):
         members[curve].append(at)
     return {curve: np.array(some) for curve, some in members.items()}
-
-
-def _beside(fit: LinearFit, terms: Array) -> tuple[Array, Array]:
-    """An orthonormal basis of what a fit leaves of each spline's terms, and its df (splines, 1)."""
-    xp, (count, size, rows) = fit.device.xp, terms.shape
-    left = fit.unit_residuals(xp.reshape(terms, (count * size, rows)).T)[0]
-    left = xp.reshape(left.T, terms.shape)
-    gram = left @ left.mT
-    ridged = inverse_cholesky(gram + RIDGE * fit.device.eye(size), diagonal(gram) > 0)
-    kept = (diagonal(ridged) ** 2 < 1e-3 / RIDGE) & (diagonal(gram) > 0)
-    return inverse_cholesky(gram, kept).mT @ left, count_true(kept)[:, None]
-
-
-def share_log_tail(share: Array, df: Array | float, df_before: Array | float) -> Array:
-    """The F test's log p-value, when `df` more terms explain this share of the squares left."""
-    xp = namespace(share)
-    df = df + xp.zeros_like(share)
-    valid = (df > 0) & (df < df_before) & (share > 0)
-    df_after = xp.where(valid, df_before - df, 1.0)
-    fvalue = xp.where(valid, share / df / xp.maximum(1 - share, 1e-15) * df_after, 0.0)
-    return f_tail(fvalue, xp.where(valid, df, 1.0), df_after)[1]

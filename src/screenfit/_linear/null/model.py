@@ -32,7 +32,8 @@ from ..fixed_effect import FixedEffect
 from ..linear_fit import LinearFit
 from ..logistic import fit_logistic, probabilities
 from .covariates import FITTED, Covariates, Curve
-from .curves import LEVEL, CurveSearch, by_curve, share_log_tail
+from .curves import LEVEL, CurveSearch, by_curve
+from .explained import share_log_tail
 from .noise import Noise, Standardised
 from .spread import level_scales, row_scales, spread_search
 

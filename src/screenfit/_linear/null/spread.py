@@ -9,7 +9,8 @@ from functools import partial
 
 from ..._backend import Array, device_of, put_columns
 from ..linear_fit import LinearFit
-from .curves import CurveSearch, by_curve, share_log_tail
+from .curves import CurveSearch, by_curve
+from .explained import share_log_tail
 from .noise import Standardised
 
 SCALE_STEPS = 8
