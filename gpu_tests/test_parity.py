@@ -149,7 +149,7 @@ def test_the_answer_is_the_cpus(backend, call, form):
 @pytest.mark.parametrize("call", ["scan logistic", "scan skewed", "screen_and_fit splits"])
 def test_null_models_may_be_fitted_on_the_gpu(backend, monkeypatch, call):
     """Only large ones are by default."""
-    monkeypatch.setattr("screenfit._linear.null.model.HOST_CELLS", 0)
+    monkeypatch.setattr("screenfit._linear.null.responses.HOST_CELLS", 0)
     X, function = CALLS[call]
     assert_same(function(backend(X)), on_cpu(call), backend.device)
 
@@ -171,8 +171,27 @@ def test_curved_null_models_may_be_fitted_on_the_gpu(backend, monkeypatch, kind)
         options |= {"method": "correlation", "permutations": 19}
     expected = function(X, y, **options)
     assert kind == "pairs" or "the product of" in repr(expected)
-    monkeypatch.setattr("screenfit._linear.null.model.HOST_CELLS", 0)
+    monkeypatch.setattr("screenfit._linear.null.responses.HOST_CELLS", 0)
     assert_same(function(backend(X), y, **options), expected, backend.device)
+
+
+@pytest.mark.parametrize("host_cells", [0, 1 << 16])
+@pytest.mark.parametrize("kind", ["numbers", "cases"])
+@pytest.mark.parametrize("sites", [8, 32])
+def test_steps_and_slopes_by_level_are_the_same_on_the_gpu(
+    backend, monkeypatch, sites, kind, host_cells
+):
+    rng, rows = np.random.default_rng(0), 1_600
+    X, (age, day) = 1.0 * rng.binomial(2, 0.3, (rows, 4)), rng.normal(size=(2, rows))
+    site = np.arange(rows) % sites
+    Z = {"age": age, "day": day, "site": np.char.add("site ", site.astype(str))}
+    mean = age * (site % 2 - 0.5) * 2 + 3 * (day > 0.3) + X[:, 0] / 2
+    y = mean + rng.logistic(size=rows) * (1 if kind == "cases" else np.exp(np.tanh(age * day) - 1))
+    y = y > 1.5 if kind == "cases" else y
+    expected = sf.scan(X, y, covariates=Z)
+    assert "a step in day" in repr(expected) and "a slope of age for each" in repr(expected)
+    monkeypatch.setattr("screenfit._linear.null.responses.HOST_CELLS", host_cells)
+    assert_same(sf.scan(backend(X), y, covariates=Z), expected, backend.device)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.float32])

@@ -1,5 +1,6 @@
 """The null model: what the covariates say of y, before any feature is considered."""
 
+from .classes import fit_classes
 from .covariates import (
     Covariates,
     check_finite,
@@ -8,5 +9,7 @@ from .covariates import (
     read_covariates,
     too_few_rows,
 )
-from .model import NullModel, fit_classes, fit_numbers, null_device, null_models
+from .model import NullModel
 from .noise import Noise
+from .numbers import fit_numbers
+from .responses import null_device, null_models

@@ -28,10 +28,11 @@ from .explained import product_squares, slope_squares, spline_bases, spline_squa
 from .splines import SPLINE_TERMS, cubic_terms, rank_terms, spline_knots
 
 LEVEL = 0.01  # the chance that a straight response gains any curve, out of all that are tried
-FURTHER_LEVEL = 0.1  # once it has one, a curve too many costs far less than one too few
+FURTHER_LEVEL = 0.05  # once it has one, a curve too many costs far less than one too few
 LEAST_DF = 10  # that a curve must leave
 MOST_REFINEMENTS = 6  # of one covariate's spline
 MOST_DETAILS = 30  # steps, and curves that are made of other curves
+FITTED_LEAD = 3  # the multiple of another curve's log p-value that the fitted value's must reach
 STEP_TRIES = 100  # the best of all cuts is about as large as the best of so many independent tests
 # Products and slopes are tried for so many of the first terms, and of the latest curves' terms.
 MOST_PAIRED, MOST_PAIRED_CURVES = 40, 20
@@ -122,16 +123,19 @@ class CurveSearch:
                 curves[at], least[at] = curve(row, at), log_pvalue[row, at]
         return curves, least
 
-    def needs_fitted(self, fitted: Array, residuals: Array, log_tail: LogTail) -> np.ndarray:
-        """Whether each response is curved in its own fitted values (rows, m).
+    def prefers_fitted(
+        self, fitted: Array, residuals: Array, log_tail: LogTail, of_best: np.ndarray
+    ) -> np.ndarray:
+        """Whether a spline of each response's fitted values (rows, m) is to be its next curve.
 
-        This is for responses that need no other curve. It could mimic one roughly, and would then
-        stand in the way of the right one.
+        `of_best` holds the log p-values from `best`. This spline can mimic another curve roughly,
+        and would then stand in the way of the right one. So it must beat that curve by far.
         """
         basis, df = spline_bases(self.fit, self._terms_of_fitted(fitted))
         effects = basis @ residuals.T[:, :, None]
         log_pvalue = to_host(log_tail((effects.mT @ effects)[:, 0, :].T, df.T))[0]
-        return np.asarray(log_pvalue + self.log_shares < self.log_level)
+        bar = np.where(of_best < self.log_level, FITTED_LEAD * of_best, of_best)
+        return np.asarray(log_pvalue + self.log_shares < bar)
 
     def add_curve(self, curve: Curve, fitted: Array = None) -> Covariates:
         """The covariates with one more curve. `fitted` (rows, 1) is needed for FITTED."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._backend import Array, device_of, pick, sort_rows
+from ..._backend import Array, device_of, pick, put_columns, sort_rows
 from ..._data import tiles
 
 KNOT_QUANTILES = np.array([0, 0.15, 0.5, 0.85, 1])
@@ -48,7 +48,10 @@ def rank_terms(values: Array, used: np.ndarray, refinement: int) -> Array:
     """
     device = device_of(values)
     xp, ordered = device.xp, device.xp.sort(pick(values, used), stable=False)
-    ranks = sum(xp.searchsorted(ordered, values, side=side) for side in ("left", "right"))
+    order = xp.argsort(values, stable=False)  # a search is far faster for values in order
+    wanted = xp.take(values, order)
+    ranks = sum(xp.searchsorted(ordered, wanted, side=side) for side in ("left", "right"))
+    ranks = put_columns(xp.empty_like(ranks), order, ranks)
     degrees = np.arange(1.0, SPLINE_TERMS + 1) + SPLINE_TERMS * (refinement - 1)
     angles = xp.acos(xp.astype(ranks, xp.float64) / len(used) - 1)
     return xp.cos(device.put(degrees[:, None]) * angles)

@@ -4,12 +4,13 @@ It is constant unless the covariates are shown to affect it. Its log is then lin
 gains curves as the mean does.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
 from ..._backend import Array, device_of, put_columns
 from ..linear_fit import LinearFit
-from .curves import CurveSearch, by_curve
+from .curves import LEVEL, CurveSearch, by_curve
 from .explained import share_log_tail
 from .noise import Standardised
 
@@ -30,7 +31,8 @@ def row_scales(residuals: Standardised, search: CurveSearch) -> Array:
     scales = _fit_scales(residuals, search.fit)
     left = search.fit.unit_residuals(residuals.divided_by(scales).sizes())[0]
     df = int(search.used.sum()) - int(search.fit.rank)
-    curves = search.best(left, partial(share_log_tail, df_before=df))[0]
+    curves, log_pvalue = search.best(left, partial(share_log_tail, df_before=df))
+    curves[log_pvalue >= math.log(LEVEL)] = None  # a faint curve of the spread does no harm
     for curve, some in by_curve(curves).items():
         if curve is not None:
             curved = row_scales(residuals.take(some), search.of(search.add_curve(curve)))
