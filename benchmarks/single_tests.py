@@ -86,10 +86,8 @@ class Case:
             return np.c_[Z[:, 0], marks], 2 * Z[:, 0] * marks.prod(axis=1)
         if self.role in ("site slopes", "subject slopes"):
             level = np.arange(self.rows) // (40 if self.role == "site slopes" else 5)
-            slopes = rng.normal(size=self.rows)[level]
-            return {"age": Z[:, 0], "level": np.char.add("no. ", level.astype(str))}, slopes * Z[
-                :, 0
-            ]
+            age, slopes = Z[:, 0], rng.normal(size=self.rows)[level]
+            return {"age": age, "level": np.char.add("no. ", level.astype(str))}, slopes * age
         if self.role == "log":
             return np.exp(1.5 * Z[:, 0]), Z[:, 0]
         if self.role == "cycle":
