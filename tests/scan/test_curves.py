@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import screenfit as sf
-from tests.simulated import share_with_a_hit
+from tests.simulated import assert_only_the_classical_test_is_fooled, share_with_a_hit
 
 ROWS, RUNS = 1_500, 60
 
@@ -44,10 +44,7 @@ def test_a_curve_gives_no_hits_and_hides_no_cause(shape):
     rng = np.random.default_rng(0)
     Z, mean, X = confounded(shape, rng)
     Y = mean[:, None] + rng.normal(size=(ROWS, RUNS))
-    assert share_with_a_hit(sf.scan(X, Y, covariates=Z).pvalue) <= 0.14
-    assert share_with_a_hit(sf.scan(X, Y, covariates=Z, cov="classical").pvalue) > 0.8
-    screens = [sf.screen(X, y, covariates=Z).pvalue for y in Y.T[:30]]
-    assert share_with_a_hit(np.transpose(screens)) <= 0.14
+    assert_only_the_classical_test_is_fooled(X, Y, Z, classical_over=0.8, screened=30)
     # The power is that of a test that knows the true mean.
     Y += 0.2 * X[:, :1]
     found = sf.scan(X[:, :1], Y, covariates=Z).log_pvalue

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import screenfit as sf
-from tests.simulated import share_with_a_hit
+from tests.simulated import assert_only_the_classical_test_is_fooled
 
 ROWS, RUNS = 1_200, 60
 
@@ -27,10 +27,7 @@ def test_slopes_by_level_give_no_hits_and_hide_no_cause(levels):
     rng = np.random.default_rng(0)
     Z, mean, X = study(levels, rng)
     Y = mean[:, None] + rng.normal(size=(ROWS, RUNS))
-    assert share_with_a_hit(sf.scan(X, Y, covariates=Z).pvalue) <= 0.14
-    assert share_with_a_hit(sf.scan(X, Y, covariates=Z, cov="classical").pvalue) > 0.8
-    screens = [sf.screen(X, y, covariates=Z).pvalue for y in Y.T]
-    assert share_with_a_hit(np.transpose(screens)) <= 0.14
+    assert_only_the_classical_test_is_fooled(X, Y, Z, classical_over=0.8, screened=RUNS)
     assert np.mean(sf.scan(X[:, :1], Y + X[:, :1] / 2, covariates=Z).pvalue < 1e-3) > 0.8
 
 

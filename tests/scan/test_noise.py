@@ -10,7 +10,7 @@ from scipy import special
 
 import screenfit as sf
 from screenfit._backend.devices import to_host
-from tests.simulated import share_with_a_hit
+from tests.simulated import assert_only_the_classical_test_is_fooled, share_with_a_hit
 
 
 def rare(rng, rows=1_000, width=200, pull=0.0):
@@ -157,7 +157,4 @@ def test_a_spread_that_follows_two_covariates_together_gives_no_hits(shape):
     X = 1 * (rng.random((rows, 200)) < np.repeat([0.005, 0.2], 100) * np.exp(index - 0.5))
     Y = np.exp(index / 2) * rng.normal(size=(rows, 60))
     Z = np.c_[Z, rng.normal(size=rows)]
-    assert share_with_a_hit(sf.scan(X, Y, covariates=Z).pvalue) <= 0.14
-    assert share_with_a_hit(sf.scan(X, Y, covariates=Z, cov="classical").pvalue) > 0.3
-    screens = [sf.screen(X, y, covariates=Z).pvalue for y in Y.T[:30]]
-    assert share_with_a_hit(np.transpose(screens)) <= 0.14
+    assert_only_the_classical_test_is_fooled(X, Y, Z, classical_over=0.3, screened=30)

@@ -76,12 +76,6 @@ class FixedEffect:
         xp = namespace(weights)
         return sum(xp.count_nonzero(squares, axis=1) for _, squares in self.terms(weights))
 
-    def log_determinant(self, weights: Array) -> Array:
-        """Of the information (stack,) on those intercepts and slopes."""
-        xp = namespace(weights)
-        squares = xp.concat([term.squares for term in self.terms(weights)], axis=1)
-        return xp.sum(xp.log(xp.where(squares > 0, squares, 1.0)), axis=1)
-
     def coordinates(self, weights: Array) -> list[Sparse]:
         """For each term, the matrix (levels, rows) that gives columns' coordinates on it.
 

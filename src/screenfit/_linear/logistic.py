@@ -153,8 +153,9 @@ def _leverage(
     leverage = weights * row_dots(basis, basis)
     log_determinant = -2 * xp.sum(xp.log(xp.where(roots > 0, roots, 1.0)), axis=1)
     if effect is not None:
-        leverage += effect.leverage(weights)
-        log_determinant += effect.log_determinant(weights)
+        for unit, squares in effect.terms(weights):
+            leverage += weights * unit**2
+            log_determinant += xp.sum(xp.log(xp.where(squares > 0, squares, 1.0)), axis=1)
     return leverage, log_determinant
 
 

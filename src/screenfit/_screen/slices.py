@@ -75,8 +75,8 @@ def _fitted(model: NullModel, y: np.ndarray) -> np.ndarray:
     """On the rows in use, numbers in the order of the fitted values."""
     if model.classes is not None:
         return to_host(model.classes.log_odds)[model.used]
-    y, residuals = y[model.used], to_host(model.residuals)[model.used, 0]
-    return (y - y.mean()) / float(model.lengths[0]) - residuals
+    centred = model.fit.device.put(y[:, None] - y[model.used].mean())
+    return to_host(model.fitted(centred))[model.used, 0]
 
 
 def _scales(model: NullModel) -> np.ndarray | None:
